@@ -1,0 +1,65 @@
+"""Keras callbacks."""
+
+from typing import Any
+
+import keras
+
+from bayesconv import checks, structure
+
+__all__ = ["KLWarmup"]
+
+
+class KLWarmup(keras.callbacks.Callback):
+    """Raises a factor on the training KL from 0 to 1, and logs it as `kl_warmup`.
+
+    It serves a `BayesianModel`, where it multiplies `kl_weight`, and a plain network after
+    `set_dataset_size`. Progress is the optimiser's step count, so a resumed run goes on where it
+    stopped, and a new warm-up needs a new optimiser.
+
+    Args:
+        epochs: The length of the warm-up. Give this or `steps`.
+        steps: Its length in training steps.
+    """
+
+    def __init__(self, epochs: float | None = None, *, steps: int | None = None) -> None:
+        super().__init__()
+        if (epochs is None) == (steps is None):
+            raise ValueError(
+                f"Give one of `epochs` and `steps`. Received: epochs={epochs}, steps={steps}"
+            )
+        self.epochs = None if epochs is None else checks.positive(epochs, "epochs")
+        self.steps = checks.optional_integer(steps, "steps")
+        self._scales: list[Any] = []
+        self._epoch, self._factor = 0, 1.0
+
+    def _set(self, factor: float) -> None:
+        if factor != self._factor:
+            self._factor = factor
+            for scale in self._scales:
+                if scale.warmup is not None:
+                    scale.warmup.assign(factor)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        wrapped = isinstance(self.model, structure.NetworkWrapper)
+        owners = [self.model] if wrapped else structure.random_layers(self.model, False).values()
+        self._scales, self._factor = [owner.kl_scale for owner in owners], -1.0
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._factor == 1:
+            return
+        length = self.steps or (self.params.get("steps") or 0) * self.epochs
+        # Where the length of an epoch is unknown, the factor rises once per epoch.
+        done = (
+            int(self.model.optimizer.iterations) / length if length else self._epoch / self.epochs
+        )
+        self._set(min(done, 1.0))
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if logs is not None:
+            logs["kl_warmup"] = self._factor
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._set(1.0)

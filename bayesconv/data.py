@@ -1,0 +1,97 @@
+"""A user's inputs as NumPy arrays, checked, and cut into pieces."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+
+def is_stream(x: Any) -> bool:
+    """Whether `x` yields batches, rather than holding examples."""
+    streams = (tf.data.Dataset, tf.distribute.DistributedDataset, keras.utils.PyDataset, Iterator)
+    return isinstance(x, streams)
+
+
+def map_arrays(function: Any, x: Any) -> Any:
+    """`function` on each array in `x`. Nested lists of numbers count as one array."""
+    if isinstance(x, Mapping):
+        return {key: map_arrays(function, value) for key, value in x.items()}
+    if isinstance(x, list | tuple) and x and all(getattr(item, "shape", ()) != () for item in x):
+        return type(x)(map_arrays(function, item) for item in x)
+    return function(x)
+
+
+def count(x: Any, name: str = "x") -> int:
+    """The number of examples in arrays, on which they must agree."""
+    sizes = [a.shape[0] if len(a.shape) else None for a in keras.tree.flatten(x)]
+    if len(set(sizes)) != 1 or not sizes[0]:
+        raise ValueError(
+            f"`{name}` must hold at least one example, and as many in each of its arrays. "
+            f"Received: first axes of sizes {sizes}"
+        )
+    return sizes[0]
+
+
+def as_arrays(x: Any, name: str = "x") -> Any:
+    """`x` as finite NumPy arrays, in its own structure."""
+    x = map_arrays(np.asarray, x)
+    count(x, name)
+    for array in keras.tree.flatten(x):
+        if array.dtype.kind == "f" and not np.isfinite([array.min(), array.max()]).all():
+            where = tuple(int(i) for i in np.argwhere(~np.isfinite(array))[0])
+            raise ValueError(f"`{name}` must be finite. Received: {array[where]} at index {where}")
+    return x
+
+
+def take(x: Any, rows: Any) -> Any:
+    """Some rows of every array."""
+    return keras.tree.map_structure(lambda a: a[rows], x)
+
+
+def concatenate(parts: list[Any], axis: int = 0) -> Any:
+    """Joins equal structures of arrays."""
+    if len(parts) == 1:
+        return parts[0]
+    return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays, axis), *parts)
+
+
+def blocks(x: Any) -> Iterator[Any]:
+    """Arrays as one block; a stream as its batches of inputs, without their labels."""
+    if not is_stream(x):
+        yield as_arrays(x)
+        return
+    if isinstance(x, tf.data.Dataset) and x.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise ValueError("`x` must end. Received: a dataset that repeats for ever")
+    batches = (x[i] for i in range(len(x))) if isinstance(x, keras.utils.PyDataset) else x
+    empty = True
+    for batch in batches:
+        empty = False
+        yield as_arrays(batch[0] if isinstance(batch, tuple) else batch)
+    if empty:
+        raise ValueError("`x` must hold at least one example. Received: an empty dataset")
+
+
+def spans(total: int, size: int) -> list[tuple[int, int]]:
+    """The `(start, count)` of pieces of at most `size` that cover `total`."""
+    return [(start, min(size, total - start)) for start in range(0, total, size)]
+
+
+def peek(x: Any) -> tuple[Any, Any]:
+    """The first block of `x`, and an `x` that still yields it."""
+    if not isinstance(x, Iterator):
+        return next(blocks(x)), x
+    rest = blocks(x)
+    first = next(rest)
+    return first, ((block,) for block in itertools.chain([first], rest))
+
+
+def first_batches(x: Any, steps: int, batch_size: int) -> Any:
+    """What Keras's `steps` argument leaves of `x`."""
+    if isinstance(x, tf.data.Dataset):
+        return x.take(steps)
+    if is_stream(x):
+        return ((block,) for block in itertools.islice(blocks(x), steps))
+    return take(as_arrays(x), slice(steps * batch_size))

@@ -1,0 +1,161 @@
+"""Prediction in chunks of draws × examples, through graphs that are traced once per network."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tqdm import tqdm
+
+from bayesconv import checks, data, graph, inspection, passes, structure
+from bayesconv.context import Pass
+from bayesconv.ops import support
+from bayesconv.ops.axes import shape_of
+from bayesconv.sources import WeightSource
+from bayesconv.spec import Params
+from bayesconv.structure import Layer
+
+# The largest activation of a batch. A CPU is fastest when activations stay in its cache.
+_ACTIVATION_BYTES = {"CPU": 2**22, "GPU": 2**27}
+_MAX_BATCH = 4096
+# Summarising takes several float64 copies of a chunk's outputs, so chunks stay well under budget.
+_OUTPUT_SHARE = 128
+
+
+def progress(total: int | None, description: str, verbose: bool = True) -> Any:
+    """A progress bar that appears only once a run has taken two seconds."""
+    return tqdm(total=total, desc=description, delay=2, leave=False, disable=not verbose)
+
+
+class Engine:
+    """Runs one network under any weights, and under any values of its stock variables.
+
+    On a CPU one draw goes through the whole network before the next, inside one graph. Elsewhere
+    the draws of a chunk are folded into the batch axis.
+    """
+
+    def __init__(self, net: Layer) -> None:
+        self.net = net
+        self.layers = structure.random_layers(net)
+        self.weights = structure.random_weights(self.layers)
+        ours = {id(variable) for layer in self.layers.values() for variable in layer.weights}
+        self.stock = [variable for variable in net.weights if id(variable) not in ours]
+        self.folds = support.default_device() != "CPU"
+        self._functions: dict[Any, Any] = {}
+
+    @classmethod
+    def of(cls, net: Layer) -> "Engine":
+        return structure.cached(net, "engine", lambda: cls(net))
+
+    def stock_values(self) -> list[tf.Tensor]:
+        """The current values of the variables that are not drawn. They do not change later."""
+        return [tf.convert_to_tensor(variable) for variable in self.stock]
+
+    def parts(self) -> tuple[Any, Any]:
+        return structure.cached(self.net, "parts", lambda: graph.split(self.net))
+
+    def scope(self, stock: list[tf.Tensor]) -> Any:
+        """Inside it, the stock variables have these values."""
+        return keras.StatelessScope(list(zip(self.stock, stock, strict=True)))
+
+    def one_draw(self, net: Any, x: Any, weights: Params, centre: Params | None) -> Any:
+        """`net(x)` under weights that have no batch shape, linearised if there is a `centre`."""
+
+        def function(weights: Params) -> Any:
+            return passes.run(net, x, Pass(structure.by_layer(self.layers, weights), None))
+
+        return function(weights) if centre is None else passes.linearized(function, centre, weights)
+
+    def forward(
+        self,
+        x: Any,
+        weights: Params,
+        stock: list[tf.Tensor],
+        centre: Params | None,
+        per_draw: bool = False,
+    ) -> Any:
+        """`[draws, n, ...]`. With `per_draw`, `x` is `[draws, n, ...]` too."""
+        draws = shape_of(next(iter(weights.values())))[0]
+        outputs = inspection.inspect(self.net, data.take(x, 0) if per_draw else x).outputs
+        with self.scope(stock):
+            head = self.net
+            if not per_draw:
+                trunk, head = self.parts()
+                x = trunk(x, training=False)
+            if self.folds and centre is None:
+                return passes.run_folded(head, self.layers, x, weights, draws, per_draw=per_draw)
+
+            def step(i: tf.Tensor) -> list[tf.Tensor]:
+                inputs = data.take(x, i) if per_draw else x
+                return keras.tree.flatten(
+                    self.one_draw(head, inputs, data.take(weights, i), centre)
+                )
+
+            dtypes = [spec.dtype for spec in keras.tree.flatten(outputs)]
+            y = tf.map_fn(step, tf.range(draws), fn_output_signature=dtypes, parallel_iterations=2)
+            return keras.tree.pack_sequence_as(outputs, y)
+
+    def __call__(
+        self,
+        x: Any,
+        weights: Params,
+        stock: list[tf.Tensor],
+        centre: Params | None = None,
+        per_draw: bool = False,
+    ) -> Any:
+        """`forward` as a graph, which is traced once for each kind of input."""
+        example = data.take(x, 0) if per_draw else x
+        key = (inspection.signature(example), centre is None, per_draw, self.folds)
+        if key not in self._functions:
+            inspection.inspect(self.net, example)
+            self.parts()
+            specs = keras.tree.map_structure(
+                lambda a: tf.TensorSpec([None] * (1 + per_draw) + [*a.shape[1:]], a.dtype), example
+            )
+            function = tf.function(self.forward, autograph=False)
+            self._functions[key] = function.get_concrete_function(
+                specs,
+                keras.tree.map_structure(inspection.spec_of, weights),
+                stock,
+                centre,
+                per_draw,
+            )
+        x = keras.tree.map_structure(tf.convert_to_tensor, x)
+        return self._functions[key](x, weights, stock, centre, per_draw)
+
+    def plan(
+        self, x: Any, source: WeightSource, batch_size: int | None, budget: int
+    ) -> tuple[int, int]:
+        """How many draws and how many examples go into one call."""
+        facts = inspection.inspect(self.net, x)
+        room = min(_ACTIVATION_BYTES[support.default_device()], budget // 16)
+        fitting = max(1, room // facts.activation_bytes)
+        examples = checks.optional_integer(batch_size, "batch_size") or min(fitting, _MAX_BATCH)
+        examples = min(examples, data.count(x))
+        draws = budget // (_OUTPUT_SHARE * examples * output_bytes(facts))
+        if self.folds:
+            draws = min(draws, fitting // examples)
+        return max(1, min(draws, source.chunk_size(budget))), examples
+
+    def chunks(
+        self,
+        x: Any,
+        source: WeightSource,
+        stock: list[tf.Tensor],
+        centre: Params | None,
+        batch_size: int | None,
+        budget: int,
+    ) -> Iterator[tuple[slice, slice, Any]]:
+        """Yields which draws, which examples, and their outputs. Each draw is made once."""
+        draws, examples = self.plan(x, source, batch_size, budget)
+        for start, count in data.spans(source.size, draws):
+            weights = source.take(start, count)
+            for first, size in data.spans(data.count(x), examples):
+                rows = slice(first, first + size)
+                outputs = self(data.take(x, rows), weights, stock, centre)
+                yield slice(start, start + count), rows, outputs
+
+
+def output_bytes(facts: inspection.Facts) -> int:
+    """The size of one example's outputs."""
+    return sum(map(inspection.example_bytes, keras.tree.flatten(facts.outputs)))

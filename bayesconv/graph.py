@@ -1,0 +1,117 @@
+"""Reads the graph of a Sequential or Functional model, to cut off the part that no draw changes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+
+from bayesconv import structure
+from bayesconv.structure import Layer
+
+
+class _StandIn(keras.Operation):
+    """Calls an operation without joining it to a new graph, which would alter the user's model."""
+
+    def __init__(self, get: Callable[[], Any]) -> None:
+        super().__init__(name=f"stand_in_{id(self)}")
+        self._get = get
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        spec = self._get().compute_output_spec(*args, **kwargs)
+        # An operation may hand back its input, but each step needs outputs of its own.
+        return keras.tree.map_structure(
+            lambda t: None if t is None else keras.KerasTensor(t.shape, t.dtype), spec
+        )
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        return self._get()(*args, **kwargs)
+
+
+class Step(NamedTuple):
+    """One call in a graph, with its symbolic inputs and outputs."""
+
+    operation: Any
+    arguments: tuple[Any, Any]
+    outputs: list[Any]
+
+    @property
+    def inputs(self) -> list[Any]:
+        return _symbolic(self.arguments)
+
+
+def _symbolic(tree: Any) -> list[Any]:
+    return [leaf for leaf in keras.tree.flatten(tree) if isinstance(leaf, keras.KerasTensor)]
+
+
+def _functional(net: Layer) -> Any:
+    """A bare Functional model with the graph of `net`: no subclass and no optimiser."""
+    if isinstance(net, keras.Sequential):
+        inputs, outputs = (t[0] if len(t) == 1 else t for t in (net.inputs, net.outputs))
+        return keras.Model(inputs, outputs, name=net.name)
+    return keras.Model(net.input, net.output, name=net.name)
+
+
+def rewrite(net: Layer, call: Callable[..., Any]) -> Any:
+    """A Functional model made by `call(operation, *args, **kwargs)` for each step of `net`."""
+    return keras.models.clone_model(
+        _functional(net), clone_function=lambda layer: layer, call_function=call
+    )
+
+
+def steps(net: Layer) -> tuple[Any, list[Step]]:
+    """A model that computes what `net` does, with the same layers, and its steps in order."""
+    found = []
+
+    def record(operation: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = _StandIn(lambda: operation)(*args, **kwargs)
+        found.append(Step(operation, (args, kwargs), _symbolic(outputs)))
+        return outputs
+
+    return rewrite(net, record), found
+
+
+def _varies(operation: Any) -> bool:
+    """Whether a step has to run for every draw. Masks would not survive a fold, so they do too."""
+    return isinstance(operation, keras.layers.Layer) and any(
+        isinstance(layer, structure.RandomLayer | keras.layers.Masking)
+        or getattr(layer, "mask_zero", False)
+        for layer in structure.walk(operation).values()
+    )
+
+
+def split(net: Layer) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """A trunk that is the same for all draws, and a head: `head(trunk(x))` is `net(x)`."""
+    whole = (lambda x, training: x), net
+    # A Sequential model with a layer of unknown output shape has no graph to read.
+    if not structure.is_graph(net) or not hasattr(net, "outputs"):
+        return whole
+    model, found = steps(net)
+    varying: set[int] = set()
+    crossing: list[Any] = []
+    for step in found:
+        if any(id(t) in varying for t in step.inputs) or _varies(step.operation):
+            crossing += step.inputs
+            varying.update(map(id, step.outputs))
+    border = list({id(t): t for t in crossing + model.outputs if id(t) not in varying}.values())
+    nothing_fixed = {id(t) for t in border} <= {id(t) for t in model.inputs}
+    if nothing_fixed or any(not t.shape or t.shape[0] is not None for t in border):
+        return whole
+    trunk = keras.Model(model.input, border, name="trunk")
+
+    def head(features: Any, training: bool) -> Any:
+        values = dict(zip(map(id, border), keras.tree.flatten(features), strict=True))
+
+        def value(leaf: Any) -> Any:
+            return values[id(leaf)] if isinstance(leaf, keras.KerasTensor) else leaf
+
+        for step in found:
+            if any(id(t) in varying for t in step.outputs):
+                args, kwargs = keras.tree.map_structure(value, step.arguments)
+                if "training" in kwargs:
+                    kwargs["training"] = training
+                results = keras.tree.flatten(step.operation(*args, **kwargs))
+                results = [result for result in results if result is not None]
+                values.update(zip(map(id, step.outputs), results, strict=True))
+        return keras.tree.map_structure(value, model.output)
+
+    return trunk, head

@@ -1,0 +1,115 @@
+"""Stops training at a bad step, and leaves the model as the last good step left it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+_SKIPPED = " The step was skipped, so the weights are those of the last good step."
+# In the order of cause and effect: the first one that applies is reported.
+_FAULTS: dict[str, tuple[type[Exception], str]] = {
+    "inputs": (ValueError, "`x` must be finite. Received: a batch with NaN or infinity."),
+    "sample_weight": (ValueError, "`sample_weight` must be finite. Received: NaN or infinity."),
+    "targets": (ValueError, "`y` must {support}. Received: a batch that ranges from {0} to {1}."),
+    "kl": (
+        FloatingPointError,
+        "The KL is not finite. Likely cause: a posterior scale overflowed because the learning "
+        "rate is too high, or the prior gives some weights no density.",
+    ),
+    "loss": (
+        FloatingPointError,
+        "The loss is not finite. Likely cause: the learning rate is too high, or the inputs or "
+        "targets are so large that the outputs overflow; lower it, or standardise them.",
+    ),
+    "gradients": (
+        FloatingPointError,
+        "The gradients of the loss are not finite. Likely cause: the learning rate is too high, "
+        "or a custom layer or loss takes a root or logarithm at zero.",
+    ),
+}
+
+
+def all_finite(values: Any) -> tf.Tensor:
+    """Whether every floating tensor in `values` is finite."""
+    tensors = [
+        v.values if isinstance(v, tf.IndexedSlices) else v for v in keras.tree.flatten(values)
+    ]
+    # One pass over each tensor: NaN and infinity both survive a sum.
+    sums = [
+        tf.cast(tf.reduce_sum(t if t.dtype.size > 2 else tf.cast(t, tf.float32)), tf.float64)
+        for t in tensors
+        if t is not None and t.dtype.is_floating
+    ]
+    return tf.math.is_finite(tf.add_n(sums)) if sums else tf.constant(True)
+
+
+class Guard:
+    """Notes a fault inside a compiled step, where XLA would drop an assertion, to raise it after."""
+
+    def __init__(self) -> None:
+        # The fault's number, counted from 1, then the lowest and the highest target.
+        with tf.init_scope():
+            self._state = tf.Variable(
+                tf.zeros(3),
+                trainable=False,
+                synchronization=tf.VariableSynchronization.ON_READ,
+                aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
+            )
+
+    def record(self, y: Any, **passed: tf.Tensor) -> tf.Tensor:
+        """Returns whether all checks passed, on every replica and in every step so far."""
+        code = tf.constant(0.0)
+        for number, name in reversed(list(enumerate(_FAULTS, 1))):
+            if name in passed:
+                code = tf.where(passed[name], code, float(number))
+        flat = tf.concat(
+            [tf.reshape(tf.cast(t, "float32"), [-1]) for t in keras.tree.flatten(y)], 0
+        )
+        states = tf.stack([self._state, [code, tf.reduce_min(flat), tf.reduce_max(flat)]])
+        if tf.distribute.has_strategy():
+            states = tf.distribute.get_replica_context().all_gather(states, axis=0)
+        state = states[tf.argmax(tf.cast(states[:, 0] > 0, tf.int32))]
+        self._state.assign(state)
+        return state[0] == 0
+
+    def watch(self, step: Callable[..., Any], support: str, training: bool) -> Callable[..., Any]:
+        """`step`, followed by the error for any fault that it noted."""
+
+        def watched(*args: Any) -> Any:
+            logs = step(*args)
+            code, low, high = self._state.numpy()
+            if code:
+                self._state.assign(tf.zeros(3))
+                error, message = list(_FAULTS.values())[int(code) - 1]
+                raise error(message.format(low, high, support=support) + _SKIPPED * training)
+            return logs
+
+        return watched
+
+
+def read(variables: Sequence[Any]) -> list[tuple[Any, tf.Tensor]]:
+    """Each floating or counting variable with its value now, for `restore_unless`."""
+    return [(variable, tf.identity(variable.value)) for variable in variables]
+
+
+def restore_unless(good: tf.Tensor, saved: list[tuple[Any, tf.Tensor]]) -> None:
+    for variable, before in saved:
+        variable.assign(tf.where(good, variable.value, before))
+
+
+def apply_if(good: tf.Tensor, optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
+    """One step of the optimiser, or none."""
+    if not optimizer.built:
+        optimizer.build(variables)
+    if tf.distribute.has_strategy():
+        # Replicas cannot exchange gradients inside a `cond`, so a bad step is undone instead.
+        saved = read([*variables, *optimizer.variables])
+        optimizer.apply(gradients, variables)
+        restore_unless(good, saved)
+        return
+
+    def step() -> None:
+        optimizer.apply(gradients, variables)
+
+    tf.cond(good, step, lambda: None)

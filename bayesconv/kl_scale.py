@@ -1,0 +1,35 @@
+"""The factor between a KL divergence and a loss."""
+
+from typing import Any
+
+import tensorflow as tf
+
+
+class KLScale:
+    """A dataset size and a warm-up factor, in variables so that compiled steps follow them.
+
+    Keras does not track them, on purpose: the size is saved in the config, so loading weights for
+    fine-tuning does not bring back the size of the old data.
+    """
+
+    def __init__(self) -> None:
+        self.dataset_size: int | None = None
+        self.elements_per_example = 1
+        self._divisor: Any = None
+        self.warmup: Any = None
+
+    def set(self, dataset_size: int, elements_per_example: int = 1) -> None:
+        self.dataset_size, self.elements_per_example = dataset_size, elements_per_example
+        with tf.init_scope():
+            if self._divisor is None:
+                self._divisor = tf.Variable(1.0, trainable=False, dtype=tf.float64)
+                self.warmup = tf.Variable(1.0, trainable=False)
+            self._divisor.assign(float(dataset_size * elements_per_example))
+
+    def per_example(self, kl: tf.Tensor) -> tf.Tensor:
+        """`kl` divided by the size of the data."""
+        return kl / tf.cast(self._divisor, kl.dtype)
+
+    def warmed(self, kl: tf.Tensor) -> tf.Tensor:
+        """`kl` times the warm-up factor, which is 1 outside a warm-up."""
+        return kl * tf.cast(self.warmup, kl.dtype)

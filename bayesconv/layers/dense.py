@@ -1,0 +1,63 @@
+"""The fully connected layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesconv import checks, config
+from bayesconv.layers.base import arguments, option_names, refuse_options
+from bayesconv.layers.linear import LinearLayer
+from bayesconv.ops.convolution import convolve
+from bayesconv.ops.geometry import Window
+
+
+@config.register
+class Dense(LinearLayer):
+    """`keras.layers.Dense` with random weights. The kernel is `[c, units]`."""
+
+    option_names = option_names("kernel", "bias")
+
+    def __init__(
+        self,
+        units: int,
+        activation: Any = None,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        activity_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        refuse_options(kwargs, "lora_rank", "lora_alpha", "quantization_config")
+        super().__init__(**arguments(locals(), "units"))
+        self.units = checks.integer(units, "units")
+        self.input_spec = keras.layers.InputSpec(min_ndim=2)
+        self.supports_masking = True
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        self.rank = max(len(input_shape) - 2, 0)
+        super().build(input_shape)
+
+    def kernels(self, depth: int) -> dict[str, tuple[Sequence[int], int]]:
+        return {"kernel": ((depth, self.units), depth)}
+
+    def output_depth(self, depth: int) -> int:
+        return self.units
+
+    def linear(self, name: str, x: tf.Tensor, kernel: tf.Tensor, data_format: str) -> tf.Tensor:
+        # Only "NBHWC" has to tell the axes before `B` from those after it.
+        rank = self.rank if data_format == "NBHWC" else 0
+        for _ in range(rank):
+            kernel = tf.expand_dims(kernel, -3)
+        return convolve(x, kernel, Window.unit(rank), data_format, "matmul")
+
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
+        return (*input_shape[:-1], self.units)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"units": self.units}

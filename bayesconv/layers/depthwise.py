@@ -1,0 +1,144 @@
+"""Depthwise and separable convolutions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from bayesconv import checks, config
+from bayesconv.layers.base import arguments, option_names
+from bayesconv.layers.convolution import ConvLayer
+from bayesconv.ops.args import Ints
+from bayesconv.ops.axes import shape_of
+from bayesconv.ops.geometry import Window
+
+
+class _Depthwise(ConvLayer):
+    """A layer whose first kernel, `kernel_size + [c, depth_multiplier]`, keeps channels apart."""
+
+    def __init__(self, *, depth_multiplier: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.depth_multiplier = checks.integer(depth_multiplier, "depth_multiplier")
+
+    def depthwise_kernel(self, depth: int) -> tuple[Sequence[int], int]:
+        return (*self.kernel_size, depth, self.depth_multiplier), math.prod(self.kernel_size)
+
+    def linear(self, name: str, x: tf.Tensor, kernel: tf.Tensor, data_format: str) -> tf.Tensor:
+        if name == "pointwise_kernel":
+            return self.convolve(x, kernel, Window.unit(self.rank), data_format)
+        *leading, depth, multiplier = shape_of(kernel)
+        kernel = tf.reshape(kernel, [*leading, 1, depth * multiplier])
+        return super().linear(name, x, kernel, data_format)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"depth_multiplier": self.depth_multiplier}
+
+
+class DepthwiseConv(_Depthwise):
+    """A convolution of each channel on its own. As in Keras, its weight is called `kernel`."""
+
+    option_names = option_names("depthwise", "bias")
+
+    def __init__(
+        self,
+        kernel_size: Ints,
+        strides: Ints = 1,
+        padding: str = "valid",
+        depth_multiplier: int = 1,
+        data_format: str | None = None,
+        dilation_rate: Ints = 1,
+        activation: Any = None,
+        use_bias: bool = True,
+        depthwise_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        depthwise_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        activity_regularizer: Any = None,
+        depthwise_constraint: Any = None,
+        bias_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**arguments(locals()))
+
+    def kernels(self, depth: int) -> dict[str, tuple[Sequence[int], int]]:
+        return {"kernel": self.depthwise_kernel(depth)}
+
+    def output_depth(self, depth: int) -> int:
+        return depth * self.depth_multiplier
+
+    def option_prefix(self, name: str) -> str:
+        return "depthwise" if name == "kernel" else name
+
+
+class SeparableConv(_Depthwise):
+    """A `depthwise_kernel`, then a `pointwise_kernel`, which `kernel_posterior` describes."""
+
+    option_names = option_names("depthwise", "pointwise", "bias")
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Ints,
+        strides: Ints = 1,
+        padding: str = "valid",
+        data_format: str | None = None,
+        dilation_rate: Ints = 1,
+        depth_multiplier: int = 1,
+        activation: Any = None,
+        use_bias: bool = True,
+        depthwise_initializer: Any = "glorot_uniform",
+        pointwise_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        depthwise_regularizer: Any = None,
+        pointwise_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        activity_regularizer: Any = None,
+        depthwise_constraint: Any = None,
+        pointwise_constraint: Any = None,
+        bias_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**arguments(locals(), "filters"))
+        self.filters = checks.integer(filters, "filters")
+
+    def kernels(self, depth: int) -> dict[str, tuple[Sequence[int], int]]:
+        middle = depth * self.depth_multiplier
+        return {
+            "depthwise_kernel": self.depthwise_kernel(depth),
+            "pointwise_kernel": ((*[1] * self.rank, middle, self.filters), middle),
+        }
+
+    def output_depth(self, depth: int) -> int:
+        return self.filters
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"filters": self.filters}
+
+
+@config.register
+class DepthwiseConv1D(DepthwiseConv):
+    """`keras.layers.DepthwiseConv1D` with random weights."""
+
+    rank = 1
+
+
+@config.register
+class DepthwiseConv2D(DepthwiseConv):
+    """`keras.layers.DepthwiseConv2D` with random weights."""
+
+    rank = 2
+
+
+@config.register
+class SeparableConv1D(SeparableConv):
+    """`keras.layers.SeparableConv1D` with random weights."""
+
+    rank = 1
+
+
+@config.register
+class SeparableConv2D(SeparableConv):
+    """`keras.layers.SeparableConv2D` with random weights."""
+
+    rank = 2

@@ -1,0 +1,195 @@
+"""The base of the dense and convolutional layers: kernels, then a bias, then an activation."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesconv import checks, estimators, posteriors, priors
+from bayesconv.context import Pass
+from bayesconv.estimators import Moments
+from bayesconv.layers.base import RandomLayer, fold, unfold
+from bayesconv.noise import Noise
+from bayesconv.ops.axes import shape_of
+from bayesconv.ops.geometry import LAYOUTS
+from bayesconv.spec import Params
+from bayesconv.weight import check_weights
+
+
+class LinearLayer(RandomLayer):
+    """Composes a linear op, a posterior, a prior and an estimator.
+
+    Initialisers, regularisers and constraints act on the posterior's mean.
+
+    Args:
+        posterior: For the kernels; `MeanField()` by default.
+        prior: For the kernels: a `Prior` or a TFP distribution; `Normal(1.0)` by default.
+        bias_posterior: By default `Point` beside a `Point` or `RankOne` kernel, else `MeanField`.
+        bias_prior: `Normal(1.0)` by default.
+        estimator: `"reparameterization"`, `"flipout"` or `"local"`; shapes training noise only.
+        members: The number of independent posteriors that the layer holds.
+        seed: Seeds the layer's own noise.
+    """
+
+    channels_first = False
+    # The number of axes between the examples and the channels, as `apply` sees them.
+    rank: int
+
+    def __init__(
+        self,
+        *,
+        activation: Any,
+        use_bias: bool,
+        posterior: Any = None,
+        prior: Any = None,
+        bias_posterior: Any = None,
+        bias_prior: Any = None,
+        estimator: str = "reparameterization",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.activation, self.use_bias = keras.activations.get(activation), use_bias
+        self._posterior, self._prior = posteriors.get(posterior), priors.get(prior)
+        if bias_posterior is None:
+            bias_posterior = self._posterior.for_bias()
+        self._bias_posterior = posteriors.get(bias_posterior, "bias_posterior")
+        self._bias_prior = priors.get(bias_prior, "bias_prior")
+        self.estimator = checks.one_of(estimator, "estimator", estimators.NAMES)
+        if estimator in estimators.DECORRELATING and not self._posterior.factorized:
+            raise ValueError(
+                f"`estimator` must be 'reparameterization' for the posterior "
+                f"{type(self._posterior).__name__}, whose entries are not independent. "
+                f"Received: estimator={estimator!r}"
+            )
+
+    def kernels(self, depth: int) -> dict[str, tuple[Sequence[int], int]]:
+        """Each kernel's shape and fan-in for `depth` input channels, in the order of use."""
+        raise NotImplementedError
+
+    def output_depth(self, depth: int) -> int:
+        """The number of output channels."""
+        raise NotImplementedError
+
+    def linear(self, name: str, x: tf.Tensor, kernel: tf.Tensor, data_format: str) -> tf.Tensor:
+        """Applies the kernel called `name`, which has any batch shape."""
+        raise NotImplementedError
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        axis = 1 if self.channels_first else -1
+        depth = input_shape[axis]
+        if depth is None:
+            raise checks.refuse("input_shape", "have a known number of channels", input_shape)
+        self.input_depth = depth
+        self.input_spec = keras.layers.InputSpec(
+            ndim=self.input_spec.ndim, min_ndim=self.input_spec.min_ndim, axes={axis: depth}
+        )
+        for name, (shape, fan_in) in self.kernels(depth).items():
+            self.add_random_weight(name, shape, self._posterior, self._prior, fan_in)
+        if self.use_bias:
+            shape = [self.output_depth(depth)]
+            self.add_random_weight("bias", shape, self._bias_posterior, self._bias_prior)
+
+    @property
+    def kernel_names(self) -> list[str]:
+        return list(self.kernels(self.input_depth))
+
+    @property
+    def kernel_posterior(self) -> Any:
+        """The kernel's posterior now, as a TFP distribution with the kernel's shape as its event."""
+        return self._of_kernel(self.posteriors)
+
+    @property
+    def kernel_prior(self) -> Any:
+        """The kernel's prior now, as a TFP distribution with the kernel's shape as its event."""
+        return self._of_kernel(self.priors)
+
+    def _of_kernel(self, distributions: dict[str, Any]) -> Any:
+        return distributions[self.kernel_names[-1]]
+
+    def _linear(self, name: str, data_format: str, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return self.linear(name, x, tf.cast(kernel, x.dtype), data_format)
+
+    def _affine(self, x: tf.Tensor, weights: Params, data_format: str) -> tf.Tensor:
+        for name in self.kernel_names:
+            x = self._linear(name, data_format, x, weights[name])
+        if not self.use_bias:
+            return x
+        bias = tf.cast(weights["bias"], x.dtype)
+        *batch, depth = shape_of(bias)
+        if not batch and 2 <= x.shape.rank <= 5:
+            return tf.nn.bias_add(x, bias)
+        between = {"NHWBC": 0, "NBHWC": self.rank, "BNHWC": x.shape.rank - len(batch) - 1}
+        return x + tf.reshape(bias, [*batch, *[1] * between[data_format], depth])
+
+    def _moments(self, name: str, current: Pass) -> Moments:
+        weight, draw = self.random_weights[name], current.weights[self][name]
+        params = weight.posterior.per_draw(weight.params(), 0, current.draws or 1)
+        moments = weight.posterior.mean(params), weight.posterior.variance(params)
+        leading = [] if current.draws is None else [current.draws if self.members else 1]
+        return Moments(draw, *(tf.reshape(m, [*leading, *weight.spec.shape]) for m in moments))
+
+    def _decorrelated(self, x: tf.Tensor, current: Pass) -> tf.Tensor:
+        """The affine map with noise of its own for each example."""
+        estimator = estimators.DECORRELATING[self.estimator]
+        noise = Noise(current.seeds[self], "estimator", 0, 1)
+        example_axes = 1 if current.draws is None else 2
+        for name in self.kernel_names:
+            linear = functools.partial(self._linear, name, "BNHWC")
+            x = estimator(linear, x, self._moments(name, current), noise, example_axes)
+        if not self.use_bias:
+            return x
+
+        def spread(bias: tf.Tensor) -> tf.Tensor:
+            *batch, depth = shape_of(bias)
+            return tf.reshape(bias, [*batch, *[1] * (x.shape.rank - len(batch) - 1), depth])
+
+        if not self._bias_posterior.factorized:
+            return x + tf.cast(spread(current.weights[self]["bias"]), x.dtype)
+        draw, mean, _ = map(spread, self._moments("bias", current))
+        signs = noise.signs(estimators.per_example_and_channel(x, example_axes))[0]
+        return x + tf.cast(mean + tf.cast(signs, mean.dtype) * (draw - mean), x.dtype)
+
+    def run(self, x: tf.Tensor, current: Pass, training: bool, **kwargs: Any) -> tf.Tensor:
+        x = self.to_channels_last(tf.cast(x, self.compute_dtype))
+        if current.draws is not None:
+            x = unfold(x, current.draws)
+        if self in current.seeds and self.estimator in estimators.DECORRELATING:
+            y = self._decorrelated(x, current)
+        else:
+            y = self._affine(x, current.weights[self], "BNHWC")
+        if current.draws is not None:
+            y = fold(y)
+        if self.channels_first:
+            y = tf.transpose(y, [0, self.rank + 1, *range(1, self.rank + 1)])
+        return self.activation(y)
+
+    def to_channels_last(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.transpose(x, [0, *range(2, self.rank + 2), 1]) if self.channels_first else x
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(self, x: Any, weights: Params, data_format: str = "NHWBC") -> tf.Tensor:
+        """Runs the layer, activation included, under a batch of weights.
+
+        Args:
+            x: Laid out as for `convolution_batch`, so with its channels last.
+            weights: Each weight by name, as `B + weight shape`; see `draw_weights`.
+            data_format: `"NHWBC"`, `"NBHWC"` or `"BNHWC"`.
+        """
+        self.require_built()
+        checks.one_of(data_format, "data_format", LAYOUTS)
+        x = tf.cast(x, self.compute_dtype)
+        if x.shape[-1] not in (None, self.input_depth):
+            raise ValueError(
+                f"`x` must have {self.input_depth} channels, last. Received: x.shape={x.shape}"
+            )
+        weights, _ = check_weights(weights, self.random_weights)
+        return self.activation(self._affine(x, weights, data_format))
+
+    def get_config(self) -> dict[str, Any]:
+        parts = ("posterior", "prior", "bias_posterior", "bias_prior")
+        settings = {p: keras.saving.serialize_keras_object(getattr(self, f"_{p}")) for p in parts}
+        settings["activation"] = keras.activations.serialize(self.activation)
+        settings |= {"use_bias": self.use_bias, "estimator": self.estimator}
+        return super().get_config() | settings

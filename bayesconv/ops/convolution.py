@@ -1,0 +1,72 @@
+"""The convolution under a batch of kernels."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from bayesconv import checks
+from bayesconv.ops import args, lowerings
+from bayesconv.ops.args import Ints, Padding
+from bayesconv.ops.geometry import LAYOUTS, Operands, Window
+from bayesconv.ops.problem import Problem
+
+
+def lower(problem: Problem, strategy: str = "auto") -> tf.Tensor:
+    """Runs a checked problem."""
+    if problem.known(problem.paired + problem.shared) == 0:
+        strategy = "matmul"  # The only lowering that can run with no kernel at all.
+    elif strategy == "auto":
+        strategy = lowerings.choose(problem)
+    return lowerings.LOWERINGS[strategy](problem)
+
+
+def convolve(
+    x: Any, kernel: Any, window: Window, data_format: str, strategy: str = "auto", never_empty: bool = False
+) -> tf.Tensor:
+    """`convolution_batch` for a parsed window, which may have any rank under `"matmul"`."""
+    checks.one_of(data_format, "data_format", LAYOUTS)
+    x, kernel = args.prepare_tensors(x=x, kernel=kernel)
+    operands = Operands(x.shape, kernel.shape, window, data_format)
+    operands.output()
+    if x.shape[-1] is None:
+        x = tf.ensure_shape(x, [*x.shape[:-1], kernel.shape[-2]])
+    problem = Problem(x, kernel, window, data_format, operands.groups(), never_empty=never_empty)
+    return lower(problem, strategy)
+
+
+@tf.autograph.experimental.do_not_convert
+def convolution_batch(
+    x: Any,
+    kernel: Any,
+    rank: int,
+    strides: Ints = 1,
+    padding: Padding = "VALID",
+    data_format: str = "NHWBC",
+    dilations: Ints = 1,
+    name: str | None = None,
+    *,
+    strategy: str = "auto",
+) -> tf.Tensor:
+    """Convolves `x` with every kernel of a batch.
+
+    Args:
+        x: `N + D + B + [c]` for `"NHWBC"`, `N + B + D + [c]` for `"NBHWC"` and `B + N + D + [c]`
+            for `"BNHWC"`. Its `B` broadcasts against the kernel's: 1 means that all the kernels
+            see the same data. With a non-empty `B`, `N` has at least one axis.
+        kernel: `B + F + [c / groups, c']`. The groups follow from the two channel counts.
+        rank: The number of spatial axes: 1, 2 or 3.
+        strides: One integer, or one per spatial axis.
+        padding: `"VALID"`, `"SAME"`, `"CAUSAL"` (rank 1), or a `(before, after)` pair per axis.
+        data_format: Where `B` stands; the three names serve at every rank.
+        dilations: One integer, or one per spatial axis. May be combined with strides.
+        name: A name scope for the ops.
+        strategy: `"auto"`, or one of `"wide"` (shared input only), `"grouped"`, `"loop"` and
+            `"matmul"`. All give the same values, up to rounding.
+
+    Returns:
+        The layout of `x`, with the broadcast `B`, the output sizes `D'` and `c'` channels.
+    """
+    window = Window.parse(rank, strides, padding, dilations)
+    checks.one_of(strategy, "strategy", ["auto", *lowerings.LOWERINGS])
+    with tf.name_scope(name or "convolution_batch"):
+        return convolve(x, kernel, window, data_format, strategy)

@@ -1,0 +1,23 @@
+"""What a prior or a posterior is told about the weight that it describes."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+Params = dict[str, tf.Tensor]
+
+
+class WeightSpec(NamedTuple):
+    """One weight of a layer.
+
+    Attributes:
+        name: Keras's name for it, such as `"kernel"`.
+        shape: Its shape, without draws or members.
+        dtype: `"float32"` or `"float64"`.
+        fan_in: How many of its entries feed one output; 1 for a bias.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    fan_in: int = 1
