@@ -4,13 +4,16 @@ from bayesconv import backend as _backend  # noqa: F401 (checks the backend firs
 from bayesconv import (
     calibration,
     callbacks,
+    inference,
     layers,
     likelihoods,
     metrics,
     ops,
+    plots,
     posteriors,
     priors,
 )
+from bayesconv.conversion import convert, to_keras
 from bayesconv.draws import Draws
 from bayesconv.model import BayesianModel
 from bayesconv.network import (
@@ -22,6 +25,7 @@ from bayesconv.network import (
     set_dataset_size,
 )
 from bayesconv.prediction import Prediction
+from bayesconv.pruning import prune
 
 __version__ = "0.1.0"
 
@@ -32,15 +36,20 @@ __all__ = [
     "apply",
     "calibration",
     "callbacks",
+    "convert",
     "draw_weights",
+    "inference",
     "kl_divergence",
     "layers",
     "likelihoods",
     "mean_weights",
     "metrics",
     "ops",
+    "plots",
     "posteriors",
     "priors",
+    "prune",
     "sample_outputs",
     "set_dataset_size",
+    "to_keras",
 ]

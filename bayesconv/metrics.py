@@ -28,6 +28,9 @@ __all__ = [
 ]
 
 
+KINDS = ("epistemic", "total", "aleatoric")
+
+
 def scored(p: Prediction, y: Any, mask: Any = None, classes: bool | None = None) -> tuple[Any, Any]:
     """The targets, and which elements count. `classes` says which kind `p` has to be."""
     if not isinstance(p, Prediction):
@@ -86,7 +89,7 @@ def ece(p: Prediction, y: Any, bins: int = 15, *, mask: Any = None) -> float:
 
 def uncertainty(p: Any, kind: str) -> np.ndarray:
     """One uncertainty per example: the mean over its elements. Arrays pass through."""
-    checks.one_of(kind, "kind", ["epistemic", "total", "aleatoric"])
+    checks.one_of(kind, "kind", KINDS)
     values = getattr(p, kind) if isinstance(p, Prediction) else np.asarray(p)
     return values.reshape(len(values), -1).mean(-1)
 
@@ -109,7 +112,7 @@ def risk_coverage(
     p: Prediction, y: Any, kind: str = "total", *, mask: Any = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The share of elements kept, surest first, and their error rate or mean squared error."""
-    checks.one_of(kind, "kind", ["epistemic", "total", "aleatoric"])
+    checks.one_of(kind, "kind", KINDS)
     values, counted = scored(p, y, mask)
     errors = values.argmax(-1) != p.labels if p.is_classification else np.square(values - p.mean)
     errors = errors[counted][np.argsort(getattr(p, kind)[counted], kind="stable")]

@@ -185,18 +185,18 @@ class RandomLayer(keras.layers.Layer):
         x = tf.pad(x, [(0, rows * members - n)] + [(0, 0)] * (x.shape.rank - 1))
         return swap(self.run(swap(x, rows, members), current, training), members, rows)[:n]
 
-    def _saved_variables(self) -> dict[str, keras.Variable]:
+    def variables_by_name(self) -> dict[str, keras.Variable]:
         own = [v for v in self.weights if not any(v is p for p in self._prior_variables)]
         shared = {f"tfp_prior_{i}": v for i, v in enumerate(self._prior_variables)}
         return {variable.name: variable for variable in own} | shared
 
     def save_own_variables(self, store: Any) -> None:
         # By name, so that the order in which variables are made is no part of the format.
-        for name, variable in self._saved_variables().items():
+        for name, variable in self.variables_by_name().items():
             store[name] = variable
 
     def load_own_variables(self, store: Any) -> None:
-        variables, saved = self._saved_variables(), sorted(store.keys())
+        variables, saved = self.variables_by_name(), sorted(store.keys())
         if sorted(variables) != saved:
             raise ValueError(
                 f"Layer '{self.name}' has the variables {sorted(variables)}, and the file must "

@@ -21,7 +21,12 @@ def lower(problem: Problem, strategy: str = "auto") -> tf.Tensor:
 
 
 def convolve(
-    x: Any, kernel: Any, window: Window, data_format: str, strategy: str = "auto", never_empty: bool = False
+    x: Any,
+    kernel: Any,
+    window: Window,
+    data_format: str,
+    strategy: str = "auto",
+    never_empty: bool = False,
 ) -> tf.Tensor:
     """`convolution_batch` for a parsed window, which may have any rank under `"matmul"`."""
     checks.one_of(data_format, "data_format", LAYOUTS)

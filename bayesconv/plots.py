@@ -1,0 +1,144 @@
+"""Figures of predictions and posteriors. Each draws on the axes `ax`, or new ones, and returns them."""
+
+from typing import Any
+
+import numpy as np
+
+from bayesconv import checks, metrics, pruning
+from bayesconv.prediction import Prediction
+
+__all__ = [
+    "regression_band",
+    "reliability_diagram",
+    "risk_coverage",
+    "signal_to_noise",
+    "uncertainty_histogram",
+    "uncertainty_map",
+]
+
+
+def _axes(ax: Any) -> Any:
+    if ax is not None:
+        return ax
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("Plots need matplotlib: install bayesconv's `plots` extra.") from error
+    return pyplot.subplots(figsize=(5, 3.8), layout="constrained")[1]
+
+
+def _label(p: Prediction, kind: str) -> str:
+    return f"{kind.capitalize()} uncertainty ({'nats' if p.is_classification else 'variance'})"
+
+
+def reliability_diagram(
+    p: Prediction, y: Any, bins: int = 15, *, label: str = "model", ax: Any = None
+) -> Any:
+    """Accuracy against confidence, with each bin's standard error."""
+    confidence, accuracy, counts = metrics.reliability(p, y, bins)
+    ax = _axes(ax)
+    if not ax.lines:
+        ax.plot([0, 1], [0, 1], ":", color="gray", label="calibrated")
+    # One imagined hit and one miss keep a bin of few examples from looking certain.
+    smoothed = (accuracy * counts + 1) / (counts + 2)
+    error = np.sqrt(smoothed * (1 - smoothed) / counts)
+    name = f"{label}, ECE {metrics.ece(p, y, bins):.3f}"
+    ax.errorbar(confidence, accuracy, error, marker="o", markersize=4, capsize=2, label=name)
+    ax.set(xlabel="Confidence", ylabel="Accuracy", xlim=(0, 1.02), ylim=(0, 1.02))
+    ax.legend(loc="upper left")
+    return ax
+
+
+def uncertainty_histogram(
+    familiar: Prediction, unfamiliar: Prediction, kind: str = "epistemic", *, ax: Any = None
+) -> Any:
+    """How far an uncertainty sets unfamiliar inputs apart from familiar ones."""
+    scores = {"familiar": familiar, "unfamiliar": unfamiliar}
+    values = {name: metrics.uncertainty(p, kind) for name, p in scores.items()}
+    edges = np.histogram_bin_edges(np.concatenate(list(values.values())), 40)
+    ax = _axes(ax)
+    for name, each in values.items():
+        ax.hist(each, edges, weights=np.full(len(each), 1 / len(each)), alpha=0.6, label=name)
+    ax.set(xlabel=_label(familiar, kind), ylabel="Share of inputs")
+    ax.legend(title=f"AUROC {metrics.auroc(familiar, unfamiliar, kind):.3f}")
+    return ax
+
+
+def risk_coverage(
+    p: Prediction, y: Any, kind: str = "total", *, label: str | None = None, ax: Any = None
+) -> Any:
+    """The error that is left when the least sure cases are handed on."""
+    kept, risk = metrics.risk_coverage(p, y, kind)
+    ax = _axes(ax)
+    ax.plot(kept, risk, label=label)
+    name = "Error rate" if p.is_classification else "Mean squared error"
+    ax.set(xlabel="Share kept, surest first", ylabel=name, xlim=(0, 1))
+    if label:
+        ax.legend()
+    return ax
+
+
+def uncertainty_map(
+    p: Prediction,
+    index: int = 0,
+    kind: str = "epistemic",
+    *,
+    plane: int | None = None,
+    ax: Any = None,
+) -> Any:
+    """The uncertainty of each pixel of example `index`, averaged over any channels.
+
+    For a volume, `plane` picks along its first axis; the default is the middle.
+    """
+    values = getattr(p, checks.one_of(kind, "kind", metrics.KINDS))
+    if values.ndim == p.mean.ndim:
+        values = values.mean(p.likelihood.axis)
+    if values.ndim not in (3, 4):
+        raise checks.refuse("p", "be a prediction per pixel or per voxel", p)
+    image = values[index]
+    if image.ndim == 3:
+        image = image[len(image) // 2 if plane is None else plane]
+    ax = _axes(ax)
+    ax.figure.colorbar(ax.imshow(image, cmap="magma", vmin=0), ax=ax, label=_label(p, kind))
+    ax.set(xticks=[], yticks=[])
+    return ax
+
+
+def regression_band(
+    p: Prediction, x: Any = None, y: Any = None, level: float = 0.9, *, ax: Any = None
+) -> Any:
+    """The mean and the `level` interval against `x`, which has one value per element of `p`."""
+    low, high = p.interval(level)
+    x = np.arange(p.mean.size) if x is None else np.ravel(x)
+    if x.size != p.mean.size:
+        raise ValueError(f"`x` must have the {p.mean.size} values of `p`. Received: {x.size}")
+    order, ax = np.argsort(x), _axes(ax)
+    (line,) = ax.plot(x[order], p.mean.ravel()[order], label="mean")
+    ends = low.ravel()[order], high.ravel()[order]
+    ax.fill_between(
+        x[order], *ends, color=line.get_color(), alpha=0.25, label=f"{level:.0%} interval"
+    )
+    if y is not None:
+        ax.plot(x, np.ravel(y), ".", color="black", markersize=3, label="observed")
+    ax.legend()
+    return ax
+
+
+def signal_to_noise(net: Any, *, ax: Any = None) -> Any:
+    """Each kernel's `|mean| / standard deviation`. Entries left of 1 could be pruned."""
+    ratios = pruning.signal_to_noise(net)
+    if not ratios:
+        raise checks.refuse("net", "have a kernel that is not a point", net)
+    ax = _axes(ax)
+    for row, values in enumerate(ratios.values()):
+        low, first, middle, third, high = np.quantile(values, [0.05, 0.25, 0.5, 0.75, 0.95])
+        ax.hlines([row, row], [low, first], [high, third], linewidths=[1, 7])
+        ax.plot(middle, row, "|", color="white", markersize=7)
+    ax.axvline(1, linestyle=":", color="gray")
+    ax.set_yticks(range(len(ratios)), list(ratios))
+    ax.set(
+        xscale="log",
+        xlabel="Signal-to-noise ratio (5, 25, 50, 75, 95%)",
+        ylim=(len(ratios) - 0.5, -0.5),
+    )
+    return ax
