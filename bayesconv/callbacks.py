@@ -27,7 +27,7 @@ class KLWarmup(keras.callbacks.Callback):
             raise ValueError(
                 f"Give one of `epochs` and `steps`. Received: epochs={epochs}, steps={steps}"
             )
-        self.epochs = None if epochs is None else checks.positive(epochs, "epochs")
+        self.epochs: Any = None if epochs is None else checks.positive(epochs, "epochs")
         self.steps = checks.optional_integer(steps, "steps")
         self._scales: list[Any] = []
         self._epoch, self._factor = 0, 1.0

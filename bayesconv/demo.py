@@ -40,7 +40,7 @@ def _save_picture(path: Path, x: np.ndarray, y: np.ndarray, p: bc.Prediction) ->
         "Surest": order[:10],
         "Least sure (red: a class never seen in training)": order[:-11:-1],
     }
-    for part, (title, chosen) in zip(figure.subfigures(2), rows.items(), strict=True):
+    for part, (title, chosen) in zip(np.ravel(figure.subfigures(2)), rows.items(), strict=True):
         part.suptitle(title)
         for ax, i in zip(part.subplots(1, 10), chosen, strict=True):
             ax.imshow(x[i, ..., 0], cmap="gray_r")

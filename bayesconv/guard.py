@@ -45,7 +45,7 @@ def all_finite(values: Any) -> tf.Tensor:
 
 
 class Guard:
-    """Notes a fault inside a compiled step, where XLA would drop an assertion, to raise it after."""
+    """Notes a fault in a compiled step, where XLA would drop an assertion, to raise it after."""
 
     def __init__(self) -> None:
         # The fault's number, counted from 1, then the lowest and the highest target.

@@ -63,7 +63,7 @@ class Heads:
             if op in likelihood.refused_ops:
                 raise ValueError(
                     f"The {type(likelihood).__name__} likelihood applies its own link, so the "
-                    "network must end in logits: remove its last activation, or use `convert(model, "
+                    "network must end in logits: drop its last activation, or use `convert(model, "
                     f"logits=True)`. Received: a network that ends in {op.lower()}"
                 )
         return facts

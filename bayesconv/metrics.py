@@ -149,7 +149,8 @@ def _gaussian_crps(p: Prediction, y: np.ndarray) -> np.ndarray:
         ratio = mean / width
         return (mean * erf(ratio) + width * np.exp(-(ratio**2)) / np.sqrt(np.pi)).mean(0)
 
-    means, variances = np.float64(p.draws[..., 0]), np.float64(p.draws[..., 1]) ** 2
+    params = p.draws.astype("float64")
+    means, variances = params[..., 0], params[..., 1] ** 2
     between = sum(folded(means - m, variances + v) for m, v in zip(means, variances, strict=True))
     return folded(means - y, variances) - between / (2 * p.num_draws)
 

@@ -30,6 +30,7 @@ from bayesconv.context import Pass
 from bayesconv.draws import Draws
 from bayesconv.engine import Engine
 from bayesconv.heads import Heads
+from bayesconv.inspection import Facts
 from bayesconv.kl_scale import KLScale
 from bayesconv.layers.base import unfold
 from bayesconv.network import snapshot, total_kl
@@ -167,9 +168,16 @@ class BayesianModel(structure.NetworkWrapper):
         if not self.network.built:
             self.network(keras.tree.map_shape_structure(keras.KerasTensor, input_shape))
 
+    def _check(self, x: Any) -> Facts:
+        """Builds the model for inputs like `x`, and checks the network against the likelihood."""
+        facts = self._heads.check(x)
+        if not self.built:
+            self.build(None)
+        return facts
+
     def _parameters(self, x: Any, draws: int, training: bool) -> list[tf.Tensor]:
         """Each likelihood's parameters under fresh draws, one for all the calls of a layer."""
-        repeated = self._heads.check(x).repeated
+        repeated = self._check(x).repeated
         current: dict[Any, Any] = {}
         seeds = {}
         for place, layer in structure.random_layers(self.network).items():
@@ -247,7 +255,7 @@ class BayesianModel(structure.NetworkWrapper):
         return self.compute_metrics(x, y, terms.mean, sample_weight)
 
     def train_step(self, batch: Any) -> dict[str, Any]:
-        self._heads.check(batch[0] if isinstance(batch, tuple | list) else batch)
+        self._check(batch[0] if isinstance(batch, tuple | list) else batch)
         statistics = guard.read(_moving(self.network))
         with tf.GradientTape() as tape:
             terms = self._terms(batch, training=True)
@@ -361,10 +369,10 @@ class BayesianModel(structure.NetworkWrapper):
         **options: Any,
     ) -> Any:
         """`self.draw(draws, seed).predict_distribution(x, **options)`."""
-        if not self.network.built or not self.built:
+        if not self.built:
             first, x = data.peek(x)
             axis = self._heads.likelihoods[0].axis
-            self._heads.check(tiling.first_tile(first, options.get("tile"), axis))
+            self._check(tiling.first_tile(first, options.get("tile"), axis))
         return self.draw(draws, seed, memory_budget=memory_budget).predict_distribution(
             x, **options
         )

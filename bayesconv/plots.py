@@ -1,4 +1,4 @@
-"""Figures of predictions and posteriors. Each draws on the axes `ax`, or new ones, and returns them."""
+"""Figures of predictions and posteriors. Each draws on `ax`, or on new axes, and returns them."""
 
 from typing import Any
 

@@ -219,9 +219,6 @@ class Horseshoe(Prior):
         return lazy.tfd().Horseshoe(self._constant(self.scale))
 
 
-_WRAPPERS = "_bayesconv_variables"
-
-
 @config.register
 class FromTFP(Prior):
     """A TFP distribution as a prior. Its batch and event shapes broadcast to the weight's."""
@@ -231,18 +228,20 @@ class FromTFP(Prior):
         self._core = source
         while isinstance(self._core, lazy.tfd().Independent):
             self._core = self._core.distribution
-        if not hasattr(source, _WRAPPERS):
-            # Kept on the distribution, so that the layers that share it share the wrappers too,
-            # and inside a function, where TensorFlow's own tracking does not look.
-            wrappers = tuple(
-                keras.Variable(v, dtype=v.dtype.name, trainable=v.trainable, autocast=False)
-                for v in source.variables
-            )
-            object.__setattr__(source, _WRAPPERS, lambda: wrappers)
+        # They share the storage of the distribution's own variables, for Keras to train and save.
+        self.variables = tuple(
+            keras.Variable(v, dtype=v.dtype.name, trainable=v.trainable, autocast=False)
+            for v in source.variables
+        )
 
-    def keras_variables(self) -> tuple[keras.Variable, ...]:
-        """The distribution's own variables, wrapped so that Keras trains and saves them."""
-        return getattr(self.source, _WRAPPERS)()
+    @classmethod
+    def of(cls, source: Any) -> "FromTFP":
+        """One prior per distribution, so that layers that share it still do once loaded."""
+        if not hasattr(source, "_bayesconv_prior"):
+            prior = cls(source)
+            # Inside a function, where TensorFlow's own tracking does not look.
+            object.__setattr__(source, "_bayesconv_prior", lambda: prior)
+        return source._bayesconv_prior()
 
     def build(self, initial: tf.Tensor) -> Params:
         event, shape = tuple(self._core.event_shape), self.spec.shape
@@ -306,5 +305,5 @@ def get(identifier: Any, name: str = "prior") -> Prior:
         isinstance(identifier, Prior | str | dict) or "tensorflow_probability" not in sys.modules
     )
     if not known and isinstance(identifier, lazy.tfd().Distribution):
-        return FromTFP(identifier)
+        return FromTFP.of(identifier)
     return config.resolve(identifier, name, Prior, _NAMED)

@@ -108,7 +108,10 @@ def rebuild(model: Layer, replace: Callable[[Layer], Layer | None], logits: bool
 def _custom_objects(model: Layer) -> dict[str, Any]:
     """The user's own classes and activations, which need no registering for a copy."""
     layers = structure.walk(model).values()
-    found = [*map(type, layers), *(getattr(layer, "activation", None) for layer in layers)]
+    found: list[Any] = [
+        *map(type, layers),
+        *(getattr(layer, "activation", None) for layer in layers),
+    ]
     return {
         item.__name__: item
         for item in found

@@ -139,10 +139,10 @@ class _Cache:
 
 def cached(net: Layer, key: Any, make: Callable[[], Any]) -> Any:
     """`make()`, remembered for as long as `net` lives and keeps its direct layers."""
-    cache = vars(net).get("_bayesconv_cache")
+    cache = getattr(net, "_bayesconv_cache", None)
     layers = [layer for _, layer in children(net)]
     if cache is None or cache.layers != layers:
-        cache = vars(net)["_bayesconv_cache"] = _Cache(layers)
+        cache = net._bayesconv_cache = _Cache(layers)
     if key not in cache.values:
         cache.values[key] = make()
     return cache.values[key]

@@ -1,5 +1,6 @@
 """Writes a TFP distribution as plain data, and reads it back without running any saved code."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,11 @@ def encode(value: Any) -> Any:
         return [encode(item) for item in value]
     if isinstance(value, tfp.util.TransformedVariable):
         parts = {"initial_value": tf.convert_to_tensor(value), "bijector": value.bijector}
-        return {"kind": "transformed", "trainable": value.trainable, "parts": _encode_all(parts)}
+        return {
+            "kind": "transformed",
+            "trainable": bool(value.trainable_variables),
+            "parts": _encode_all(parts),
+        }
     if isinstance(value, tf.Tensor | tf.Variable | np.ndarray | np.generic):
         array = np.asarray(value)
         data = {"kind": "tensor", "values": array.tolist(), "type": array.dtype.name}
@@ -31,7 +36,10 @@ def encode(value: Any) -> Any:
     name = type(value).__name__
     for module in _MODULES:
         if getattr(getattr(tfp, module), name, None) is type(value):
-            return {"kind": module, "class": name, "parts": _encode_all(value.parameters)}
+            declared = inspect.signature(type(value).__init__).parameters
+            defaults = [p.default for p in declared.values() if callable(p.default)]
+            parts = {k: v for k, v in value.parameters.items() if not any(v is d for d in defaults)}
+            return {"kind": module, "class": name, "parts": _encode_all(parts)}
     raise TypeError(f"it holds a {name}, which is neither data nor one of TFP's own classes")
 
 

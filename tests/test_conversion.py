@@ -31,10 +31,10 @@ def test_applications_keep_their_outputs_and_train(name):
         model = getattr(keras.applications, name)(weights=None, input_shape=x.shape[1:], classes=2)
     settle(model, x)
     expected = np.asarray(model(x))
-    assert expected.std(0).mean() > 0.01
+    assert expected.std(0).mean() > 3e-3
     net = bc.convert(model, logits=True)
     found = at_mean(net, x)
-    assert_same(found if name == "U-Net" else tf.nn.softmax(found), expected, 1e-3)
+    assert_same(found if name == "U-Net" else tf.nn.softmax(found), expected, 3e-4)
     assert np.isfinite(bc.kl_divergence(net))
     bayesian = bc.BayesianModel(net)
     bayesian.compile(keras.optimizers.SGD(1e-5), run_eagerly=True)

@@ -184,8 +184,10 @@ import sys, numpy as np, tensorflow as tf
 expected = np.load(sys.argv[1] + "/expected.npz")
 for name in ("categorical", "gaussian"):
     path = f"{sys.argv[1]}/{name}"
-    lite = tf.lite.Interpreter(model_content=tf.lite.TFLiteConverter.from_saved_model(path).convert())
-    for found in tf.saved_model.load(path).serve(expected["x"]), lite.get_signature_runner()(x=expected["x"]):
+    converter = tf.lite.TFLiteConverter.from_saved_model(path)
+    lite = tf.lite.Interpreter(model_content=converter.convert())
+    served = tf.saved_model.load(path)
+    for found in served.serve(expected["x"]), lite.get_signature_runner()(x=expected["x"]):
         for key, value in found.items():
             np.testing.assert_allclose(value, expected[f"{name}/{key}"], atol=1e-4)
             print("checked")

@@ -171,7 +171,7 @@ def test_training_recovers_the_exact_posterior(posterior):
     exact = (
         np.diag(problem.covariance) if posterior == "low_rank" else 1 / np.diag(problem.precision)
     )
-    # The last 200 steps average about 10,000 draws: errors of 1% of a deviation, 1.4% of a variance.
+    # The last steps average about 10,000 draws: errors of 1% of a deviation, 1.4% of a variance.
     np.testing.assert_allclose(np.ravel(q.mean()), problem.mean, atol=0.05 * exact.min() ** 0.5)
     np.testing.assert_allclose(np.ravel(q.variance()), exact, rtol=0.07)
 

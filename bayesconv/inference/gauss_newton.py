@@ -159,7 +159,8 @@ def _last_layer(net: Layer, heads: Heads, means: Params, batches: Any, full: boo
     (likelihood,) = heads.likelihoods
 
     def run(x: Any) -> tuple[Any, tf.Tensor, tf.Tensor]:
-        current = Pass(structure.by_layer(found, means), None, inputs=(calls := {}))
+        calls: dict[Any, list[tf.Tensor]] = {}
+        current = Pass(structure.by_layer(found, means), None, inputs=calls)
         (y,) = heads.flat(passes.run(net, x, current))
         layer, inputs = list(calls.items())[-1]
         return layer, inputs[-1], y

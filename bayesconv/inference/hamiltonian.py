@@ -56,8 +56,8 @@ def nuts(
     """The No-U-Turn sampler, for small networks. All chains run in one batched pass.
 
     The result's `diagnostics` hold the worst split `r_hat` and effective sample size `ess` of the
-    predictions on some training examples, `r_hat_weights`, `accept_rate` and `divergences`. It warns
-    of an `r_hat` above 1.05. The weights' own rarely settles, because hidden units can swap.
+    predictions on some training examples, `r_hat_weights`, `accept_rate` and `divergences`. It
+    warns of an `r_hat` above 1.05. The weights' own rarely settles: hidden units can swap.
 
     Args:
         model: As for `LogPosterior`, and so are `x`, `y` and `likelihood`.

@@ -49,7 +49,7 @@ class LogPosterior:
         self._sizes = [math.prod(weight.spec.shape) for weight in self._free.values()]
         self.size = sum(self._sizes)
 
-    def flatten(self, weights: Params) -> tf.Tensor:
+    def flatten(self, weights: Mapping[str, Any]) -> tf.Tensor:
         """A dict of weights, `shape + weight shape`, as states `shape + [size]`."""
         parts = [
             tf.reshape(weights[key], [*shape_of(weights[key])[: -len(weight.spec.shape)], size])

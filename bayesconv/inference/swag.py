@@ -111,7 +111,7 @@ class SWAG(keras.callbacks.Callback):
         means |= {key: tf.cast(self._mean[key], means[key].dtype) for key in keys}
         scales = {key: np.float32(np.sqrt(self._squares[key] / (2 * self._count))) for key in keys}
         factors = {
-            key: np.float32([w[key] - self._mean[key] for w in self._recent])
+            key: np.array([w[key] - self._mean[key] for w in self._recent], "float32")
             / math.sqrt(2 * (rank - 1))
             for key in keys
         }

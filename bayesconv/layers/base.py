@@ -93,7 +93,7 @@ class RandomLayer(keras.layers.Layer):
             mean.constraint = _PerMember(constraint) if self.members else constraint
         if isinstance(prior, FromTFP):
             known = self._prior_variables
-            known.extend([v for v in prior.keras_variables() if not any(v is k for k in known)])
+            known.extend([v for v in prior.variables if not any(v is k for k in known)])
 
     def next_seed(self, place: str | None = None) -> tf.Tensor:
         """A new seed, which differs by replica and by the layer's place in its network."""

@@ -36,6 +36,7 @@ class LinearLayer(RandomLayer):
     channels_first = False
     # The number of axes between the examples and the channels, as `apply` sees them.
     rank: int
+    input_spec: Any
 
     def __init__(
         self,
@@ -97,12 +98,12 @@ class LinearLayer(RandomLayer):
 
     @property
     def kernel_posterior(self) -> Any:
-        """The kernel's posterior now, as a TFP distribution with the kernel's shape as its event."""
+        """The kernel's posterior now, as a TFP distribution whose event is the whole kernel."""
         return self._of_kernel(self.posteriors)
 
     @property
     def kernel_prior(self) -> Any:
-        """The kernel's prior now, as a TFP distribution with the kernel's shape as its event."""
+        """The kernel's prior now, as a TFP distribution whose event is the whole kernel."""
         return self._of_kernel(self.priors)
 
     def _of_kernel(self, distributions: dict[str, Any]) -> Any:

@@ -57,7 +57,7 @@ def loop(p: Problem) -> tf.Tensor:
     def on_shared(x: tf.Tensor, kernels: tf.Tensor) -> tf.Tensor:
         return native.map_kernels(lambda kernel: one(x, kernel), kernels, axis)
 
-    step = one
+    step: Callable[..., tf.Tensor] = one
     if p.known(p.shared) != 1:
         step = on_shared
         kernel_axes.insert(0, p.shared)

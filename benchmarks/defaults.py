@@ -1,0 +1,112 @@
+"""Scores candidate defaults on validation data, over seeds, on unlike tasks.
+
+python -m benchmarks.defaults [--tasks ...] [--candidates ...] [--seeds 3]
+"""
+
+import argparse
+
+import keras
+import numpy as np
+
+import bayesconv as bc
+from bayesconv import datasets
+from benchmarks import fashion, networks, timing
+
+
+class FastScales(bc.posteriors.MeanField):
+    """Log-scales that Adam moves three times as fast."""
+
+    def build(self, initial):
+        params = super().build(initial)
+        return params | {"log_scale": params["log_scale"] / 3}
+
+    def _plain(self, params):
+        return params | {"log_scale": 3 * params["log_scale"]}
+
+    def sample(self, params, noise):
+        return super().sample(self._plain(params), noise)
+
+    def variance(self, params):
+        return super().variance(self._plain(params))
+
+    def entropy(self, params):
+        return super().entropy(self._plain(params))
+
+
+CANDIDATES = {
+    "defaults": {},
+    "scale=0.001": {"posterior": bc.posteriors.MeanField(0.001)},
+    "scale=0.05": {"posterior": bc.posteriors.MeanField(0.05)},
+    "fast-scales": {"posterior": FastScales(0.001)},
+    "prior=0.2": {"prior": bc.priors.Normal(0.2)},
+    "prior=fan-in": {"prior": bc.priors.Normal(2**0.5, fan_in=True)},
+    "flipout": {"estimator": "flipout"},
+    "local": {"estimator": "local"},
+}
+
+
+def digits(size):
+    """A part of the training digits, and 347 others of them."""
+    (x, y), _ = datasets.digits()
+    return x[:size], y[:size], x[1000:], y[1000:]
+
+
+def signals():
+    """The amplitude of a noisy sine of random frequency and phase."""
+    rng = np.random.default_rng(0)
+    amplitude, frequency, phase = rng.uniform([0, 0.2, 0], [2, 1, 6.3], (1500, 1, 1, 3)).T
+    wave = amplitude.T * np.sin(frequency.T * np.arange(32)[:, None] + phase.T)
+    x, y = np.float32(wave + 0.5 * rng.normal(size=wave.shape)), amplitude.ravel()
+    return x[:500], y[:500], x[500:], y[500:]
+
+
+def regressor(k, x):
+    return k.dense(k.average(k.conv(k.conv(x, 16, 5, relu=True), 16, 5, relu=True)), 1)
+
+
+# The network, its data, the likelihood, the batch size and the epochs.
+TASKS = {
+    "small": (networks.reference_cnn, lambda: digits(300), "categorical", 32, 40),
+    "resnet20": (networks.resnet, lambda: digits(1000), "categorical", 32, 5),
+    "regression": (regressor, signals, "gaussian", 32, 60),
+    "fashion": (networks.reference_cnn, fashion.validation_split, "categorical", 128, 5),
+}
+
+
+def evaluate(task, options, seeds):
+    build, load, likelihood, batch_size, epochs = TASKS[task]
+    data, scores, model = load(), [], None
+    for seed in range(seeds):
+        keras.utils.set_random_seed(seed)
+        fresh = bc.BayesianModel(networks.bayesian(build, data[0].shape[1:], **options), likelihood)
+        if model is None:
+            model = fresh
+            model.compile("adam", steps_per_execution=8)
+        else:  # Reusing the traced step saves more time than the small tasks take.
+            model.set_weights(fresh.get_weights())
+            for variable in model.optimizer.variables:
+                if variable.name != "learning_rate":
+                    variable.assign(0 * variable)
+        model.fit(*data[:2], batch_size, epochs, verbose=0)
+        if task == "fashion":
+            scores.append(fashion.score(model.draw(16, seed), data)[0])
+        else:
+            report = bc.metrics.report(model.predict_distribution(data[2], 16, seed), data[3])
+            scores.append(list(report.values())[:2])
+    return " / ".join(f"{value:.3f}" for value in np.mean(scores, 0))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--candidates", nargs="+", choices=CANDIDATES, default=list(CANDIDATES))
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    timing.print_header("Accuracy or RMSE / NLL (/ ECE / AUROC)", *options.tasks)
+    for name in options.candidates:
+        cells = (evaluate(task, CANDIDATES[name], options.seeds) for task in options.tasks)
+        timing.print_row(name, *cells)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""Times bayesconv beside its peers, each in a process of its own, taking turns.
+
+pip install torch && pip install --no-deps bayesian-torch keras-proba
+python -m benchmarks.peers [network ...] [--ops]
+"""
+
+import argparse
+import functools
+import multiprocessing
+import statistics
+import time
+
+from benchmarks import timing
+from benchmarks.contenders import LIBRARIES
+from benchmarks.networks import TASKS
+
+PEERS = list(LIBRARIES)[2:]
+
+
+def seconds(function):
+    """Per call; quick ones are repeated."""
+    start, calls = time.perf_counter(), 0
+    while time.perf_counter() - start < 0.2:
+        function()
+        calls += 1
+    return (time.perf_counter() - start) / calls
+
+
+def serve(pipe, make):
+    """Picks the best set-up for each kind of work, then times what it is asked to."""
+    best = {}
+    for name, setups in make().items():
+        for setup in setups:
+            setup()
+        best[name] = min(setups, key=seconds) if len(setups) > 1 else setups[0]
+    pipe.send(list(best))
+    while (name := pipe.recv()) is not None:
+        pipe.send(seconds(best[name]))
+    pipe.send(timing.peak_megabytes())
+
+
+def race(makers, rounds):
+    """Median seconds by kind of work and library, and each library's peak memory."""
+    context, pipes, times = multiprocessing.get_context("spawn"), {}, {}
+    for library, make in makers.items():
+        pipes[library], theirs = context.Pipe()
+        context.Process(target=serve, args=(theirs, make), daemon=True).start()
+        theirs.close()
+        for name in pipes[library].recv():
+            times.setdefault(name, {})[library] = []
+    for _ in range(rounds):
+        for name, by_library in times.items():
+            for library, values in by_library.items():
+                pipes[library].send(name)
+                values.append(pipes[library].recv())
+    for pipe in pipes.values():
+        pipe.send(None)
+    medians = {n: {k: statistics.median(v) for k, v in row.items()} for n, row in times.items()}
+    return medians, {library: pipe.recv() for library, pipe in pipes.items()}
+
+
+def our_ops():
+    from benchmarks import ops
+
+    return {
+        (name, backward): [ops.batched(w, backward, layout) for layout in ("NHWBC", "BNHWC")]
+        for name, w in ops.WORKLOADS.items()
+        for backward in (False, True)
+    }
+
+
+def torch_ops(workloads):
+    """PyTorch's grouped convolution, with channels first in memory or last."""
+    import torch
+
+    def run(x, kernel, upstream, groups):
+        convolve = getattr(torch.nn.functional, f"conv{x.ndim - 2}d")
+        with torch.set_grad_enabled(upstream is not None):
+            y = convolve(x, kernel, padding="same", groups=groups)
+        return y if upstream is None else torch.autograd.grad(y, [x, kernel], upstream)
+
+    def tensors(*shape):
+        last = torch.randn(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+        return [last.contiguous().requires_grad_(), last.requires_grad_()]
+
+    work = {}
+    for name, (kernels, n, spatial, depth_in, depth_out, size) in workloads.items():
+        xs, ys = (tensors(n, kernels * depth, *spatial) for depth in (depth_in, depth_out))
+        filters = tensors(kernels * depth_out, depth_in, *[size] * len(spatial))
+        for backward in (False, True):
+            work[name, backward] = [
+                functools.partial(run, x, kernel, y if backward else None, kernels)
+                for x, kernel, y in zip(xs, filters, ys, strict=True)
+            ]
+    return work
+
+
+def compare_ops(rounds):
+    from benchmarks.ops import WORKLOADS
+
+    plain = {name: tuple(workload) for name, workload in WORKLOADS.items()}
+    times, _ = race({"ours": our_ops, "torch": functools.partial(torch_ops, plain)}, rounds)
+    timing.print_header("bayesconv / PyTorch", "forward", "forward + backward")
+    for name in WORKLOADS:
+        timing.print_row(
+            name, *(times[name, b]["ours"] / times[name, b]["torch"] for b in (False, True))
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "networks", nargs="*", help=f"of {list(TASKS)}; by default all, and the ops"
+    )
+    parser.add_argument("--ops", action="store_true", help="compare the op with PyTorch's")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    everything = not options.networks and not options.ops
+    print(timing.machine())
+    for network in TASKS if everything else options.networks:
+        estimators = ["reparameterization"] + ["flipout"] * (network == "reference")
+        makers = {k: functools.partial(f, TASKS[network], estimators) for k, f in LIBRARIES.items()}
+        times, memory = race(makers, options.rounds)
+        timing.print_header(f"{network}, ms", *LIBRARIES, "fastest peer / bayesconv")
+        for name, row in times.items():
+            fastest = min((row[peer] for peer in PEERS if peer in row), default=None)
+            cells = (round(row[k] * 1e3, 1) if k in row else "" for k in LIBRARIES)
+            timing.print_row(name, *map(str, cells), fastest / row["bayesconv"] if fastest else "")
+        timing.print_row("peak memory, MB", *(round(memory[k]) for k in LIBRARIES), "")
+    if everything or options.ops:
+        compare_ops(options.rounds)
+
+
+if __name__ == "__main__":
+    main()
