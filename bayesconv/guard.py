@@ -69,7 +69,8 @@ class Guard:
         states = tf.stack([self._state, [code, tf.reduce_min(flat), tf.reduce_max(flat)]])
         if tf.distribute.has_strategy():
             states = tf.distribute.get_replica_context().all_gather(states, axis=0)
-        state = states[tf.argmax(tf.cast(states[:, 0] > 0, tf.int32))]
+        # Not a subscript, which XLA would treat as a constant and compile again on every step.
+        state = tf.gather(states, tf.argmax(tf.cast(states[:, 0] > 0, tf.int32)))
         self._state.assign(state)
         return state[0] == 0
 

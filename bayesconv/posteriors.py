@@ -175,7 +175,9 @@ class MeanField(Posterior):
         return lazy.tfd().Independent(entries, len(self.spec.shape))
 
     def for_bias(self) -> Posterior:
-        return MeanField(self.initial_scale, relative_scale=self.relative_scale)
+        # A bias's noise does not shrink with the signal, which at first fades with depth. At the
+        # kernel's scale it keeps a deep network from starting to learn.
+        return MeanField(self.initial_scale / 10, relative_scale=self.relative_scale)
 
 
 @config.register

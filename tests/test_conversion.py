@@ -108,7 +108,7 @@ def test_scales_follow_the_weights_and_the_prior_can_be_centred():
     model = plain()
     layer, kernel = bc.convert(model, centre_prior=True).layers[0], model.layers[0].kernel.numpy()
     assert_same(layer.kernel_posterior.stddev(), np.maximum(0.05 * np.abs(kernel), 1e-4), 1e-6)
-    assert_same(layer.posteriors["bias"].stddev(), np.full(4, 1e-4), 1e-6)
+    assert_same(layer.posteriors["bias"].stddev(), np.full(4, 1e-5), 1e-7)
     assert_same(layer.kernel_prior.mean(), kernel)
 
 

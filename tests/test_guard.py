@@ -58,38 +58,35 @@ def test_bad_arrays_are_refused_before_any_step():
 @pytest.mark.parametrize(
     "options", [{}, {"jit_compile": True}, {"steps_per_execution": 3}, {"run_eagerly": True}]
 )
-@pytest.mark.parametrize(
-    ("spoil", "error", "message"),
-    [
-        (lambda x, y: (x * np.nan, y), ValueError, "`x` must be finite"),
-        (lambda x, y: (x, y + 5), ValueError, "`y` must be class indices.*5.0 to 7.0"),
-        (lambda x, y: (x * 1e30, y), FloatingPointError, "not finite. Likely cause"),
-    ],
-)
-def test_a_bad_step_changes_nothing(spoil, error, message, options):
-    def run(batches):
-        keras.utils.set_random_seed(0)
-        layers = [bc.layers.Conv2D(2, 3), keras.layers.Lambda(keras.ops.square)]
-        layers += [keras.layers.BatchNormalization(), bc.layers.BatchNormalization()]
-        net = keras.Sequential(
-            [keras.Input((6, 6, 2)), *layers, keras.layers.Flatten(), bc.layers.Dense(3)]
-        )
-        model = bc.BayesianModel(net, dataset_size=24)
-        model.compile("adam", **options)
+def test_a_bad_step_changes_nothing(options):
+    layers = [bc.layers.Conv2D(2, 3), keras.layers.Lambda(keras.ops.square)]
+    layers += [keras.layers.BatchNormalization(), bc.layers.BatchNormalization()]
+    net = keras.Sequential(
+        [keras.Input((6, 6, 2)), *layers, keras.layers.Flatten(), bc.layers.Dense(3)]
+    )
+    model, (x, y) = bc.BayesianModel(net, dataset_size=24), images()
+    model.compile("adam", **options)
+
+    def fit(*batches):
         stream = tf.data.Dataset.from_tensor_slices(
             tuple(map(np.stack, zip(*batches, strict=True)))
         )
-        return model, lambda: model.fit(stream, shuffle=False, verbose=0)
+        model.fit(stream, shuffle=False, verbose=0)
 
-    good = images()
-    reference, fit = run([good])
-    fit()
-    model, fit = run([good, spoil(*good), good])
-    with pytest.raises(error, match=message):
-        fit()
-    assert_same(model.get_weights(), reference.get_weights(), 1e-6)
-    assert_same(*([v.numpy() for v in m.optimizer.variables] for m in (model, reference)), 1e-6)
-    assert np.isfinite(model.train_on_batch(*good)).all()
+    def state():
+        return [variable.numpy() for variable in model.weights + model.optimizer.variables]
+
+    for bad, error, message in [
+        ((x * np.nan, y), ValueError, "`x` must be finite"),
+        ((x, y + 5), ValueError, "`y` must be class indices.*5.0 to 7.0"),
+        ((x * 1e30, y), FloatingPointError, "not finite. Likely cause"),
+    ]:
+        fit((x, y))
+        before = state()
+        with pytest.raises(error, match=message):
+            fit(bad, (x, y))
+        assert_same(state(), before, 0)
+    assert model.optimizer.iterations == 3
 
 
 def test_evaluate_refuses_bad_labels():

@@ -12,7 +12,9 @@ SCALE = 0.3
 def layer_of(name, estimator, **options):
     sizes = {"Dense": (3,), "DepthwiseConv1D": (2,)}.get(name, (3, 2))
     posterior = bc.posteriors.MeanField(SCALE)
-    return getattr(bc.layers, name)(*sizes, posterior=posterior, estimator=estimator, **options)
+    return getattr(bc.layers, name)(
+        *sizes, posterior=posterior, bias_posterior=posterior, estimator=estimator, **options
+    )
 
 
 def repeat(function, count):
@@ -42,7 +44,7 @@ def test_mean_and_variance_match_the_closed_form(name, estimator):
         variance += spread @ means["pointwise_kernel"] ** 2 + h**2 @ variances["pointwise_kernel"]
     samples = repeat(lambda: layer(x, training=True), count)
     assert_within_errors(samples.mean(0), mean, samples.std(0) / count**0.5)
-    squares = (samples - mean) ** 2
+    squares = (samples - np.asarray(mean)) ** 2
     assert_within_errors(squares.mean(0), variance, squares.std(0) / count**0.5)
 
 
