@@ -1,5 +1,6 @@
 """Prediction in chunks of draws × examples, through graphs that are traced once per network."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,8 +16,12 @@ from bayesconv.sources import WeightSource
 from bayesconv.spec import Params
 from bayesconv.structure import Layer
 
-# The largest activation of a batch. A CPU is fastest when activations stay in its cache.
-_ACTIVATION_BYTES = {"CPU": 2**22, "GPU": 2**27}
+# The largest activation of a batch: enough to spread the cost of reading each draw's weights.
+_ACTIVATION_BYTES = {"CPU": 2**25, "GPU": 2**27}
+# A CPU gains from a fold only where a loop's overhead would outweigh its work: for a lone example
+# whose folded activations stay in the cache, or where one example's are tiny.
+_CACHE_BYTES = 2**22
+_TINY_BYTES = 2**10
 _MAX_BATCH = 4096
 # Summarising takes several float64 copies of a chunk's outputs, so chunks stay well under budget.
 _OUTPUT_SHARE = 128
@@ -30,8 +35,8 @@ def progress(total: int | None, description: str, verbose: bool = True) -> Any:
 class Engine:
     """Runs one network under any weights, and under any values of its stock variables.
 
-    On a CPU one draw goes through the whole network before the next, inside one graph. Elsewhere
-    the draws of a chunk are folded into the batch axis.
+    On a CPU one draw goes through the whole network before the next, inside one graph. On other
+    devices, and for very small work, a chunk's draws are folded into the batch axis.
     """
 
     def __init__(self, net: Layer) -> None:
@@ -40,7 +45,7 @@ class Engine:
         self.weights = structure.random_weights(self.layers)
         ours = {id(variable) for layer in self.layers.values() for variable in layer.weights}
         self.stock = [variable for variable in net.weights if id(variable) not in ours]
-        self.folds = support.default_device() != "CPU"
+        self.fold_limit = _TINY_BYTES if support.default_device() == "CPU" else math.inf
         self._functions: dict[Any, Any] = {}
 
     @classmethod
@@ -53,6 +58,10 @@ class Engine:
 
     def parts(self) -> tuple[Any, Any]:
         return structure.cached(self.net, "parts", lambda: graph.split(self.net))
+
+    def _head_bytes(self, facts: inspection.Facts) -> int:
+        """One example's largest activation in the part that runs for every draw."""
+        return facts.activation_bytes if self.parts()[1] is self.net else facts.varying_bytes
 
     def scope(self, stock: list[tf.Tensor]) -> Any:
         """Inside it, the stock variables have these values."""
@@ -73,16 +82,17 @@ class Engine:
         stock: list[tf.Tensor],
         centre: Params | None,
         per_draw: bool = False,
+        folds: bool = False,
     ) -> Any:
         """`[draws, n, ...]`. With `per_draw`, `x` is `[draws, n, ...]` too."""
         draws = shape_of(next(iter(weights.values())))[0]
-        outputs = inspection.inspect(self.net, data.take(x, 0) if per_draw else x).outputs
+        facts = inspection.inspect(self.net, data.take(x, 0) if per_draw else x)
         with self.scope(stock):
             head = self.net
             if not per_draw:
                 trunk, head = self.parts()
                 x = trunk(x, training=False)
-            if self.folds and centre is None:
+            if folds:
                 return passes.run_folded(head, self.layers, x, weights, draws, per_draw=per_draw)
 
             def step(i: tf.Tensor) -> list[tf.Tensor]:
@@ -91,9 +101,13 @@ class Engine:
                     self.one_draw(head, inputs, data.take(weights, i), centre)
                 )
 
-            dtypes = [spec.dtype for spec in keras.tree.flatten(outputs)]
-            y = tf.map_fn(step, tf.range(draws), fn_output_signature=dtypes, parallel_iterations=2)
-            return keras.tree.pack_sequence_as(outputs, y)
+            dtypes = [spec.dtype for spec in keras.tree.flatten(facts.outputs)]
+            # Draws in flight together keep the cores busy between small ops, but cost memory.
+            together = 2 if facts.activation_bytes < _CACHE_BYTES else 1
+            y = tf.map_fn(
+                step, tf.range(draws), fn_output_signature=dtypes, parallel_iterations=together
+            )
+            return keras.tree.pack_sequence_as(facts.outputs, y)
 
     def __call__(
         self,
@@ -105,23 +119,27 @@ class Engine:
     ) -> Any:
         """`forward` as a graph, which is traced once for each kind of input."""
         example = data.take(x, 0) if per_draw else x
-        key = (inspection.signature(example), centre is None, per_draw, self.folds)
+        draws = next(iter(weights.values())).shape[0]
+        size = self._head_bytes(inspection.inspect(self.net, example))
+        lone = data.count(example) == 1 and draws * size <= _CACHE_BYTES
+        folds = centre is None and (lone or size <= self.fold_limit)
+        # Static sizes let a lone example's fold be one grouped convolution per layer.
+        sizes = (draws, 1) if lone else (None, None)
+        key = (inspection.signature(example), centre is None, per_draw, folds, sizes)
         if key not in self._functions:
-            inspection.inspect(self.net, example)
-            self.parts()
-            specs = keras.tree.map_structure(
-                lambda a: tf.TensorSpec([None] * (1 + per_draw) + [*a.shape[1:]], a.dtype), example
+            leading = sizes if per_draw else sizes[1:]
+            inputs = keras.tree.map_structure(
+                lambda a: tf.TensorSpec([*leading, *a.shape[1:]], a.dtype), example
             )
+            specs = {
+                k: tf.TensorSpec([sizes[0], *w.shape[1:]], w.dtype) for k, w in weights.items()
+            }
             function = tf.function(self.forward, autograph=False)
             self._functions[key] = function.get_concrete_function(
-                specs,
-                keras.tree.map_structure(inspection.spec_of, weights),
-                stock,
-                centre,
-                per_draw,
+                inputs, specs, stock, centre, per_draw, folds
             )
         x = keras.tree.map_structure(tf.convert_to_tensor, x)
-        return self._functions[key](x, weights, stock, centre, per_draw)
+        return self._functions[key](x, weights, stock, centre, per_draw, folds)
 
     def plan(
         self, x: Any, source: WeightSource, batch_size: int | None, budget: int
@@ -133,8 +151,8 @@ class Engine:
         examples = checks.optional_integer(batch_size, "batch_size") or min(fitting, _MAX_BATCH)
         examples = min(examples, data.count(x))
         draws = budget // (_OUTPUT_SHARE * examples * output_bytes(facts))
-        if self.folds:
-            draws = min(draws, fitting // examples)
+        if (size := self._head_bytes(facts)) <= self.fold_limit:
+            draws = min(draws, room // (size * examples))
         return max(1, min(draws, source.chunk_size(budget))), examples
 
     def chunks(

@@ -24,7 +24,12 @@ class _StandIn(keras.Operation):
         )
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        return self._get()(*args, **kwargs)
+        return _infer(self._get(), args, kwargs)
+
+
+def _infer(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """As in a Functional model, the caller's inference mode overrides the one in the graph."""
+    return operation(*args, **kwargs | ({"training": False} if "training" in kwargs else {}))
 
 
 class Step(NamedTuple):
@@ -80,7 +85,7 @@ def _varies(operation: Any) -> bool:
 
 
 def split(net: Layer) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """A trunk that is the same for all draws, and a head: `head(trunk(x))` is `net(x)`."""
+    """A trunk that is the same for all draws, and a head. Together they are `net` at inference."""
     whole = (lambda x, training: x), net
     # A Sequential model with a layer of unknown output shape has no graph to read.
     if not structure.is_graph(net) or not hasattr(net, "outputs"):
@@ -107,9 +112,7 @@ def split(net: Layer) -> tuple[Callable[..., Any], Callable[..., Any]]:
         for step in found:
             if any(id(t) in varying for t in step.outputs):
                 args, kwargs = keras.tree.map_structure(value, step.arguments)
-                if "training" in kwargs:
-                    kwargs["training"] = training
-                results = keras.tree.flatten(step.operation(*args, **kwargs))
+                results = keras.tree.flatten(_infer(step.operation, args, kwargs))
                 results = [result for result in results if result is not None]
                 values.update(zip(map(id, step.outputs), results, strict=True))
         return keras.tree.map_structure(value, model.output)

@@ -18,12 +18,14 @@ class Facts(NamedTuple):
         outputs: The outputs' `TensorSpec`s, in their own structure.
         last_ops: The type of the op that makes each output, in that structure.
         activation_bytes: The size of the largest activation of one example.
+        varying_bytes: The same, among those that depend on our layers' weights or feed them.
         repeated: Our layers that one pass calls more than once.
     """
 
     outputs: Any
     last_ops: Any
     activation_bytes: int
+    varying_bytes: int
     repeated: frozenset[Layer]
 
 
@@ -43,6 +45,12 @@ def example_bytes(spec: Any) -> int:
     for dim in spec.shape[1:]:
         size *= dim or 1
     return size
+
+
+def _largest(tensors: list[tf.Tensor]) -> int:
+    """The bytes per example of the largest activation among `tensors`."""
+    batched = (t for t in tensors if t.dtype.is_floating and t.shape.rank and t.shape[0] is None)
+    return max(map(example_bytes, batched), default=4)
 
 
 def _last_op(tensor: tf.Tensor) -> str:
@@ -70,12 +78,12 @@ def inspect(net: Layer, x: Any) -> Facts:
         specs = {key: tf.TensorSpec(w.spec.shape, w.spec.dtype) for key, w in weights.items()}
         function = tf.function(run, autograph=False)
         graph = function.get_concrete_function(keras.tree.map_structure(spec_of, x), specs).graph
-        activations = [
-            example_bytes(tensor)
-            for op in graph.get_operations()
-            for tensor in op.outputs
-            if tensor.dtype.is_floating and tensor.shape.rank and tensor.shape[0] is None
-        ]
+        tensors = [tensor for op in graph.get_operations() for tensor in op.outputs]
+        first = len(keras.tree.flatten(x))
+        varying = {tensor.op for tensor in graph.inputs[first : first + len(specs)]}
+        for op in graph.get_operations():
+            if any(tensor.op in varying for tensor in op.inputs):
+                varying.add(op)
         # Over a time axis of unknown length, `TimeDistributed` is traced as a single call.
         wrapped = {
             inner
@@ -86,7 +94,8 @@ def inspect(net: Layer, x: Any) -> Facts:
         return Facts(
             keras.tree.map_structure(spec_of, seen[-1]),
             keras.tree.map_structure(_last_op, seen[-1]),
-            max(activations, default=4),
+            _largest(tensors),
+            _largest([t for op in varying for t in (*op.inputs, *op.outputs)]),
             frozenset(layer for layer, xs in calls.items() if len(xs) > 1 or layer in wrapped),
         )
 

@@ -1,34 +1,33 @@
-"""Peak memory, and how time and memory grow with the work. Linux only.
+"""Peak memory, and how time and memory grow with the work.
 
 python -m benchmarks.scaling
 """
 
-import ctypes
-import re
 import time
-from pathlib import Path
+import tracemalloc
 
 import numpy as np
+import tensorflow as tf
 
 import bayesconv as bc
 from benchmarks import networks, ops, timing
 
-LIBC = ctypes.CDLL("libc.so.6")
-_MMAP_THRESHOLD = -3
-
-
-def _status(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
 
 def measure(function, warm=None):
-    """Seconds, and the megabytes that a call adds to the process at its peak."""
+    """Seconds, and the peak megabytes that a call takes from TensorFlow, Python and NumPy.
+
+    The process's resident size would not show this: oneDNN's allocator keeps what it once had.
+    """
     (warm or function)()
-    LIBC.malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before, start = _status("VmRSS"), time.perf_counter()
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    tracemalloc.start()
+    start = time.perf_counter()
     function()
-    return np.array([time.perf_counter() - start, _status("VmHWM") - before])
+    seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    peak += tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+    return np.array([seconds, peak / 2**20])
 
 
 def op_memory():
@@ -61,8 +60,6 @@ def prediction(title, task, sizes):
 
 
 def main():
-    # Freed blocks go straight back to the system, so that the resident size is what is in use.
-    LIBC.mallopt(_MMAP_THRESHOLD, 2**16)
     print(timing.machine())
     op_memory()
     volume = networks.TASKS["unet3d"]._replace(shape=(48, 48, 48, 1))

@@ -23,7 +23,9 @@ def test_a_seed_gives_the_same_draws_everywhere():
     assert_same(draws.predict_distribution(x, keep_draws=True, batch_size=2).draws, logits)
     cooled = draws.predict_distribution(x, temperature=2).mean
     assert_same(cooled, special.softmax(logits / 2, -1).mean(0))
-    assert len(Engine.of(model.network)._functions) == 1
+    traces = len(Engine.of(model.network)._functions)
+    assert_same(model.draw(6, seed=3).predict_distribution(x[:3]).mean, expected[:3])
+    assert len(Engine.of(model.network)._functions) == traces
 
 
 @pytest.mark.parametrize("budget", [1, 2**30])

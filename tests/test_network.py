@@ -36,6 +36,7 @@ def functional():
     """A stock trunk that skips past the Bayesian part, a shared layer and a nested model."""
     inputs = keras.Input((6, 6, 2))
     trunk = keras.layers.BatchNormalization()(keras.layers.Conv2D(2, 1)(inputs))
+    trunk = keras.layers.Dropout(0.1)(trunk, training=True)
     shared = bc.layers.Conv2D(2, 3, padding="same", **WIDE)
     x = keras.layers.Dropout(0.5)(shared(shared(trunk)) * 2 + trunk - inputs)
     return keras.Model(inputs, cnn(**WIDE)(x))
@@ -58,7 +59,7 @@ def test_every_kind_of_model_fits_and_predicts(make):
 def test_chunks_never_change_the_result(make, folds):
     net, (x, _) = make(), images(7)
     net(x)
-    Engine.of(net).folds = folds
+    Engine.of(net).fold_limit = np.inf if folds else 0
     weights = bc.draw_weights(net, 5, seed=1)
     expected = bc.apply(net, x, weights)
     assert_same(expected[3], bc.apply(net, x, {key: w[3] for key, w in weights.items()}), 1e-4)
@@ -83,7 +84,7 @@ def test_keys_name_places():
     net(images()[0])
     places = ["block/_convs/0/", "block/_convs/1/", "heads/top/"]
     assert list(bc.mean_weights(net)) == [p + name for p in places for name in ("kernel", "bias")]
-    assert list(bc.mean_weights(functional()))[::2] == ["2/kernel", "4/0/kernel", "4/2/kernel"]
+    assert list(bc.mean_weights(functional()))[::2] == ["3/kernel", "5/0/kernel", "5/2/kernel"]
 
 
 def test_a_stock_trunk_runs_once_for_all_draws():

@@ -191,6 +191,11 @@ class LinearLayer(RandomLayer):
     def get_config(self) -> dict[str, Any]:
         parts = ("posterior", "prior", "bias_posterior", "bias_prior")
         settings = {p: keras.saving.serialize_keras_object(getattr(self, f"_{p}")) for p in parts}
+        for part in parts:
+            value = getattr(self, f"_{part}")
+            if isinstance(value, priors.FromTFP) and value.variables:
+                # Keras marks shared layers like this, but not objects nested in their configs.
+                settings[part]["shared_object_id"] = id(value)
         settings["activation"] = keras.activations.serialize(self.activation)
         settings |= {"use_bias": self.use_bias, "estimator": self.estimator}
         return super().get_config() | settings

@@ -1,0 +1,62 @@
+"""Quality on Fashion-MNIST's test images.
+
+python -m benchmarks.quality protocol   # All defaults, five epochs, three seeds.
+python -m benchmarks.quality recipe     # The best recipe, one seed.
+"""
+
+import argparse
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import bayesconv as bc
+from benchmarks import fashion, networks, timing
+
+
+def protocol(data):
+    found = []
+    for seed in range(3):
+        keras.utils.set_random_seed(seed)
+        model = bc.BayesianModel(networks.bayesian(networks.reference_cnn, fashion.SHAPE))
+        model.compile("adam")
+        model.fit(data.x, data.y, batch_size=128, epochs=5, verbose=0)
+        found.append(fashion.score(model.draw(32, seed), data)[0])
+        timing.print_row(f"seed {seed}", *fashion.cells(found[-1]))
+    timing.print_row("mean", *fashion.cells(np.mean(found, 0)))
+
+
+def recipe(data, epochs=12, batch_size=128):
+    """A stock trunk under a mean-field last layer, with flips and one cycle of learning rate."""
+    keras.utils.set_random_seed(0)
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    layers = [keras.Input(fashion.SHAPE)]
+    for depth, pools in [(32, True), (64, False), (64, True), (128, False)]:
+        layers.append(keras.layers.Conv2D(depth, 3, padding="same", use_bias=False))
+        layers += [keras.layers.MaxPooling2D()] * pools
+        layers += [keras.layers.BatchNormalization(momentum=0.9), keras.layers.ReLU()]
+    layers += [keras.layers.Flatten(), keras.layers.Dropout(0.4), bc.layers.Dense(10)]
+    model = bc.BayesianModel(keras.Sequential(layers), dataset_size=len(data.x), kl_weight=0.1)
+    steps = len(data.x) // batch_size
+    schedule = keras.optimizers.schedules.CosineDecay(
+        1e-4, (epochs - 1) * steps, warmup_target=3e-3, warmup_steps=steps
+    )
+    model.compile(keras.optimizers.AdamW(schedule, weight_decay=0.1))
+    batches = tf.data.Dataset.from_tensor_slices((data.x, data.y)).shuffle(len(data.x))
+    batches = batches.batch(batch_size, drop_remainder=True)
+    batches = batches.map(lambda x, y: (tf.image.random_flip_left_right(x), y))
+    model.fit(batches, epochs=epochs, shuffle=False, verbose=2)
+    timing.print_row("recipe", *fashion.cells(fashion.score(model.draw(32, 0), data)[0]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", choices=["protocol", "recipe"])
+    run = {"protocol": protocol, "recipe": recipe}[parser.parse_args().run]
+    print(timing.machine())
+    timing.print_header("", *fashion.SCORES)
+    run(fashion.test_split())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+site_name: bayesconv
+theme: readthedocs
+nav:
+  - index.md
+  - layers.md
+  - training.md
+  - uncertainty.md
+  - methods.md
+  - saving.md
+  - shapes.md
+  - gradients.md
+  - migrating.md
+  - troubleshooting.md
+  - performance.md
+  - architecture.md
+  - api.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_source: false
+            show_root_heading: true
+            heading_level: 2
+            docstring_options:
+              warn_unknown_params: false
