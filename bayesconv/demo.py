@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -40,7 +41,8 @@ def _save_picture(path: Path, x: np.ndarray, y: np.ndarray, p: bc.Prediction) ->
         "Surest": order[:10],
         "Least sure (red: a class never seen in training)": order[:-11:-1],
     }
-    for part, (title, chosen) in zip(np.ravel(figure.subfigures(2)), rows.items(), strict=True):
+    parts: Any = figure.subfigures(2)
+    for part, (title, chosen) in zip(parts, rows.items(), strict=True):
         part.suptitle(title)
         for ax, i in zip(part.subplots(1, 10), chosen, strict=True):
             ax.imshow(x[i, ..., 0], cmap="gray_r")
