@@ -12,6 +12,7 @@ import numpy as np
 
 from bayesconv import checks, likelihoods
 from bayesconv.prediction import Prediction
+from bayesconv.priors import mean_magnitude
 
 __all__ = [
     "accuracy",
@@ -142,12 +143,9 @@ def crps(p: Prediction, y: Any, *, mask: Any = None) -> float:
 
 def _gaussian_crps(p: Prediction, y: np.ndarray) -> np.ndarray:
     """`E|X - y| - E|X - X'| / 2`, whose terms are means of folded Gaussians."""
-    from scipy.special import erf
 
     def folded(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-        width = np.sqrt(2 * variance)
-        ratio = mean / width
-        return (mean * erf(ratio) + width * np.exp(-(ratio**2)) / np.sqrt(np.pi)).mean(0)
+        return np.mean(mean_magnitude(mean, variance), 0)
 
     params = p.draws.astype("float64")
     means, variances = params[..., 0], params[..., 1] ** 2

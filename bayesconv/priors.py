@@ -92,6 +92,13 @@ def _normal_log_prob(loc: Any, scale: tf.Tensor, mean: tf.Tensor, variance: Any 
     return squared * (-0.5 / tf.square(scale)) - (tf.math.log(scale) + _LOG_ROOT_TWO_PI)
 
 
+def mean_magnitude(mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
+    """The mean absolute value of a Gaussian."""
+    width = tf.sqrt(2 * variance)
+    ratio = mean / width
+    return width * tf.exp(-tf.square(ratio)) / math.sqrt(math.pi) + mean * tf.math.erf(ratio)
+
+
 def _check_broadcasts(shape: Sequence[int], spec: WeightSpec, name: str) -> None:
     pairs = zip(reversed(shape), reversed(spec.shape), strict=False)
     if len(shape) > len(spec.shape) or any(a not in (1, b) for a, b in pairs):
@@ -165,10 +172,7 @@ class Laplace(Prior):
         return -tf.abs(weights) / self.scale - math.log(2 * self.scale)
 
     def expected_log_prob(self, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
-        width = tf.sqrt(2 * variance)
-        ratio = mean / width
-        magnitude = width * tf.exp(-tf.square(ratio)) / math.sqrt(math.pi)
-        return self.log_prob(magnitude + mean * tf.math.erf(ratio))
+        return self.log_prob(mean_magnitude(mean, variance))
 
     def entries(self) -> Any:
         return lazy.tfd().Laplace(self._constant(0.0), self.scale)
@@ -259,9 +263,11 @@ class FromTFP(Prior):
         return tf.broadcast_to(share[(..., *[None] * event.rank)], tf.shape(weights))
 
     def expected_log_prob(self, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor | None:
-        if type(self._core) is not lazy.tfd().Normal:
+        if type(self._core) not in (lazy.tfd().Normal, lazy.tfd().Laplace):
             return None
         loc, scale = map(self._constant, (self._core.loc, self._core.scale))
+        if type(self._core) is lazy.tfd().Laplace:
+            return self._core.log_prob(loc + mean_magnitude(mean - loc, variance))
         return _normal_log_prob(loc, scale, mean, variance)
 
     def entries(self) -> Any:

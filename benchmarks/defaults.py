@@ -7,6 +7,7 @@ import argparse
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 import bayesconv as bc
 from bayesconv import datasets
@@ -38,10 +39,9 @@ CANDIDATES = {
     "scale=0.001": {"posterior": bc.posteriors.MeanField(0.001)},
     "scale=0.05": {"posterior": bc.posteriors.MeanField(0.05)},
     "fast-scales": {"posterior": FastScales(0.001)},
-    "prior=0.2": {"prior": bc.priors.Normal(0.2)},
     "prior=fan-in": {"prior": bc.priors.Normal(2**0.5, fan_in=True)},
     "flipout": {"estimator": "flipout"},
-    "local": {"estimator": "local"},
+    "kl_weight=0.01": {"kl_weight": 0.01},
 }
 
 
@@ -66,28 +66,35 @@ def regressor(k, x):
 
 # The network, its data, the likelihood, the batch size and the epochs.
 TASKS = {
-    "small": (networks.reference_cnn, lambda: digits(300), "categorical", 32, 40),
-    "resnet20": (networks.resnet, lambda: digits(1000), "categorical", 32, 5),
-    "regression": (regressor, signals, "gaussian", 32, 60),
+    "small": (networks.reference_cnn, lambda: digits(300), "categorical", 30, 40),
+    "resnet20": (networks.resnet, lambda: digits(640), "categorical", 32, 5),
+    "small-long": (networks.reference_cnn, lambda: digits(300), "categorical", 30, 600),
+    "regression": (regressor, signals, "gaussian", 25, 30),
     "fashion": (networks.reference_cnn, fashion.validation_split, "categorical", 128, 5),
 }
 
 
 def evaluate(task, options, seeds):
     build, load, likelihood, batch_size, epochs = TASKS[task]
-    data, scores, model = load(), [], None
+    data, scores, model, options = load(), [], None, dict(options)
+    kl_weight = options.pop("kl_weight", 1.0)
     for seed in range(seeds):
         keras.utils.set_random_seed(seed)
-        fresh = bc.BayesianModel(networks.bayesian(build, data[0].shape[1:], **options), likelihood)
+        net = networks.bayesian(build, data[0].shape[1:], **options)
+        fresh = bc.BayesianModel(net, likelihood, kl_weight=kl_weight)
         if model is None:
             model = fresh
-            model.compile("adam", steps_per_execution=8)
+            model.compile("adam")
         else:  # Reusing the traced step saves more time than the small tasks take.
             model.set_weights(fresh.get_weights())
             for variable in model.optimizer.variables:
                 if variable.name != "learning_rate":
                     variable.assign(0 * variable)
-        model.fit(*data[:2], batch_size, epochs, verbose=0)
+        # One long epoch, since starting one costs more than a small task's steps.
+        size, stream = len(data[0]), tf.data.Dataset.from_tensor_slices(data[:2])
+        stream = stream.shuffle(size).repeat(epochs).batch(batch_size, drop_remainder=True)
+        bc.set_dataset_size(model, size)
+        model.fit(stream, shuffle=False, verbose=0)
         if task == "fashion":
             scores.append(fashion.score(model.draw(16, seed), data)[0])
         else:

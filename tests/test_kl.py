@@ -72,6 +72,7 @@ def horseshoe(w):
             priors.ScaleMixture(1, 0.1, 0.3),
             lambda w: np.log(stats.norm.pdf(w, 0, [1, 0.1]) @ [0.3, 0.7]),
         ),
+        (tfd.Laplace(0.2, 0.5), stats.laplace(0.2, 0.5).logpdf),
         (priors.Horseshoe(), horseshoe),
         (tfd.StudentT(3.0, 0.0, 0.5), stats.t(3, 0, 0.5).logpdf),
     ],

@@ -26,6 +26,11 @@ def _expand_and_pad(
     ndims = gradient.shape.rank
     axes = geometry.split(range(ndims), window.rank, len(batch), data_format).spatial
     outputs = [shape_of(gradient)[axis] for axis in axes]
+    for expected, given in zip(window.output_sizes(sizes, filters), outputs, strict=True):
+        if tf.is_tensor(expected) or tf.is_tensor(given):
+            # Otherwise the padding below would quietly make any size fit.
+            message = "The spatial sizes must be those of the forward convolution's output."
+            tf.debugging.assert_equal(given, expected, message)
     dimensions = map(Slide.backprop, window.slides, sizes, filters, outputs)
     for axis, dim in zip(axes, dimensions, strict=True):
         shape = shape_of(gradient)

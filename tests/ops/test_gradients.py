@@ -129,5 +129,12 @@ def test_a_gradient_of_the_wrong_size_is_refused():
     x, kernel, dy = CORNERS[0].tensors("float32")
     with pytest.raises(ValueError, match="`out_backprop` must have the spatial sizes"):
         ops.convolution_batch_backprop_input(x.shape, kernel, dy[:, 1:], *CORNERS[0].args)
+
+    @tf.function(input_signature=[tf.TensorSpec([2, None, *dy.shape[2:]])], autograph=False)
+    def in_graph(dy):
+        return ops.convolution_batch_backprop_input(x.shape, kernel, dy, *CORNERS[0].args)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="spatial sizes"):
+        in_graph(dy[:, 1:])
     with pytest.raises(ValueError, match="`out_backprop` must have the batch sizes"):
         ops.convolution_batch_backprop_filter(x, kernel.shape, dy[1:], *CORNERS[0].args)
