@@ -12,6 +12,7 @@ from bayesconv import checks, data, graph, inspection, passes, structure
 from bayesconv.context import Pass
 from bayesconv.ops import support
 from bayesconv.ops.axes import shape_of
+from bayesconv.ops.native import map_serially
 from bayesconv.sources import WeightSource
 from bayesconv.spec import Params
 from bayesconv.structure import Layer
@@ -43,8 +44,10 @@ class Engine:
         self.net = net
         self.layers = structure.random_layers(net)
         self.weights = structure.random_weights(self.layers)
-        ours = {id(variable) for layer in self.layers.values() for variable in layer.weights}
+        ours = {id(variable) for layer in self.layers.values() for variable in layer.variables}
         self.stock = [variable for variable in net.weights if id(variable) not in ours]
+        known = ours | set(map(id, self.stock))
+        self._generators = [v for v in net.variables if id(v) not in known and v.shape == (2,)]
         self.fold_limit = _TINY_BYTES if support.default_device() == "CPU" else math.inf
         self._functions: dict[Any, Any] = {}
 
@@ -65,7 +68,9 @@ class Engine:
 
     def scope(self, stock: list[tf.Tensor]) -> Any:
         """Inside it, the stock variables have these values."""
-        return keras.StatelessScope(list(zip(self.stock, stock, strict=True)))
+        # Seed generators cannot advance in the scope, so dropout that stays on gets new seeds.
+        seeds = [(v, tf.random.uniform([2], 0, 2**30, tf.int32)) for v in self._generators]
+        return keras.StatelessScope([*zip(self.stock, stock, strict=True), *seeds])
 
     def one_draw(self, net: Any, x: Any, weights: Params, centre: Params | None) -> Any:
         """`net(x)` under weights that have no batch shape, linearised if there is a `centre`."""
@@ -97,16 +102,12 @@ class Engine:
 
             def step(i: tf.Tensor) -> list[tf.Tensor]:
                 inputs = data.take(x, i) if per_draw else x
-                return keras.tree.flatten(
-                    self.one_draw(head, inputs, data.take(weights, i), centre)
-                )
+                with self.scope(stock):
+                    y = self.one_draw(head, inputs, data.take(weights, i), centre)
+                return keras.tree.flatten(y)
 
             dtypes = [spec.dtype for spec in keras.tree.flatten(facts.outputs)]
-            # Draws in flight together keep the cores busy between small ops, but cost memory.
-            together = 2 if facts.activation_bytes < _CACHE_BYTES else 1
-            y = tf.map_fn(
-                step, tf.range(draws), fn_output_signature=dtypes, parallel_iterations=together
-            )
+            y = map_serially(step, tf.range(draws), dtypes)
             return keras.tree.pack_sequence_as(facts.outputs, y)
 
     def __call__(

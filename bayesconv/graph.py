@@ -24,12 +24,7 @@ class _StandIn(keras.Operation):
         )
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        return _infer(self._get(), args, kwargs)
-
-
-def _infer(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """As in a Functional model, the caller's inference mode overrides the one in the graph."""
-    return operation(*args, **kwargs | ({"training": False} if "training" in kwargs else {}))
+        return self._get()(*args, **kwargs)
 
 
 class Step(NamedTuple):
@@ -75,8 +70,11 @@ def steps(net: Layer) -> tuple[Any, list[Step]]:
     return rewrite(net, record), found
 
 
-def _varies(operation: Any) -> bool:
+def _varies(step: Step) -> bool:
     """Whether a step has to run for every draw. Masks would not survive a fold, so they do too."""
+    operation, (_, options) = step.operation, step.arguments
+    if options.get("training"):  # Dropout that is to stay on.
+        return True
     return isinstance(operation, keras.layers.Layer) and any(
         isinstance(layer, structure.RandomLayer | keras.layers.Masking)
         or getattr(layer, "mask_zero", False)
@@ -94,7 +92,7 @@ def split(net: Layer) -> tuple[Callable[..., Any], Callable[..., Any]]:
     varying: set[int] = set()
     crossing: list[Any] = []
     for step in found:
-        if any(id(t) in varying for t in step.inputs) or _varies(step.operation):
+        if any(id(t) in varying for t in step.inputs) or _varies(step):
             crossing += step.inputs
             varying.update(map(id, step.outputs))
     border = list({id(t): t for t in crossing + model.outputs if id(t) not in varying}.values())
@@ -112,7 +110,7 @@ def split(net: Layer) -> tuple[Callable[..., Any], Callable[..., Any]]:
         for step in found:
             if any(id(t) in varying for t in step.outputs):
                 args, kwargs = keras.tree.map_structure(value, step.arguments)
-                results = keras.tree.flatten(_infer(step.operation, args, kwargs))
+                results = keras.tree.flatten(step.operation(*args, **kwargs))
                 results = [result for result in results if result is not None]
                 values.update(zip(map(id, step.outputs), results, strict=True))
         return keras.tree.map_structure(value, model.output)

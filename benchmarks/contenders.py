@@ -55,9 +55,9 @@ def _with_keras(keras, make_layer, task, estimators):
 
     @tf.function(autograph=False)
     def looped(x):
-        return tf.reduce_mean(
-            tf.map_fn(lambda _: once(x), tf.zeros(DRAWS), parallel_iterations=2), 0
-        )
+        # Parallel steps are faster, but crash oneDNN where there are residual connections.
+        together = 1 if task.build is networks.resnet else 2
+        return tf.map_fn(lambda _: once(x), tf.zeros(DRAWS), parallel_iterations=together)
 
     def passes(x, size, count=DRAWS):
         return [sum(once(x[i : i + size]) for _ in range(count)) for i in range(0, len(x), size)]

@@ -36,7 +36,6 @@ def functional():
     """A stock trunk that skips past the Bayesian part, a shared layer and a nested model."""
     inputs = keras.Input((6, 6, 2))
     trunk = keras.layers.BatchNormalization()(keras.layers.Conv2D(2, 1)(inputs))
-    trunk = keras.layers.Dropout(0.1)(trunk, training=True)
     shared = bc.layers.Conv2D(2, 3, padding="same", **WIDE)
     x = keras.layers.Dropout(0.5)(shared(shared(trunk)) * 2 + trunk - inputs)
     return keras.Model(inputs, cnn(**WIDE)(x))
@@ -84,7 +83,7 @@ def test_keys_name_places():
     net(images()[0])
     places = ["block/_convs/0/", "block/_convs/1/", "heads/top/"]
     assert list(bc.mean_weights(net)) == [p + name for p in places for name in ("kernel", "bias")]
-    assert list(bc.mean_weights(functional()))[::2] == ["3/kernel", "5/0/kernel", "5/2/kernel"]
+    assert list(bc.mean_weights(functional()))[::2] == ["2/kernel", "4/0/kernel", "4/2/kernel"]
 
 
 def test_a_stock_trunk_runs_once_for_all_draws():
@@ -100,6 +99,26 @@ def test_a_stock_trunk_runs_once_for_all_draws():
     assert bc.sample_outputs(net, normal(4, 3), 10).shape == (10, 4, 2)
     assert counter == 4
     assert net.get_config() == before
+
+
+@pytest.mark.parametrize("fold_limit", [0, np.inf])
+def test_dropout_that_stays_on_differs_between_draws(fold_limit):
+    inputs = keras.Input((50,))
+    dropped = keras.layers.Dropout(0.5)(inputs, training=True)
+    net = keras.Model(inputs, bc.layers.Dense(1, posterior="point")(dropped))
+    Engine.of(net).fold_limit = fold_limit
+    assert len(np.unique([bc.sample_outputs(net, np.ones((2, 50)), 3) for _ in range(2)])) == 12
+
+
+def test_repeated_predictions_of_a_residual_network_agree():
+    # Draws that ran side by side would race in oneDNN's fused convolution and addition.
+    net, (x, _) = Subclassed(), images(4)
+    net(x)
+    Engine.of(net).fold_limit = 0
+    draws = bc.BayesianModel(net).draw(16, seed=0)
+    expected = bc.apply(net, x, draws.weights)
+    for _ in range(200):
+        assert_same(draws.predict_distribution(x, keep_draws=True).draws, expected, 1e-4)
 
 
 def test_masks_reach_the_layers_after_a_bayesian_one():

@@ -5,6 +5,7 @@ Throughout, `x` is `[n] + D + [c]` and `kernel` is `F + [c / groups, c']`.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import tensorflow as tf
 
@@ -23,6 +24,15 @@ def unrolls(count: Size) -> bool:
     )
 
 
+def map_serially(fn: Callable[[Any], Any], elements: Any, dtypes: Any) -> Any:
+    """`tf.map_fn`, one step at a time.
+
+    Steps in flight together share a kernel. oneDNN's, once fused with a bias and a residual
+    addition, then returns wrong values or crashes.
+    """
+    return tf.map_fn(fn, elements, fn_output_signature=dtypes, parallel_iterations=1)
+
+
 def map_pairs(
     fn: Callable[[tf.Tensor, tf.Tensor], tf.Tensor], x: tf.Tensor, kernels: tf.Tensor, axis: int
 ) -> tf.Tensor:
@@ -30,7 +40,7 @@ def map_pairs(
     if unrolls(kernels.shape[0]):
         return tf.stack(list(map(fn, tf.unstack(x, axis=axis), tf.unstack(kernels))), axis)
     x = tf.experimental.numpy.moveaxis(x, axis, 0)
-    y = tf.map_fn(lambda pair: fn(*pair), (x, kernels), fn_output_signature=x.dtype)
+    y = map_serially(lambda pair: fn(*pair), (x, kernels), x.dtype)
     return tf.experimental.numpy.moveaxis(y, 0, axis)
 
 
@@ -38,7 +48,7 @@ def map_kernels(fn: Callable[[tf.Tensor], tf.Tensor], kernels: tf.Tensor, axis: 
     """Stacks `fn(kernels[j])` along `axis`."""
     if unrolls(kernels.shape[0]):
         return tf.stack(list(map(fn, tf.unstack(kernels))), axis)
-    return tf.experimental.numpy.moveaxis(tf.map_fn(fn, kernels), 0, axis)
+    return tf.experimental.numpy.moveaxis(map_serially(fn, kernels, kernels.dtype), 0, axis)
 
 
 def pad(x: tf.Tensor, window: Window, filters: Sequence[Size]) -> tuple[tf.Tensor, Window]:
@@ -139,7 +149,7 @@ def _by_planes(x: tf.Tensor, kernel: tf.Tensor, window: Window, groups: Size) ->
 
     if unrolls(filters[0]):
         return tf.add_n([term(index) for index in range(filters[0])])
-    return tf.reduce_sum(tf.map_fn(term, tf.range(filters[0]), fn_output_signature=x.dtype), 0)
+    return tf.reduce_sum(map_serially(term, tf.range(filters[0]), x.dtype), 0)
 
 
 def convolve_transposed(
