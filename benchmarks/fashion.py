@@ -56,7 +56,7 @@ def cells(scores):
     return [f"{scores[0]:.2%}", *(f"{value:.3f}" for value in scores[1:])]
 
 
-def print_conformal_coverage(p, y, splits=200):
+def print_conformal_coverage(p, y, splits=2000):
     """Calibrates on 1,000 random test images and measures on the rest, many times over."""
     rng = np.random.default_rng(0)
     timing.print_header("Conformal level", "coverage", "its standard error", "mean set size")

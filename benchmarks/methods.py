@@ -64,14 +64,12 @@ def main():
     }
     print(timing.machine())
     timing.print_header("Method", *fashion.SCORES, "training, s", "prediction, s")
-    predictions = {}
     for name, method in methods.items():
         start = time.perf_counter()
         draws = method()
         trained = time.perf_counter() - start
-        scores, predicted, predictions[name] = fashion.score(draws, data)
+        scores, predicted, _ = fashion.score(draws, data)
         timing.print_row(name, *fashion.cells(scores), round(trained), round(predicted, 1))
-    fashion.print_conformal_coverage(predictions["Mean-field"], data.y_eval)
 
 
 if __name__ == "__main__":

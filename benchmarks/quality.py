@@ -21,9 +21,11 @@ def protocol(data):
         model = bc.BayesianModel(networks.bayesian(networks.reference_cnn, fashion.SHAPE))
         model.compile("adam")
         model.fit(data.x, data.y, batch_size=128, epochs=5, verbose=0)
-        found.append(fashion.score(model.draw(32, seed), data)[0])
+        scores, _, p = fashion.score(model.draw(32, seed), data)
+        found.append(scores)
         timing.print_row(f"seed {seed}", *fashion.cells(found[-1]))
     timing.print_row("mean", *fashion.cells(np.mean(found, 0)))
+    fashion.print_conformal_coverage(p, data.y_eval)
 
 
 def recipe(data, epochs=12, batch_size=128):
