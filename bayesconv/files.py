@@ -11,6 +11,8 @@ from pathlib import Path
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yields a path to write, which takes the place of `path` if the block succeeds."""
     target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"`path` must be in a folder that exists. Received: path='{path}'")
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
         draft = Path(folder, Path(path).name)
         yield draft

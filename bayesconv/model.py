@@ -413,6 +413,13 @@ class BayesianModel(structure.NetworkWrapper):
         with files.replacing(filepath) as draft:
             super().save(draft, True, zipped, **kwargs)
 
+    def export(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """Refuses, since a served model should hold fixed draws: use `model.draw().export`."""
+        raise ValueError(
+            "A `BayesianModel` is served as a fixed set of draws. Call "
+            f"`model.draw(32).export({str(filepath)!r})`."
+        )
+
     def get_config(self) -> dict[str, Any]:
         serialize = keras.saving.serialize_keras_object
         return {

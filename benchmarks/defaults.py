@@ -98,7 +98,9 @@ def evaluate(task, options, seeds):
         if task == "fashion":
             scores.append(fashion.score(model.draw(16, seed), data)[0])
         else:
-            report = bc.metrics.report(model.predict_distribution(data[2], 16, seed), data[3])
+            report = bc.metrics.report(
+                model.predict_distribution(data[2], 16, seed, verbose=False), data[3]
+            )
             scores.append(list(report.values())[:2])
     return " / ".join(f"{value:.3f}" for value in np.mean(scores, 0))
 

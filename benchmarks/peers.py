@@ -113,7 +113,7 @@ def main():
         "networks", nargs="*", help=f"of {list(TASKS)}; by default all, and the ops"
     )
     parser.add_argument("--ops", action="store_true", help="compare the op with PyTorch's")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     everything = not options.networks and not options.ops
     print(timing.machine())

@@ -134,6 +134,14 @@ def test_an_unsaveable_prior_fails_by_name_and_leaves_the_file_whole(tmp_path):
         bc.set_dataset_size(net, 10)
 
 
+def test_wrong_ways_to_save_say_what_to_do(tmp_path):
+    model = bc.BayesianModel(cnn())
+    with pytest.raises(ValueError, match=r"model.draw\(32\).export"):
+        model.export(tmp_path)
+    with pytest.raises(FileNotFoundError, match="folder that exists"):
+        model.draw(2).save(tmp_path / "absent/draws.h5")
+
+
 def test_weights_of_another_posterior_are_refused(tmp_path):
     cnn().save_weights(tmp_path / "a.weights.h5")
     with pytest.raises(ValueError, match="same posterior"):
