@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from bayesconv import datasets
 
 KNOWN_CLASSES = 8
 # The loader, the epochs and the batch size.
-_SETTINGS = {"digits": (datasets.digits, 30, 32), "fashion-mnist": (datasets.fashion_mnist, 6, 128)}
+_SETTINGS = {"digits": (datasets.digits, 30, 32), "fashion-mnist": (datasets.fashion_mnist, 5, 128)}
 
 
 def _network(shape: Sequence[int]) -> keras.Sequential:
@@ -66,7 +67,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     train, known = y < KNOWN_CLASSES, y_test < KNOWN_CLASSES
 
     model = bc.BayesianModel(_network(x.shape[1:]), likelihood="categorical")
-    model.compile(optimizer="adam")
+    steps = epochs * math.ceil(train.sum() / batch_size)
+    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(3e-3, steps)))
     model.fit(x[train], y[train], batch_size=batch_size, epochs=epochs, verbose=2)
 
     draws = model.draw(32, seed=options.seed)
