@@ -52,24 +52,26 @@ def _threshold(scores: np.ndarray, level: float) -> float:
 class ConformalSets:
     """Sets of classes that hold the true one with probability at least `level`.
 
-    A set holds every class whose probability passes one threshold (Sadinle et al. 2019), so it can
-    be empty. Fit on a held-out prediction `p` and its labels `y`, then call on new predictions.
+    A set holds every class whose probability is at least `threshold` (Sadinle et al. 2019), so it
+    can be empty. Fit on a held-out prediction `p` and its labels `y`, then call on new predictions
+    from the same draws, at the same temperature.
     """
 
     def __init__(self, p: Prediction, y: Any, level: float = 0.9, *, mask: Any = None) -> None:
         rows, counted = scored(p, y, mask, classes=True)
         true = np.take_along_axis(p.class_log_probs, rows.argmax(-1)[..., None], -1)[..., 0]
-        self.level, self.threshold = level, _threshold(-true[counted], level)
+        self.level, self._log_threshold = level, -_threshold(-true[counted], level)
+        self.threshold = math.exp(self._log_threshold)
 
     def __call__(self, p: Prediction) -> np.ndarray:
         """Whether each class is in each element's set: `elements + [classes]`."""
-        return -p.class_log_probs <= self.threshold
+        return p.class_log_probs >= self._log_threshold
 
 
 class ConformalIntervals:
     """Intervals that hold the target with probability at least `level`.
 
-    They are the mean plus or minus one multiple of the predictive standard deviation, so they stay
+    They are the mean plus or minus `threshold` predictive standard deviations, so they stay
     wider where the model is less sure. Fit on held-out `p` and `y`, then call on new predictions.
     """
 

@@ -79,9 +79,10 @@ class Draws:
         """All the weights, `[draws] + weight shape`, whether or not they fit the budget."""
         return dict(self._fixed.source.take(0, len(self)))
 
-    def _parameters(self, outputs: Any) -> list[tf.Tensor]:
+    def _parameters(self, outputs: Any, temperature: float = 1.0) -> list[tf.Tensor]:
         with keras.StatelessScope(self._noise):
-            return self._heads.parameters(keras.tree.map_structure(tf.convert_to_tensor, outputs))
+            outputs = keras.tree.map_structure(tf.convert_to_tensor, outputs)
+            return self._heads.parameters(outputs, temperature)
 
     def _chunks(
         self, fixed: Snapshot, x: Any, batch_size: int | None, tile: Any, margin: Ints, bar: Any
@@ -115,9 +116,6 @@ class Draws:
             verbose: Show a progress bar once a run has taken two seconds.
         """
         heads = self._heads.likelihoods
-        classes = [isinstance(head, likelihoods.Classification) for head in heads]
-        if checks.positive(temperature, "temperature") != 1 and not any(classes):
-            raise checks.refuse("temperature", "be 1 without logits to scale", temperature)
         done: list[list[Any]] = [[] for _ in heads]
         with self._fixed.bar(x, verbose) as bar:
             for block in data.blocks(x):
@@ -126,10 +124,8 @@ class Draws:
                 for draws, rows, y in self._chunks(
                     self._fixed, block, batch_size, tile, margin, bar
                 ):
-                    for total, params, scaled in zip(
-                        sums, self._parameters(y), classes, strict=True
-                    ):
-                        total.add(draws, rows, params / temperature if scaled else params)
+                    for total, params in zip(sums, self._parameters(y, temperature), strict=True):
+                        total.add(draws, rows, params)
                 for finished, total in zip(done, sums, strict=True):
                     finished.append(total.finish())
         return self._heads.pack(
@@ -230,7 +226,7 @@ class Draws:
         draws.diagnostics = extras.diagnostics
         return draws
 
-    def export(self, path: Path, input_signature: Any = None) -> None:
+    def export(self, path: Path, input_signature: Any = None, *, temperature: float = 1.0) -> None:
         """Writes a SavedModel that needs only TensorFlow, and that converts to TFLite.
 
         Its function `serve(x)`, also the default signature, returns `mean`, `total`, `aleatoric`
@@ -239,8 +235,9 @@ class Draws:
         Args:
             path: The directory to write.
             input_signature: `TensorSpec`s in the structure of `x`; by default the network's inputs.
+            temperature: As for `predict_distribution`.
         """
-        serving.export(path, self._fixed, self._heads, self._noise, input_signature)
+        serving.export(path, self._fixed, self._heads, self._noise, input_signature, temperature)
 
 
 def _shift(windows: np.ndarray, values: np.ndarray, step: int) -> np.ndarray:

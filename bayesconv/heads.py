@@ -7,9 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv import inspection
+from bayesconv import checks, inspection
 from bayesconv.layers.base import fold, unfold
-from bayesconv.likelihoods import Likelihood, Observed
+from bayesconv.likelihoods import Categorical, Classification, Likelihood, Observed
 from bayesconv.ops.axes import shape_of
 from bayesconv.structure import Layer
 
@@ -68,12 +68,18 @@ class Heads:
                 )
         return facts
 
-    def parameters(self, outputs: Any) -> list[tf.Tensor]:
+    def parameters(self, outputs: Any, temperature: float = 1.0) -> list[tf.Tensor]:
         """Outputs `[draws, n, ...]` as each likelihood's `[draws, n] + elements + [p]`."""
-        return [
+        params = [
             unfold(likelihood.parameters(widen(fold(output))), shape_of(output)[0])
             for likelihood, output in zip(self.likelihoods, self.flat(outputs), strict=True)
         ]
+        if checks.positive(temperature, "temperature") == 1:
+            return params
+        logits = [isinstance(likelihood, Classification) for likelihood in self.likelihoods]
+        if not any(logits):
+            raise checks.refuse("temperature", "be 1 without logits to scale", temperature)
+        return [p / temperature if scaled else p for p, scaled in zip(params, logits, strict=True)]
 
     def observe(self, params: list[tf.Tensor], y: Any, sample_weight: Any = None) -> list[Observed]:
         """Each likelihood's targets."""
@@ -84,6 +90,25 @@ class Heads:
             likelihood.observe(target, p[0], weight)
             for likelihood, p, target, weight in zip(self.likelihoods, params, *given, strict=True)
         ]
+
+    @property
+    def ignores_labels(self) -> bool:
+        return any(likelihood.ignore_label is not None for likelihood in self.likelihoods)
+
+    def for_keras(self, y: Any, observed: list[Observed]) -> tuple[Any, Any]:
+        """Targets and sample weights with which Keras's losses and metrics skip ignored labels."""
+        targets, weights = [], []
+        for likelihood, target, seen in zip(
+            self.likelihoods, self.flat(y, "`y`"), observed, strict=True
+        ):
+            target = widen(target)
+            targets.append(tf.where(likelihood.is_ignored(target), tf.zeros_like(target), target))
+            # Keras scores a position's channels together, so it counts only if they all do.
+            per_channel = not isinstance(likelihood, Categorical) and seen.weights.shape.rank > 1
+            weights.append(
+                tf.reduce_min(seen.weights, likelihood.axis) if per_channel else seen.weights
+            )
+        return self.pack(targets), self.pack(weights)
 
     def log_likelihood(
         self, params: list[tf.Tensor], observed: list[Observed], class_weights: Any = None

@@ -100,11 +100,17 @@ class Likelihood(keras.layers.Layer):
         y = targets.fit_elements(y, shape_of(params)[:-1], self.axis, "y")
         return self._screen(y, self.in_support(y))
 
+    def is_ignored(self, y: tf.Tensor) -> tf.Tensor:
+        """Which floating targets are the `ignore_label`."""
+        if self.ignore_label is None:
+            return tf.zeros_like(y, tf.bool)
+        return tf.math.is_nan(y) if math.isnan(self.ignore_label) else y == self.ignore_label
+
     def _screen(self, y: tf.Tensor, valid: tf.Tensor) -> Observed:
         """Sets ignored targets to zero, with zero weight."""
         if self.ignore_label is None:
             return Observed(y, tf.ones_like(y), valid)
-        ignored = tf.math.is_nan(y) if math.isnan(self.ignore_label) else y == self.ignore_label
+        ignored = self.is_ignored(y)
         return Observed(
             tf.where(ignored, tf.zeros_like(y), y), tf.cast(~ignored, y.dtype), valid | ignored
         )
@@ -169,7 +175,10 @@ class Classification(Likelihood):
 class Categorical(Classification):
     """One of `k` classes per element. Labels are integers, or one-hot along the channel axis."""
 
-    support = "be class indices from 0 to one less than the outputs' channels, or one-hot rows"
+    support = (
+        "be class indices below the number of logits, or one-hot rows; for unlabelled elements, "
+        "give `likelihoods.Categorical` an `ignore_label`"
+    )
 
     def parameters(self, outputs: tf.Tensor) -> tf.Tensor:
         if outputs.shape.rank < 2 or (outputs.shape[self.axis] or 0) < 2:

@@ -47,7 +47,8 @@ class _Terms(NamedTuple):
     loss: tf.Tensor
     nll: tf.Tensor
     kl: tf.Tensor
-    mean: Any
+    # What Keras's `compute_loss` and `compute_metrics` take: x, y, the mean and sample weights.
+    scored: tuple[Any, Any, Any, Any]
     passed: dict[str, tf.Tensor]
 
 
@@ -233,9 +234,12 @@ class BayesianModel(structure.NetworkWrapper):
         penalty = tf.cast(self._kl_weight, kl.dtype) * (
             self.kl_scale.warmed(kl) if training else kl
         )
-        mean = self._mean(params)
+        seen = (
+            self._heads.for_keras(y, observed) if self._heads.ignores_labels else (y, sample_weight)
+        )
+        scored = (x, seen[0], self._mean(params), seen[1])
         loss = (nll + tf.cast(penalty, nll.dtype)) / self.distribute_strategy.num_replicas_in_sync
-        loss += tf.cast(self.compute_loss(x, y, mean, sample_weight, training), loss.dtype)
+        loss += tf.cast(self.compute_loss(*scored, training), loss.dtype)
         passed = {
             "inputs": guard.all_finite(x),
             "sample_weight": guard.all_finite(sample_weight),
@@ -243,16 +247,15 @@ class BayesianModel(structure.NetworkWrapper):
             "kl": guard.all_finite(kl),
             "loss": guard.all_finite(loss),
         }
-        return _Terms(loss, nll, kl, mean, passed)
+        return _Terms(loss, nll, kl, scored, passed)
 
-    def _log(self, batch: Any, terms: _Terms) -> dict[str, Any]:
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-        size = tf.shape(keras.tree.flatten(x)[0])[0]
+    def _log(self, terms: _Terms) -> dict[str, Any]:
+        size = tf.shape(keras.tree.flatten(terms.scored[0])[0])[0]
         (loss_tracker,) = (metric for metric in self.metrics if metric.name == "loss")
         loss_tracker.update_state(terms.loss * self.distribute_strategy.num_replicas_in_sync, size)
         self._nll_tracker.update_state(terms.nll, size)
         self._kl_tracker.update_state(terms.kl, size)
-        return self.compute_metrics(x, y, terms.mean, sample_weight)
+        return self.compute_metrics(*terms.scored)
 
     def train_step(self, batch: Any) -> dict[str, Any]:
         self._check(batch[0] if isinstance(batch, tuple | list) else batch)
@@ -269,12 +272,12 @@ class BayesianModel(structure.NetworkWrapper):
         if variables:
             guard.apply_if(good, self.optimizer, gradients, variables)
         guard.restore_unless(good, statistics)
-        return self._log(batch, terms)
+        return self._log(terms)
 
     def test_step(self, batch: Any) -> dict[str, Any]:
         terms = self._terms(batch, training=False)
         self._guard.record(batch[1], inputs=terms.passed["inputs"], targets=terms.passed["targets"])
-        return self._log(batch, terms)
+        return self._log(terms)
 
     def _watched(self, step: Any, training: bool) -> Any:
         support = " or ".join(dict.fromkeys(head.support for head in self._heads.likelihoods))
@@ -304,6 +307,17 @@ class BayesianModel(structure.NetworkWrapper):
             yield
         finally:
             self._class_weights = self.train_function = None
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Keras's `compile`. With an `ignore_label`, all metrics are weighted, to leave it out."""
+        call = inspect.signature(keras.Model.compile).bind(self, *args, **kwargs)
+        options = dict(list(call.arguments.items())[1:])
+        if self._heads.ignores_labels and options.get("metrics"):
+            if options.get("weighted_metrics"):
+                rule = "be None beside `weighted_metrics` where labels are ignored"
+                raise checks.refuse("metrics", rule, options["metrics"])
+            options["weighted_metrics"] = options.pop("metrics")
+        super().compile(**options)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Keras's `fit`. It checks arrays first, and learns the dataset size from them."""

@@ -88,17 +88,22 @@ def uncertainty_map(
 ) -> Any:
     """The uncertainty of each pixel of example `index`, averaged over any channels.
 
-    For a volume, `plane` picks along its first axis; the default is the middle.
+    For a volume, `plane` picks along its first axis; the default is the middle. A signal is drawn
+    as a line over its time steps.
     """
     values = getattr(p, checks.one_of(kind, "kind", metrics.KINDS))
     if values.ndim == p.mean.ndim:
         values = values.mean(p.likelihood.axis)
-    if values.ndim not in (3, 4):
-        raise checks.refuse("p", "be a prediction per pixel or per voxel", p)
+    if values.ndim not in (2, 3, 4):
+        raise checks.refuse("p", "be a prediction per time step, per pixel or per voxel", p)
     image = values[index]
     if image.ndim == 3:
         image = image[len(image) // 2 if plane is None else plane]
     ax = _axes(ax)
+    if image.ndim == 1:
+        ax.plot(image)
+        ax.set(xlabel="Time step", ylabel=_label(p, kind))
+        return ax
     ax.figure.colorbar(ax.imshow(image, cmap="magma", vmin=0), ax=ax, label=_label(p, kind))
     ax.set(xticks=[], yticks=[])
     return ax

@@ -44,7 +44,12 @@ def _default_signature(net: Any) -> Any:
 
 
 def export(
-    path: str | os.PathLike[str], fixed: Snapshot, heads: Heads, noise: Any, signature: Any
+    path: str | os.PathLike[str],
+    fixed: Snapshot,
+    heads: Heads,
+    noise: Any,
+    signature: Any,
+    temperature: float,
 ) -> None:
     engine = fixed.engine
     signature = _default_signature(engine.net) if signature is None else signature
@@ -63,7 +68,9 @@ def export(
             features = trunk(x, training=False)
             outputs = [engine.one_draw(head, features, w, centre or None) for w in draws]
         with keras.StatelessScope([(v, s) for (v, _), s in zip(noise, scales, strict=True)]):
-            params = heads.parameters(keras.tree.map_structure(lambda *y: tf.stack(y), *outputs))
+            params = heads.parameters(
+                keras.tree.map_structure(lambda *y: tf.stack(y), *outputs), temperature
+            )
         results = heads.pack(list(map(_summaries, heads.likelihoods, params)))
         if heads.single:
             return results

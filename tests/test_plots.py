@@ -32,6 +32,8 @@ def test_maps_of_images_and_volumes():
     assert_same(
         plots.uncertainty_map(image, kind="total").images[0].get_array(), image.total[0, ..., 0]
     )
+    signal = predict("categorical", normal(4, 2, 7, 3))
+    assert_same(plots.uncertainty_map(signal).lines[0].get_ydata(), signal.epistemic[0])
     with pytest.raises(ValueError, match="per pixel"):
         plots.uncertainty_map(predict("categorical", normal(4, 2, 3)))
 

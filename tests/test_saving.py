@@ -181,8 +181,9 @@ def test_exports_run_without_bayesconv(tmp_path):
     for name in ("categorical", "gaussian"):
         net = unet(bc.layers, (6, 6, 2), posterior=bc.posteriors.MeanField(0.1))
         draws = bc.BayesianModel(net, name).draw(3, seed=0)
-        draws.export(tmp_path / name)
-        p = draws.predict_distribution(x)
+        temperature = 0.7 if name == "categorical" else 1
+        draws.export(tmp_path / name, temperature=temperature)
+        p = draws.predict_distribution(x, temperature=temperature)
         expected |= {
             f"{name}/{k}": getattr(p, k) for k in ("mean", "total", "aleatoric", "epistemic")
         }

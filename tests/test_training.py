@@ -216,9 +216,22 @@ def test_per_pixel_losses_sum_over_pixels_with_masks_and_class_weights(axis):
     masked = (terms * mask).sum((1, 2)).mean()
     assert_same(frozen_fit(model, x, y, sample_weight=mask)["nll"], masked)
     assert_same(frozen_fit(model, x, np.where(mask, y, 255))["nll"], masked)
+    if axis == -1:
+        options = {"metrics": ["accuracy"], "loss": "sparse_categorical_crossentropy"}
+        logs = frozen_fit(model, x, np.where(mask, y, 255), compile=options)
+        assert_same(logs["accuracy"], np.mean((model.predict(x).argmax(-1) == y)[mask]))
+        assert_same(logs["loss"] - logs["kl"], masked + np.mean(terms * mask), 1e-3)
     weighted = frozen_fit(model, x, y, class_weight=dict(enumerate(classes)))["nll"]
     assert_same(weighted, (terms * classes[y]).sum((1, 2)).mean())
     assert model.predict(x).shape == net(x).shape
+
+
+def test_metrics_skip_missing_regression_targets():
+    net, (x, _) = cnn(classes=1, **SHARP), images()
+    y = np.where(np.arange(24) % 2, np.nan, 1.0)
+    model = bc.BayesianModel(net, bc.likelihoods.Gaussian(ignore_label=np.nan))
+    logs = frozen_fit(model, x, y, compile={"metrics": ["mae"]})
+    assert_same(logs["mae"], np.nanmean(np.abs(net(x)[:, 0] - y)))
 
 
 @pytest.mark.parametrize("as_dict", [True, False])
