@@ -319,6 +319,12 @@ class BayesianModel(structure.NetworkWrapper):
             options["weighted_metrics"] = options.pop("metrics")
         super().compile(**options)
 
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        # Keras's own does nothing once `compile` is overridden, which would lose the optimiser.
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.built and self.optimizer is not None:
+            self.optimizer.build(self.trainable_weights)
+
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Keras's `fit`. It checks arrays first, and learns the dataset size from them."""
         call = inspect.signature(keras.Model.fit).bind(self, x, y, *args, **kwargs)
