@@ -25,7 +25,7 @@ _CACHE_BYTES = 2**22
 _TINY_BYTES = 2**10
 _MAX_BATCH = 4096
 # Summarising takes several float64 copies of a chunk's outputs, so chunks stay well under budget.
-_OUTPUT_SHARE = 128
+_OUTPUT_SHARE = 512
 
 
 def progress(total: int | None, description: str, verbose: bool = True) -> Any:
