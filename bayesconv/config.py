@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import keras
 
+from bayesconv import checks
+
 # The version of what this library writes into `.keras` files, weights files and files of draws.
 FORMAT_VERSION = 1
 
@@ -67,8 +69,7 @@ def resolve(identifier: Any, name: str, base: type, named: dict[str, Any]) -> An
     elif isinstance(found, str) and found in named:
         found = named[found]()
     if not isinstance(found, base):
-        raise ValueError(
-            f"`{name}` must be an instance of `{base.__module__}.{base.__name__}` or one of "
-            f"{', '.join(map(repr, named))}. Received: {name}={identifier!r}"
-        )
+        public = f"{base.__module__.removesuffix('.base')}.{base.__name__}"
+        rule = f"be an instance of `{public}` or one of {', '.join(map(repr, named))}"
+        raise checks.refuse(name, rule, identifier)
     return found

@@ -9,7 +9,9 @@ import tensorflow as tf
 
 from bayesconv import checks, inspection
 from bayesconv.layers.base import fold, unfold
-from bayesconv.likelihoods import Categorical, Classification, Likelihood, Observed
+from bayesconv.likelihoods import Categorical, Likelihood
+from bayesconv.likelihoods.base import Observed
+from bayesconv.likelihoods.classification import Classification
 from bayesconv.ops.axes import shape_of
 from bayesconv.structure import Layer
 

@@ -1,39 +1,27 @@
-"""The evidence lower bound inside Keras's `fit`."""
+"""A network and a likelihood behind Keras's `compile`, `fit`, `predict` and `save`."""
 
-import contextlib
 import inspect
 import math
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from bayesconv import (
     checks,
     config,
-    context,
     data,
     files,
-    guard,
-    likelihoods,
-    passes,
     structure,
-    targets,
     tiling,
 )
-from bayesconv.context import Pass
 from bayesconv.draws import Draws
+from bayesconv.elbo import ElboSteps
 from bayesconv.engine import Engine
-from bayesconv.heads import Heads
-from bayesconv.inspection import Facts
-from bayesconv.kl_scale import KLScale
-from bayesconv.layers.base import unfold
-from bayesconv.network import snapshot, total_kl
+from bayesconv.network import snapshot
 from bayesconv.posteriors import Point
 from bayesconv.sources import DEFAULT_BUDGET
 from bayesconv.structure import Layer
@@ -41,19 +29,8 @@ from bayesconv.structure import Layer
 DEFAULT_DRAWS = 32
 
 
-class _Terms(NamedTuple):
-    """One batch's loss, already divided among the replicas, and what went into it."""
-
-    loss: tf.Tensor
-    nll: tf.Tensor
-    kl: tf.Tensor
-    # What Keras's `compute_loss` and `compute_metrics` take: x, y, the mean and sample weights.
-    scored: tuple[Any, Any, Any, Any]
-    passed: dict[str, tf.Tensor]
-
-
 @config.register
-class BayesianModel(structure.NetworkWrapper):
+class BayesianModel(ElboSteps):
     """Trains a network by variational inference, and predicts with uncertainty.
 
     `loss = nll + kl_weight * KL / dataset_size`, plus Keras's regularisers and any `loss=` given to
@@ -82,29 +59,11 @@ class BayesianModel(structure.NetworkWrapper):
     ) -> None:
         config.check_format(kwargs.pop("format_version", config.FORMAT_VERSION))
         inferred = kwargs.pop("inferred_size", None)
-        super().__init__(**kwargs)
-        self.network = structure.unwrap(network)
-        self.likelihood = likelihoods.get(likelihood)
-        self.draws = checks.integer(draws, "draws")
-        self._heads = Heads(self.network, self.likelihood)
-        self._kl_weight = self.add_weight(
-            shape=(),
-            dtype="float32",
-            trainable=False,
-            name="kl_weight",
-            autocast=False,
-            initializer="ones",
-            aggregation="only_first_replica",
-        )
+        super().__init__(network, likelihood, draws, **kwargs)
         self.kl_weight = kl_weight
-        self.kl_scale = KLScale()
-        self.set_dataset_size(dataset_size)
+        self.dataset_size = dataset_size
         if dataset_size is None and inferred is not None:
             self.kl_scale.set(inferred)
-        self._guard = guard.Guard()
-        self._class_weights: Any = None
-        self._nll_tracker = keras.metrics.Mean(name="nll")
-        self._kl_tracker = keras.metrics.Mean(name="kl")
         self._warn_of_pooled_statistics()
         if self.network.built:
             self.build(None)
@@ -122,9 +81,6 @@ class BayesianModel(structure.NetworkWrapper):
                 stacklevel=3,
             )
 
-    def _members(self) -> int:
-        return structure.members(structure.random_layers(self.network, built=False)) or 1
-
     @property
     def kl_weight(self) -> keras.Variable:
         """A variable: set it, or `assign` to it, and even a compiled `fit` follows."""
@@ -136,16 +92,12 @@ class BayesianModel(structure.NetworkWrapper):
 
     @property
     def dataset_size(self) -> int | None:
-        """The size that was given, or else the one that the last `fit` inferred."""
+        """The size that was given, or else that the last `fit` inferred. Set None to infer it."""
         return self.kl_scale.dataset_size
 
     @dataset_size.setter
     def dataset_size(self, value: int | None) -> None:
-        self.set_dataset_size(value)
-
-    def set_dataset_size(self, n: int | None) -> None:
-        """Fixes the number of training examples; None lets `fit` infer it again."""
-        self._given_size = checks.optional_integer(n, "dataset_size")
+        self._given_size = checks.optional_integer(value, "dataset_size")
         if self._given_size is not None:
             self.kl_scale.set(self._given_size)
 
@@ -165,42 +117,6 @@ class BayesianModel(structure.NetworkWrapper):
         if size != self.dataset_size:
             self.kl_scale.set(size)
 
-    def build(self, input_shape: Any) -> None:
-        if not self.network.built:
-            self.network(keras.tree.map_shape_structure(keras.KerasTensor, input_shape))
-
-    def _check(self, x: Any) -> Facts:
-        """Builds the model for inputs like `x`, and checks the network against the likelihood."""
-        facts = self._heads.check(x)
-        if not self.built:
-            self.build(None)
-        return facts
-
-    def _parameters(self, x: Any, draws: int, training: bool) -> list[tf.Tensor]:
-        """Each likelihood's parameters under fresh draws, one for all the calls of a layer."""
-        repeated = self._check(x).repeated
-        current: dict[Any, Any] = {}
-        seeds = {}
-        for place, layer in structure.random_layers(self.network).items():
-            seed = layer.next_seed(place)
-            current[layer] = layer.draw(seed, place, 0, draws)
-            # Noise drawn for a layer's outputs cannot be the same function in two calls.
-            if training and not (layer in repeated and getattr(layer, "estimator", "") == "local"):
-                seeds[layer] = seed
-        y = passes.run(
-            self.network, passes.tile(x, draws), Pass(current, draws, seeds, True), training
-        )
-        return self._heads.parameters(keras.tree.map_structure(lambda a: unfold(a, draws), y))
-
-    def _mean(self, params: list[tf.Tensor]) -> Any:
-        pairs = zip(self._heads.likelihoods, params, strict=True)
-        return self._heads.pack(
-            [h.in_output_layout(tf.reduce_mean(h.mean(p), 0)) for h, p in pairs]
-        )
-
-    def _whole_rounds(self, draws: int) -> int:
-        return math.ceil(draws / self._members()) * self._members()
-
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         """The predictive mean: over the draws of one step in training, else over 32."""
         if training:
@@ -215,74 +131,6 @@ class BayesianModel(structure.NetworkWrapper):
         outputs = engine.forward(inputs, weights, engine.stock_values(), None)
         return self._mean(self._heads.parameters(outputs))
 
-    @property
-    def losses(self) -> list[tf.Tensor]:
-        """Keras's regularisation losses. The KL is not among them: the steps add it."""
-        with context.setting(context.kl_in_losses, False):
-            return [*self.network.losses, tf.zeros([], self.variable_dtype)]
-
-    def _terms(self, batch: Any, training: bool) -> _Terms:
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-        x = keras.tree.map_structure(tf.convert_to_tensor, x)
-        params = self._parameters(x, self._whole_rounds(self.draws), training)
-        observed = self._heads.observe(params, y, sample_weight)
-        class_weights = self._class_weights() if training and self._class_weights else None
-        terms = self._heads.log_likelihood(params, observed, class_weights)
-        # A replica may get no example of an epoch's last batch.
-        nll = -tf.reduce_sum(terms) / tf.cast(tf.maximum(tf.size(terms), 1), terms.dtype)
-        kl = self.kl_scale.per_example(total_kl(structure.random_layers(self.network)))
-        penalty = tf.cast(self._kl_weight, kl.dtype) * (
-            self.kl_scale.warmed(kl) if training else kl
-        )
-        seen = (
-            self._heads.for_keras(y, observed) if self._heads.ignores_labels else (y, sample_weight)
-        )
-        scored = (x, seen[0], self._mean(params), seen[1])
-        loss = (nll + tf.cast(penalty, nll.dtype)) / self.distribute_strategy.num_replicas_in_sync
-        loss += tf.cast(self.compute_loss(*scored, training), loss.dtype)
-        passed = {
-            "inputs": guard.all_finite(x),
-            "sample_weight": guard.all_finite(sample_weight),
-            "targets": tf.reduce_all([tf.reduce_all(seen.valid) for seen in observed]),
-            "kl": guard.all_finite(kl),
-            "loss": guard.all_finite(loss),
-        }
-        return _Terms(loss, nll, kl, scored, passed)
-
-    def _log(self, terms: _Terms) -> dict[str, Any]:
-        size = tf.shape(keras.tree.flatten(terms.scored[0])[0])[0]
-        (loss_tracker,) = (metric for metric in self.metrics if metric.name == "loss")
-        loss_tracker.update_state(terms.loss * self.distribute_strategy.num_replicas_in_sync, size)
-        self._nll_tracker.update_state(terms.nll, size)
-        self._kl_tracker.update_state(terms.kl, size)
-        return self.compute_metrics(*terms.scored)
-
-    def train_step(self, batch: Any) -> dict[str, Any]:
-        self._check(batch[0] if isinstance(batch, tuple | list) else batch)
-        statistics = guard.read(_moving(self.network))
-        with tf.GradientTape() as tape:
-            terms = self._terms(batch, training=True)
-            scaled = self.optimizer.scale_loss(terms.loss)
-        variables = self.trainable_weights
-        gradients = tape.gradient(scaled, variables)
-        # Loss scaling overflows on purpose, and skips such steps itself.
-        if not isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
-            terms.passed["gradients"] = guard.all_finite(gradients)
-        good = self._guard.record(batch[1], **terms.passed)
-        if variables:
-            guard.apply_if(good, self.optimizer, gradients, variables)
-        guard.restore_unless(good, statistics)
-        return self._log(terms)
-
-    def test_step(self, batch: Any) -> dict[str, Any]:
-        terms = self._terms(batch, training=False)
-        self._guard.record(batch[1], inputs=terms.passed["inputs"], targets=terms.passed["targets"])
-        return self._log(terms)
-
-    def _watched(self, step: Any, training: bool) -> Any:
-        support = " or ".join(dict.fromkeys(head.support for head in self._heads.likelihoods))
-        return self._guard.watch(step, support, training)
-
     def make_train_function(self, force: bool = False) -> None:
         self._require_size(self.dataset_size)
         if force or self.train_function is None:  # type: ignore[has-type]
@@ -295,23 +143,9 @@ class BayesianModel(structure.NetworkWrapper):
             super().make_test_function(force=True)
             self.test_function: Any = self._watched(self.test_function, False)
 
-    @contextlib.contextmanager
-    def _weighting(self, class_weight: Any) -> Iterator[None]:
-        """Applies `class_weight` per element. Keras would read per-pixel labels as one-hot rows."""
-        if class_weight is None:
-            yield
-            return
-        table = targets.class_weights(class_weight, "class_weight")
-        self._class_weights, self.train_function = (lambda: table), None
-        try:
-            yield
-        finally:
-            self._class_weights = self.train_function = None
-
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Keras's `compile`. With an `ignore_label`, all metrics are weighted, to leave it out."""
-        call = inspect.signature(keras.Model.compile).bind(self, *args, **kwargs)
-        options = dict(list(call.arguments.items())[1:])
+        options = _by_name(keras.Model.compile, args, kwargs)
         if self._heads.ignores_labels and options.get("metrics"):
             if options.get("weighted_metrics"):
                 rule = "be None beside `weighted_metrics` where labels are ignored"
@@ -327,8 +161,7 @@ class BayesianModel(structure.NetworkWrapper):
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Keras's `fit`. It checks arrays first, and learns the dataset size from them."""
-        call = inspect.signature(keras.Model.fit).bind(self, x, y, *args, **kwargs)
-        options = dict(list(call.arguments.items())[3:])
+        options = _by_name(keras.Model.fit, (x, y, *args), kwargs)
         size = self._given_size
         if not data.is_stream(x):
             x = data.as_arrays(x)
@@ -341,7 +174,7 @@ class BayesianModel(structure.NetworkWrapper):
             size = size or max(1, math.floor(data.count(x) * (1.0 - split)))
         self._require_size(size)
         with self._weighting(options.pop("class_weight", None)):
-            return super().fit(x, y, **options)
+            return super().fit(**options | {"x": x, "y": y})
 
     def train_on_batch(
         self,
@@ -459,12 +292,7 @@ class BayesianModel(structure.NetworkWrapper):
         return cls(**config | {"network": network})
 
 
-def _moving(net: Layer) -> list[Any]:
-    """The variables that a forward pass in training mode may change."""
-    frozen = {
-        id(v)
-        for layer in structure.walk(net).values()
-        if not layer.trainable
-        for v in layer.weights
-    }
-    return [variable for variable in net.non_trainable_weights if id(variable) not in frozen]
+def _by_name(method: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call of one of Keras's methods, all as keywords."""
+    given = inspect.signature(method).bind(None, *args, **kwargs).arguments
+    return {name: value for name, value in given.items() if name != "self"}

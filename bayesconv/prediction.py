@@ -8,7 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv import checks, heads, lazy
-from bayesconv.likelihoods import Classification, Likelihood, Observed
+from bayesconv.likelihoods import Likelihood
+from bayesconv.likelihoods.base import Observed
+from bayesconv.likelihoods.classification import Classification
 
 _BISECTIONS = 50
 
@@ -33,12 +35,8 @@ class Prediction:
         sums: dict[str, np.ndarray],
         params: np.ndarray | None,
     ) -> None:
-        self.likelihood, self.num_draws, self._sums, self._params = (
-            likelihood,
-            num_draws,
-            sums,
-            params,
-        )
+        self.likelihood, self.num_draws = likelihood, num_draws
+        self._sums, self._params = sums, params
         self.mean = likelihood.in_output_layout(sums["mean"])
         self.epistemic_variance = likelihood.in_output_layout(sums["spread"])
 

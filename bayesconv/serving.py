@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from bayesconv import data, inspection
 from bayesconv.heads import Heads
-from bayesconv.likelihoods import Classification, Likelihood
+from bayesconv.likelihoods import Likelihood
+from bayesconv.likelihoods.classification import Classification
 from bayesconv.snapshot import Snapshot
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv import data
-from bayesconv.likelihoods import Classification, Likelihood
+from bayesconv.likelihoods import Likelihood
+from bayesconv.likelihoods.classification import Classification
 from bayesconv.prediction import Prediction
 
 

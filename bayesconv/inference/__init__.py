@@ -1,8 +1,8 @@
 """Inference methods other than variational training. Each is a source of batches of weights."""
 
 from bayesconv.inference.ensemble import stack
-from bayesconv.inference.gauss_newton import laplace
 from bayesconv.inference.hamiltonian import hmc, nuts
+from bayesconv.inference.laplace_approximation import laplace
 from bayesconv.inference.log_posterior import LogPosterior
 from bayesconv.inference.sgmcmc import sghmc, sgld
 from bayesconv.inference.swag import SWAG

@@ -9,6 +9,7 @@ import tensorflow as tf
 from bayesconv import checks, conversion, likelihoods, structure
 from bayesconv.draws import Draws
 from bayesconv.engine import Engine
+from bayesconv.likelihoods.classification import Classification
 from bayesconv.noise import Noise, as_seed
 from bayesconv.snapshot import Snapshot
 from bayesconv.sources import DEFAULT_BUDGET, WeightSource, bytes_per_draw
@@ -24,9 +25,7 @@ def prepare(model: Layer, likelihood: Any, **conversion_options: Any) -> tuple[L
         likelihood = model.likelihood
     net, likelihood = structure.unwrap(model), likelihoods.get(likelihood)
     if not structure.holds_random_layers(net):
-        logits = all(
-            isinstance(h, likelihoods.Classification) for h in keras.tree.flatten(likelihood)
-        )
+        logits = all(isinstance(h, Classification) for h in keras.tree.flatten(likelihood))
         net = conversion.convert(net, posterior="point", logits=logits, **conversion_options)
     if members := structure.members(structure.random_layers(net)):
         raise checks.refuse("members", "be None for this inference method", members)

@@ -1,32 +1,29 @@
-"""The Laplace approximation, with Gauss-Newton curvature."""
+"""The Gauss-Newton curvature of a network's likelihood, for the Laplace approximation."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv import checks, data, layers, network, passes, structure, targets
+from bayesconv import checks, data, layers, passes, structure, targets
 from bayesconv.context import Pass
-from bayesconv.draws import Draws
-from bayesconv.engine import Engine, progress
+from bayesconv.engine import Engine
 from bayesconv.heads import Heads, widen
-from bayesconv.inference import common
 from bayesconv.layers.convolution import Conv
 from bayesconv.layers.transposed import ConvTranspose
-from bayesconv.noise import Noise, as_seed
+from bayesconv.noise import Noise
 from bayesconv.ops.axes import shape_of
-from bayesconv.sources import DEFAULT_BUDGET, bytes_per_draw
 from bayesconv.spec import Params
 from bayesconv.structure import Layer
 
 _MAX_FULL = 10_000
 
 
-class _Curvature(NamedTuple):
+class Curvature(NamedTuple):
     """A curvature in its eigenbasis; `rotate` takes coordinates there to weights."""
 
     eigenvalues: dict[str, np.ndarray]
@@ -34,89 +31,7 @@ class _Curvature(NamedTuple):
     keys: list[str]
 
 
-def laplace(
-    model: Layer,
-    x: Any,
-    *,
-    likelihood: Any = None,
-    curvature: str = "kronecker",
-    prior_precision: float | None = None,
-    draws: int = 32,
-    seed: int | None = None,
-    dataset_size: int | None = None,
-    batch_size: int = 128,
-    verbose: bool = True,
-) -> Draws:
-    """Draws from a Gaussian around the trained weights, which are taken as the posterior's mode.
-
-    The outputs are linear in the last layer, so its draws run through the network as they are.
-    Draws over all layers run through the network linearised about the mode: that is the model
-    whose posterior this is, and the real network would underfit (Immer et al. 2021).
-
-    Args:
-        model: A trained stock model, a network of our layers, or a `BayesianModel`.
-        x: The training inputs: arrays or a batched dataset. The curvature needs no labels.
-        likelihood: Needed unless `model` is a `BayesianModel`. A noise scale is used as it is.
-        curvature: `"kronecker"` or `"full"` over the last layer, or `"diagonal"` over all.
-        prior_precision: Of a zero-mean Gaussian prior, which replaces the layers' own. By default
-            the one of highest marginal likelihood; it is in the result's `diagnostics`.
-        draws: How many draws.
-        seed: Fixes them, and the random probes of the diagonal.
-        dataset_size: Where `x` is a sample of the training data, the size of the whole.
-        batch_size: Examples per step.
-        verbose: Show a progress bar on long runs.
-    """
-    from scipy.optimize import brentq
-
-    diagonal = (
-        checks.one_of(curvature, "curvature", ["kronecker", "full", "diagonal"]) == "diagonal"
-    )
-    net, likelihood = common.prepare(model, likelihood, last=None if diagonal else 1)
-    heads, means = Heads(net, likelihood), network.mean_weights(net)
-    size, sizes = checks.integer(batch_size, "batch_size"), []
-    if diagonal:
-        size = max(1, min(size, DEFAULT_BUDGET // (32 * bytes_per_draw(Engine.of(net).weights))))
-
-    def batches() -> Iterator[Any]:
-        with progress(None, "Laplace", verbose) as bar:
-            for block in data.blocks(x):
-                heads.check(block)
-                for start, count in data.spans(data.count(block), size):
-                    yield data.take(block, slice(start, start + count))
-                    sizes.append(count)
-                    bar.update(count)
-
-    if diagonal:
-        found = _diagonal(net, heads, means, batches(), as_seed(seed))
-    else:
-        found = _last_layer(net, heads, means, batches(), curvature == "full")
-    factor = (checks.optional_integer(dataset_size, "dataset_size") or sum(sizes)) / sum(sizes)
-    values = {name: np.maximum(v, 0) * factor for name, v in found.eigenvalues.items()}
-    if prior_precision is None:
-        norm = sum(np.square(np.float64(means[key])).sum() for key in found.keys)
-
-        def slope(log_precision: float) -> float:
-            """That of the log marginal likelihood, which is concave in `log_precision`."""
-            precision = math.exp(log_precision)
-            return sum((v / (v + precision)).sum() for v in values.values()) - precision * norm
-
-        bounded = slope(-20) > 0 > slope(20)
-        prior_precision = math.exp(
-            brentq(slope, -20, 20) if bounded else math.copysign(20, slope(0))
-        )
-    precision = checks.positive(prior_precision, "prior_precision")
-    scales = {name: tf.cast((v + precision) ** -0.5, "float32") for name, v in values.items()}
-
-    def deviations(noise_of: Callable[[str], Noise]) -> Params:
-        return found.rotate({k: s * noise_of(k).normal(list(s.shape)) for k, s in scales.items()})
-
-    source = common.gaussian_draws(net, means, deviations, draws, seed)
-    result = common.as_draws(net, source, likelihood, means if diagonal else None)
-    result.diagnostics["prior_precision"] = precision
-    return result
-
-
-def _diagonal(net: Layer, heads: Heads, means: Params, batches: Any, seed: tf.Tensor) -> _Curvature:
+def diagonal(net: Layer, heads: Heads, means: Params, batches: Any, seed: tf.Tensor) -> Curvature:
     """Each example is a draw of its own, so one backward pass gives per-example gradients.
 
     They are taken along a random probe whose covariance is the likelihood's Fisher information,
@@ -148,10 +63,10 @@ def _diagonal(net: Layer, heads: Heads, means: Params, batches: Any, seed: tf.Te
         for key, value in zip(keys, squares(tensors, tf.constant(seen)), strict=True):
             totals[key] += np.asarray(value)
         seen += data.count(batch)
-    return _Curvature(totals, lambda coordinates: coordinates, keys)
+    return Curvature(totals, lambda coordinates: coordinates, keys)
 
 
-def _last_layer(net: Layer, heads: Heads, means: Params, batches: Any, full: bool) -> _Curvature:
+def last_layer(net: Layer, heads: Heads, means: Params, batches: Any, full: bool) -> Curvature:
     """The layer is `patches @ matrix`, with the bias as the matrix's last row."""
     found = structure.random_layers(net)
     if not heads.single:
@@ -239,4 +154,4 @@ def _last_layer(net: Layer, heads: Heads, means: Params, batches: Any, full: boo
         kernel = swap(shift[:, : math.prod(shape[:-1])].reshape(-1, *shape))
         return dict(zip(keys, [kernel, shift[:, -1]], strict=False))
 
-    return _Curvature({"last": values}, rotate, keys)
+    return Curvature({"last": values}, rotate, keys)

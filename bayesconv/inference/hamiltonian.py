@@ -14,6 +14,7 @@ from bayesconv.inference.log_posterior import LogPosterior
 from bayesconv.noise import as_seed
 from bayesconv.structure import Layer
 
+_DRAWS, _CHAINS, _WARMUP, _TARGET_ACCEPT = 250, 4, 300, 0.8
 _WINDOWS = 3
 _R_HAT_LIMIT = 1.05
 
@@ -45,11 +46,11 @@ def nuts(
     y: Any,
     *,
     likelihood: Any = None,
-    draws: int = 250,
-    chains: int = 4,
-    warmup: int = 300,
+    draws: int = _DRAWS,
+    chains: int = _CHAINS,
+    warmup: int = _WARMUP,
     max_tree_depth: int = 8,
-    target_accept: float = 0.8,
+    target_accept: float = _TARGET_ACCEPT,
     seed: int | None = None,
     verbose: bool = True,
 ) -> Draws:
@@ -74,8 +75,20 @@ def nuts(
     def kernel(log_prob: Any, step_size: tf.Tensor) -> Any:
         return lazy.tfp().mcmc.NoUTurnSampler(log_prob, step_size, depth)
 
-    run = (likelihood, draws, chains, warmup, target_accept, seed, verbose)
-    return _sample(model, x, y, kernel, lambda results, seed: results, *run)
+    return _sample(
+        model,
+        x,
+        y,
+        kernel,
+        lambda results, seed: results,
+        likelihood=likelihood,
+        draws=draws,
+        chains=chains,
+        warmup=warmup,
+        target_accept=target_accept,
+        seed=seed,
+        verbose=verbose,
+    )
 
 
 def _sample(
@@ -84,19 +97,18 @@ def _sample(
     y: Any,
     make_kernel: Callable[[Any, tf.Tensor], Any],
     vary: Callable[[Any, tf.Tensor], Any],
+    *,
     likelihood: Any = None,
-    draws: int = 250,
-    chains: int = 4,
-    warmup: int = 300,
-    target_accept: float = 0.8,
+    draws: int = _DRAWS,
+    chains: int = _CHAINS,
+    warmup: int = _WARMUP,
+    target_accept: float = _TARGET_ACCEPT,
     seed: int | None = None,
     verbose: bool = True,
 ) -> Draws:
     target, fixed = LogPosterior(model, x, y, likelihood=likelihood), as_seed(seed)
-    draws, window = (
-        checks.integer(draws, "draws", 8),
-        checks.integer(warmup, "warmup", 30) // _WINDOWS,
-    )
+    draws = checks.integer(draws, "draws", 8)
+    window = checks.integer(warmup, "warmup", 30) // _WINDOWS
     state = target.initial_states(chains, fixed, jitter=0.1)
     # Sampling `state / scale` is the same as using a diagonal mass matrix.
     scale = tf.Variable(tf.ones_like(state[0]), trainable=False)
@@ -115,23 +127,26 @@ def _sample(
     random = np.random.default_rng(int(fixed))
     with progress(_WINDOWS * window + draws, "Sampling", verbose) as bar:
         for number in range(1, _WINDOWS + 1):
-            z, visited, ratios = state / scale, [], []
+            # A window tunes the step size. Its later half then sets the mass matrix, except in the
+            # last one, which runs on for the draws.
+            last = number == _WINDOWS
+            dropped, kept = (window, draws) if last else (window // 2, window - window // 2)
+            z, visited, outcomes = state / scale, [], []
             results = bootstrap(z)
-            for _ in range(window + (draws if number == _WINDOWS else 0)):
+            for index in range(dropped + kept):
                 z, results = step(z, results, random.integers(2**31, size=(2, 2), dtype="int32"))
                 state = z * scale
-                visited.append(np.asarray(state))
-                inner = results.inner_results
-                diverged = getattr(inner, "has_divergence", ~(inner.log_accept_ratio > -1000))
-                ratios.append([np.exp(np.fmin(inner.log_accept_ratio, 0)), diverged])
+                if index >= dropped:
+                    visited.append(np.asarray(state))
+                    outcomes.append(_outcome(results.inner_results))
                 bar.update()
-            if number < _WINDOWS:
-                variance = np.var(visited[window // 2 :], 0).mean(0)
+            if not last:
+                variance = np.var(visited, 0).mean(0)
                 scale.assign(np.sqrt(variance + 1e-3 * np.median(variance) + 1e-12))
-    states = np.stack(visited[window:])
+    states = np.stack(visited)
     result = target.draws(states)
     predictions = target.predictions(result).reshape(draws, chains, -1)
-    accepted, divergences = np.sum(ratios[window:], (0, 2))
+    accepted, divergences = np.sum(outcomes, (0, 2))
     result.diagnostics = _diagnose(predictions) | {
         "r_hat_weights": _diagnose(states)["r_hat"],
         "accept_rate": float(accepted / (draws * chains)),
@@ -144,6 +159,12 @@ def _sample(
             stacklevel=3,
         )
     return result
+
+
+def _outcome(results: Any) -> list[Any]:
+    """Each chain's chance of accepting a step, and whether the step diverged."""
+    diverged = getattr(results, "has_divergence", ~(results.log_accept_ratio > -1000))
+    return [np.exp(np.fmin(results.log_accept_ratio, 0)), diverged]
 
 
 def _diagnose(values: np.ndarray) -> dict[str, float]:

@@ -12,7 +12,8 @@ from bayesconv.layers.base import arguments, option_names
 from bayesconv.layers.linear import LinearLayer
 from bayesconv.ops.args import Ints, prepare_padding
 from bayesconv.ops.convolution import convolve
-from bayesconv.ops.geometry import Operands, Window
+from bayesconv.ops.geometry import Window
+from bayesconv.ops.operands import Operands
 
 
 class ConvLayer(LinearLayer):

@@ -10,7 +10,7 @@ from bayesconv import checks, config, ops
 from bayesconv.layers.base import arguments, option_names
 from bayesconv.layers.convolution import ConvLayer
 from bayesconv.ops.args import Ints
-from bayesconv.ops.geometry import Operands
+from bayesconv.ops.operands import Operands
 
 
 class ConvTranspose(ConvLayer):

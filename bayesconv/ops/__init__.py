@@ -6,11 +6,11 @@
 from bayesconv.ops.args import prepare_conv_args, prepare_strides, prepare_tuple_argument
 from bayesconv.ops.batchify import batchify_op, make_convolution_fn
 from bayesconv.ops.convolution import convolution_batch
-from bayesconv.ops.geometry import conv_backprop_dimensions, conv_output_shape
 from bayesconv.ops.gradients import (
     convolution_batch_backprop_filter,
     convolution_batch_backprop_input,
 )
+from bayesconv.ops.shapes import conv_backprop_dimensions, conv_output_shape
 from bayesconv.ops.transpose import convolution_transpose_batch
 
 __all__ = [

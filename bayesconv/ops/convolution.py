@@ -7,7 +7,8 @@ import tensorflow as tf
 from bayesconv import checks
 from bayesconv.ops import args, lowerings
 from bayesconv.ops.args import Ints, Padding
-from bayesconv.ops.geometry import LAYOUTS, Operands, Window
+from bayesconv.ops.geometry import LAYOUTS, Window
+from bayesconv.ops.operands import Operands
 from bayesconv.ops.problem import Problem
 
 

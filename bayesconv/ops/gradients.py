@@ -10,7 +10,8 @@ from bayesconv.ops import args, geometry
 from bayesconv.ops.args import Ints, Padding
 from bayesconv.ops.axes import Size, each, is_one, regroup, shape_of, static
 from bayesconv.ops.convolution import lower
-from bayesconv.ops.geometry import LAYOUTS, Operands, Parts, Slide, Window
+from bayesconv.ops.geometry import LAYOUTS, Parts, Slide, Window
+from bayesconv.ops.operands import Operands, as_sizes
 from bayesconv.ops.problem import Problem
 
 
@@ -88,7 +89,7 @@ def adjoint(
 
 
 def _full_shape(shape: Any, name: str) -> list[Size]:
-    sizes = geometry.as_sizes(shape, name)
+    sizes = as_sizes(shape, name)
     if any(size is None for size in sizes):
         raise checks.refuse(name, "give every size; `tf.shape` does so in a graph", shape)
     return sizes

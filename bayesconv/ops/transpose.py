@@ -8,8 +8,9 @@ from bayesconv import checks
 from bayesconv.ops import args, geometry, lowerings
 from bayesconv.ops.args import Ints, Padding
 from bayesconv.ops.axes import shape_of, static
-from bayesconv.ops.geometry import LAYOUTS, Operands, Parts, Window
+from bayesconv.ops.geometry import LAYOUTS, Parts, Window
 from bayesconv.ops.gradients import adjoint
+from bayesconv.ops.operands import Operands, as_sizes
 from bayesconv.ops.problem import Problem
 
 
@@ -70,7 +71,7 @@ def convolution_transpose_batch(
 
 
 def _spatial_sizes(output_shape: Any, expected: Parts, data_format: str) -> list[Any]:
-    sizes, rank = geometry.as_sizes(output_shape, "output_shape"), len(expected.spatial)
+    sizes, rank = as_sizes(output_shape, "output_shape"), len(expected.spatial)
     full = tf.TensorShape(expected.join(data_format))
     if full.is_compatible_with(static(sizes)):
         sizes = geometry.split(sizes, rank, len(expected.batch), data_format).spatial

@@ -1,0 +1,38 @@
+"""Observation models: what a network's outputs say about the targets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bayesconv import config
+from bayesconv.likelihoods.base import Likelihood
+from bayesconv.likelihoods.classification import Bernoulli, Categorical
+from bayesconv.likelihoods.regression import Gaussian, Heteroscedastic, Poisson, StudentT
+
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "Gaussian",
+    "Heteroscedastic",
+    "Likelihood",
+    "Poisson",
+    "StudentT",
+]
+
+
+_NAMED = {
+    "categorical": Categorical,
+    "bernoulli": Bernoulli,
+    "gaussian": Gaussian,
+    "heteroscedastic": Heteroscedastic,
+    "student_t": StudentT,
+    "poisson": Poisson,
+}
+
+
+def get(identifier: Any) -> Any:
+    """The likelihood that an argument stands for; a dict or list of them for several outputs."""
+    if isinstance(identifier, Mapping) and "class_name" not in identifier:
+        return {name: get(value) for name, value in identifier.items()}
+    if isinstance(identifier, list | tuple):
+        return [get(value) for value in identifier]
+    return config.resolve(identifier, "likelihood", Likelihood, _NAMED)

@@ -1,0 +1,118 @@
+"""Likelihoods over classes."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from bayesconv import config, lazy, targets
+from bayesconv.likelihoods.base import Likelihood, Observed
+from bayesconv.ops.axes import shape_of
+
+
+class Classification(Likelihood):
+    """A likelihood over classes, whose outputs are logits. Targets are read as one-hot rows.
+
+    Args:
+        class_weights: A list, or a dict from class to weight, that scales each element's loss.
+    """
+
+    discrete = True
+    refused_ops = ("Softmax", "Sigmoid")
+
+    def __init__(self, *, class_weights: Any = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.class_weights = targets.class_weights(class_weights, "class_weights")
+
+    def class_log_probs(self, params: tf.Tensor) -> tf.Tensor:
+        """`elements + [classes]`."""
+        raise NotImplementedError
+
+    def log_prob(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(y * self.class_log_probs(params), -1)
+
+    def training_weights(self, observed: Observed, class_weights: Any = None) -> tf.Tensor:
+        weights = observed.weights
+        for table in (self.class_weights, class_weights):
+            if table is not None:
+                vector = targets.class_vector(table, observed.values.shape[-1])
+                weights *= tf.reduce_sum(observed.values * vector, -1)
+        return weights
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "class_weights": self.class_weights and dict(self.class_weights)
+        }
+
+
+@config.register
+class Categorical(Classification):
+    """One of `k` classes per element. Labels are integers, or one-hot along the channel axis."""
+
+    support = (
+        "be class indices below the number of logits, or one-hot rows; for unlabelled elements, "
+        "give `likelihoods.Categorical` an `ignore_label`"
+    )
+
+    def parameters(self, outputs: tf.Tensor) -> tf.Tensor:
+        if outputs.shape.rank < 2 or (outputs.shape[self.axis] or 0) < 2:
+            raise ValueError(
+                "'categorical' needs one logit for each of two or more classes; for a single logit "
+                f"use 'bernoulli'. Received: outputs of shape {outputs.shape}, axis={self.axis}"
+            )
+        return targets.move(outputs, self.axis, -1)
+
+    def class_log_probs(self, params: tf.Tensor) -> tf.Tensor:
+        return tf.nn.log_softmax(params)
+
+    def distribution(self, params: tf.Tensor) -> Any:
+        return lazy.tfd().Categorical(logits=params)
+
+    def mean(self, params: tf.Tensor) -> tf.Tensor:
+        return tf.nn.softmax(params)
+
+    def in_output_layout(self, mean: Any) -> Any:
+        return targets.move(mean, -1, self.axis)
+
+    def fisher(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        probs = tf.nn.softmax(outputs, self.axis)
+        return probs, probs
+
+    def read_targets(self, y: tf.Tensor, params: tf.Tensor) -> Observed:
+        *elements, classes = shape_of(params)
+        if y.shape.rank == params.shape.rank and y.shape[self.axis] != 1:
+            rows = targets.fit_exactly(targets.move(y, self.axis, -1), shape_of(params), "y")
+            total = tf.reduce_sum(rows, -1)
+            valid = (tf.abs(total - 1) < 1e-2) & (tf.reduce_min(rows, -1) >= 0)
+            return Observed(rows, tf.ones_like(total), valid)
+        y = targets.fit_elements(y, elements, self.axis, "y")
+        y, weights, valid = self._screen(y, (y >= 0) & (y < classes) & (y == tf.round(y)))
+        return Observed(tf.one_hot(tf.cast(y, tf.int32), classes, dtype=y.dtype), weights, valid)
+
+
+@config.register
+class Bernoulli(Classification):
+    """A yes or no for every output, so several channels are several labels."""
+
+    support = "lie between 0 and 1"
+
+    def class_log_probs(self, params: tf.Tensor) -> tf.Tensor:
+        return tf.math.log_sigmoid(tf.concat([-params, params], -1))
+
+    def distribution(self, params: tf.Tensor) -> Any:
+        return lazy.tfd().Bernoulli(logits=params[..., 0])
+
+    def mean(self, params: tf.Tensor) -> tf.Tensor:
+        return tf.sigmoid(params[..., 0])
+
+    def fisher(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        return tf.sigmoid(outputs) * tf.sigmoid(-outputs), None
+
+    def read_targets(self, y: tf.Tensor, params: tf.Tensor) -> Observed:
+        elements, whole = params.shape[:-1], tf.constant(True)
+        has_channels = y.shape.rank == elements.rank > 1
+        if has_channels and y.shape[self.axis] == 2 and elements[self.axis] == 1:
+            no, y = tf.split(y, 2, self.axis)
+            whole = tf.abs(no + y - 1) < 1e-2
+        y = targets.fit_elements(y, shape_of(params)[:-1], self.axis, "y")
+        y, weights, valid = self._screen(y, (y >= 0) & (y <= 1) & whole)
+        return Observed(tf.stack([1 - y, y], -1), weights, valid)

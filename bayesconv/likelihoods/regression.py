@@ -1,0 +1,172 @@
+"""Likelihoods over real numbers and counts."""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from bayesconv import checks, config, lazy
+from bayesconv.likelihoods.base import Likelihood
+
+
+class _Normal(Likelihood):
+    """Parameters are a location and a scale."""
+
+    def distribution(self, params: tf.Tensor) -> Any:
+        return lazy.tfd().Normal(params[..., 0], params[..., 1])
+
+    def log_prob(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        loc, scale = tf.unstack(params, 2, -1)
+        return -0.5 * tf.square((y - loc) / scale) - tf.math.log(scale * math.sqrt(2 * math.pi))
+
+    def mean(self, params: tf.Tensor) -> tf.Tensor:
+        return params[..., 0]
+
+    def variance(self, params: tf.Tensor) -> tf.Tensor:
+        return tf.square(params[..., 1])
+
+    def cdf(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        return 0.5 * tf.math.erfc((params[..., 0] - y) / (params[..., 1] * math.sqrt(2)))
+
+
+class _OneScale(Likelihood):
+    """The outputs are locations, and all elements share one scale, fixed or learned."""
+
+    # Adam moves a variable by about its learning rate per step, however wrong it is. This gain on
+    # the logarithm lets the scale cross orders of magnitude within an ordinary run.
+    _GAIN = 5.0
+
+    def __init__(self, scale: float | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.fixed_scale = None if scale is None else checks.positive(scale, "scale")
+        if self.fixed_scale is None:
+            self.log_scale = self.add_weight(
+                shape=(), initializer="zeros", dtype="float32", name="log_scale", autocast=False
+            )
+
+    @property
+    def scale(self) -> tf.Tensor:
+        """The noise's scale now."""
+        if self.fixed_scale is not None:
+            return tf.constant(self.fixed_scale, tf.float64)
+        return tf.exp(self._GAIN * self.log_scale)
+
+    def parameters(self, outputs: tf.Tensor) -> tf.Tensor:
+        scale = tf.fill(tf.shape(outputs), tf.cast(self.scale, outputs.dtype))
+        return tf.stack([outputs, scale], -1)
+
+    def _precision(self, outputs: tf.Tensor) -> tf.Tensor:
+        return self.parameters(outputs)[..., 1] ** -2
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"scale": self.fixed_scale}
+
+
+@config.register
+class Gaussian(_OneScale, _Normal):
+    """The outputs plus Gaussian noise.
+
+    Args:
+        scale: The noise's standard deviation. By default it is learned, starting from 1.
+    """
+
+    def fisher(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        return self._precision(outputs), None
+
+
+@config.register
+class Heteroscedastic(_Normal):
+    """Gaussian noise that the network predicts.
+
+    For `k` targets it has `2 k` channels: the means, then values whose softplus is the scale.
+    """
+
+    _FLOOR = 1e-5
+
+    def parameters(self, outputs: tf.Tensor) -> tf.Tensor:
+        if outputs.shape.rank < 2 or (outputs.shape[self.axis] or 1) % 2:
+            raise ValueError(
+                "'heteroscedastic' needs two channels per target, a mean and a scale. "
+                f"Received: outputs of shape {outputs.shape}, axis={self.axis}"
+            )
+        loc, raw = tf.split(outputs, 2, self.axis)
+        return tf.stack([loc, tf.nn.softplus(raw) + self._FLOOR], -1)
+
+    def fisher(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        precision = self.parameters(outputs)[..., 1] ** -2
+        slope = tf.sigmoid(tf.split(outputs, 2, self.axis)[1])
+        return tf.concat([precision, 2 * precision * slope**2], self.axis), None
+
+
+@config.register
+class StudentT(_OneScale):
+    """The outputs plus heavy-tailed noise, which outliers sway less.
+
+    Args:
+        scale: The noise's scale. By default it is learned, starting from 1.
+        df: The degrees of freedom; above 2, so that the variance exists.
+    """
+
+    def __init__(self, scale: float | None = None, df: float = 4.0, **kwargs: Any) -> None:
+        super().__init__(scale, **kwargs)
+        if checks.positive(df, "df") <= 2:
+            raise checks.refuse("df", "be above 2", df)
+        self.df = float(df)
+
+    def distribution(self, params: tf.Tensor) -> Any:
+        return lazy.tfd().StudentT(self.df, params[..., 0], params[..., 1])
+
+    def log_prob(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        (loc, scale), df = tf.unstack(params, 2, -1), self.df
+        constant = math.lgamma((df + 1) / 2) - math.lgamma(df / 2) - math.log(df * math.pi) / 2
+        tail = tf.math.log1p(tf.square((y - loc) / scale) / df)
+        return constant - tf.math.log(scale) - (df + 1) / 2 * tail
+
+    def mean(self, params: tf.Tensor) -> tf.Tensor:
+        return params[..., 0]
+
+    def variance(self, params: tf.Tensor) -> tf.Tensor:
+        return tf.square(params[..., 1]) * (self.df / (self.df - 2))
+
+    def cdf(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        z = (y - params[..., 0]) / params[..., 1]
+        a, b = (tf.constant(value, z.dtype) for value in (self.df / 2, 0.5))
+        tail = 0.5 * tf.math.betainc(a, b, self.df / (self.df + tf.square(z)))
+        return tf.where(z < 0, tail, 1 - tail)
+
+    def fisher(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        return self._precision(outputs) * (self.df + 1) / (self.df + 3), None
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"df": self.df}
+
+
+@config.register
+class Poisson(Likelihood):
+    """Counts. The outputs are the logarithms of the rates."""
+
+    discrete = True
+    support = "be counts: whole numbers of at least 0"
+    refused_ops = ("Exp",)
+
+    def distribution(self, params: tf.Tensor) -> Any:
+        return lazy.tfd().Poisson(log_rate=params[..., 0])
+
+    def log_prob(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        return y * params[..., 0] - self.mean(params) - tf.math.lgamma(y + 1)
+
+    def mean(self, params: tf.Tensor) -> tf.Tensor:
+        return tf.exp(params[..., 0])
+
+    def variance(self, params: tf.Tensor) -> tf.Tensor:
+        return self.mean(params)
+
+    def cdf(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        below = tf.math.igammac(tf.floor(tf.maximum(y, 0)) + 1, self.mean(params))
+        return tf.where(y < 0, tf.zeros_like(below), below)
+
+    def fisher(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
+        return tf.exp(outputs), None
+
+    def in_support(self, y: tf.Tensor) -> tf.Tensor:
+        return tf.math.is_finite(y) & (y >= 0) & (y == tf.round(y))
