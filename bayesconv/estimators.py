@@ -6,46 +6,44 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from bayesconv.noise import Noise
-from bayesconv.ops.axes import Size, shape_of
+from bayesconv.ops.axes import shape_of
 
-Linear = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+# Applies a kernel to an input, then adds a bias unless that is None.
+Affine = Callable[[tf.Tensor, tf.Tensor, tf.Tensor | None], tf.Tensor]
 
 
 class Moments(NamedTuple):
-    """A draw of a weight, with the mean and variance of its posterior."""
+    """A weight's posterior mean and variance, and a draw's deviation from that mean."""
 
-    draw: tf.Tensor
-    mean: tf.Tensor
-    variance: tf.Tensor
-
-
-def per_example_and_channel(x: tf.Tensor, example_axes: int) -> list[Size]:
-    """The shape of `x` with 1 in every spatial axis."""
-    shape = shape_of(x)
-    return [*shape[:example_axes], *[1] * (len(shape) - example_axes - 1), shape[-1]]
+    mean: tf.Tensor | None = None
+    variance: tf.Tensor | None = None
+    deviation: tf.Tensor | None = None
 
 
 def flipout(
-    linear: Linear, x: tf.Tensor, kernel: Moments, noise: Noise, example_axes: int
+    affine: Affine, x: tf.Tensor, kernel: Moments, bias: Moments, noise: Noise, example_axes: int
 ) -> tf.Tensor:
     """Gives each example its own signs on one shared perturbation (Wen et al. 2018)."""
 
     def flip(values: tf.Tensor) -> tf.Tensor:
-        signs = noise.signs(per_example_and_channel(values, example_axes))[0]
+        *leading, depth = shape_of(values)
+        spatial = [1] * (len(leading) - example_axes)
+        signs = noise.signs([*leading[:example_axes], *spatial, depth])[0]
         return values * tf.cast(signs, values.dtype)
 
-    return linear(x, kernel.mean) + flip(linear(flip(x), kernel.draw - kernel.mean))
+    change = flip(affine(flip(x), kernel.deviation, bias.deviation))
+    return affine(x, kernel.mean, bias.mean) + change
 
 
 def local(
-    linear: Linear, x: tf.Tensor, kernel: Moments, noise: Noise, example_axes: int
+    affine: Affine, x: tf.Tensor, kernel: Moments, bias: Moments, noise: Noise, example_axes: int
 ) -> tf.Tensor:
     """Draws the outputs, each on its own, in place of the weights (Kingma et al. 2015)."""
-    mean = linear(x, kernel.mean)
+    mean = affine(x, kernel.mean, bias.mean)
     if x.dtype == tf.float16:
         x = tf.cast(x, tf.float32)  # Variances underflow in float16, and squares overflow.
     # The floor keeps the root's gradient finite where the input is all zero.
-    scale = tf.sqrt(tf.maximum(linear(tf.square(x), kernel.variance), 1e-16))
+    scale = tf.sqrt(tf.maximum(affine(tf.square(x), kernel.variance, bias.variance), 1e-16))
     return mean + tf.cast(scale, mean.dtype) * tf.cast(noise.normal(shape_of(mean))[0], mean.dtype)
 
 

@@ -1,11 +1,13 @@
 """Reads the graph of a Sequential or Functional model, to cut off the part that no draw changes."""
 
+import collections
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 
-from bayesconv import structure
+from bayesconv import absorption, structure
 from bayesconv.structure import Layer
 
 
@@ -70,16 +72,41 @@ def steps(net: Layer) -> tuple[Any, list[Step]]:
     return rewrite(net, record), found
 
 
+def _in_training(step: Step) -> bool:
+    """Whether the model pins the step to training mode, as for dropout that is to stay on."""
+    args, options = step.arguments
+    return bool(options.get("training")) or any(arg is True for arg in args)
+
+
 def _varies(step: Step) -> bool:
     """Whether a step has to run for every draw. Masks would not survive a fold, so they do too."""
-    operation, (_, options) = step.operation, step.arguments
-    if options.get("training"):  # Dropout that is to stay on.
+    operation = step.operation
+    if _in_training(step):
         return True
     return isinstance(operation, keras.layers.Layer) and any(
         isinstance(layer, structure.RandomLayer | keras.layers.Masking)
         or getattr(layer, "mask_zero", False)
         for layer in structure.walk(operation).values()
     )
+
+
+def _absorbing(found: list[Step], outputs: list[Any]) -> list[Step]:
+    """The steps, with each convolution and the batch normalisation that alone reads it as one."""
+    readers = collections.Counter(map(id, outputs + [t for step in found for t in step.inputs]))
+    merged: dict[int, Step] = {}
+    for step in found:
+        source = id(step.inputs[0]) if len(step.inputs) == 1 else 0
+        before = merged.get(source) if readers[source] == 1 else None
+        if (
+            before is not None
+            and absorption.possible(before.operation, step.operation)
+            and not any(_in_training(each) for each in (before, step))
+        ):
+            del merged[source]
+            both = functools.partial(absorption.run, before.operation, step.operation)
+            step = Step(both, (before.inputs, {}), step.outputs)
+        merged[id(step.outputs[0])] = step
+    return list(merged.values())
 
 
 def split(net: Layer) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -96,8 +123,11 @@ def split(net: Layer) -> tuple[Callable[..., Any], Callable[..., Any]]:
             crossing += step.inputs
             varying.update(map(id, step.outputs))
     border = list({id(t): t for t in crossing + model.outputs if id(t) not in varying}.values())
+    found = [step for step in found if any(id(t) in varying for t in step.outputs)]
+    plan = _absorbing(found, model.outputs)
     nothing_fixed = {id(t) for t in border} <= {id(t) for t in model.inputs}
-    if nothing_fixed or any(not t.shape or t.shape[0] is not None for t in border):
+    nothing_gained = nothing_fixed and len(plan) == len(found)
+    if nothing_gained or any(not t.shape or t.shape[0] is not None for t in border):
         return whole
     trunk = keras.Model(model.input, border, name="trunk")
 
@@ -107,12 +137,11 @@ def split(net: Layer) -> tuple[Callable[..., Any], Callable[..., Any]]:
         def value(leaf: Any) -> Any:
             return values[id(leaf)] if isinstance(leaf, keras.KerasTensor) else leaf
 
-        for step in found:
-            if any(id(t) in varying for t in step.outputs):
-                args, kwargs = keras.tree.map_structure(value, step.arguments)
-                results = keras.tree.flatten(step.operation(*args, **kwargs))
-                results = [result for result in results if result is not None]
-                values.update(zip(map(id, step.outputs), results, strict=True))
+        for step in plan:
+            args, kwargs = keras.tree.map_structure(value, step.arguments)
+            results = keras.tree.flatten(step.operation(*args, **kwargs))
+            results = [result for result in results if result is not None]
+            values.update(zip(map(id, step.outputs), results, strict=True))
         return keras.tree.map_structure(value, model.output)
 
     return trunk, head

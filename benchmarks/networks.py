@@ -60,9 +60,10 @@ TASKS = {
 class KerasKit:
     """`layer(name, ...)` makes the library's convolutions and dense layers; the rest is stock."""
 
-    def __init__(self, keras, layer=None):
+    def __init__(self, keras, layer=None, normalization=None):
         self.keras = keras
         self.layer = layer or self.stock
+        self.normalization = normalization or keras.layers.BatchNormalization
 
     def stock(self, name, *args, **kwargs):
         return getattr(self.keras.layers, name)(*args, **kwargs)
@@ -91,7 +92,7 @@ class KerasKit:
         return self.ranked("GlobalAveragePooling", x)
 
     def norm(self, x):
-        return self.stock("BatchNormalization", momentum=0.9)(x)
+        return self.normalization(momentum=0.9)(x)
 
     def relu(self, x):
         return self.stock("Activation", "relu")(x)
@@ -112,7 +113,7 @@ def bayesian(build, shape, **options):
     def layer(name, *args, **kwargs):
         return getattr(bc.layers, name)(*args, **kwargs, **options)
 
-    return KerasKit(keras, layer).model(build, shape)
+    return KerasKit(keras, layer, bc.layers.BatchNormalization).model(build, shape)
 
 
 class TorchKit:

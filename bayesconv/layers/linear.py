@@ -109,48 +109,49 @@ class LinearLayer(RandomLayer):
     def _of_kernel(self, distributions: dict[str, Any]) -> Any:
         return distributions[self.kernel_names[-1]]
 
-    def _linear(self, name: str, data_format: str, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        return self.linear(name, x, tf.cast(kernel, x.dtype), data_format)
-
-    def _affine(self, x: tf.Tensor, weights: Params, data_format: str) -> tf.Tensor:
-        for name in self.kernel_names:
-            x = self._linear(name, data_format, x, weights[name])
-        if not self.use_bias:
+    def _affine(
+        self, name: str, data_format: str, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None
+    ) -> tf.Tensor:
+        x = self.linear(name, x, tf.cast(kernel, x.dtype), data_format)
+        if bias is None:
             return x
-        bias = tf.cast(weights["bias"], x.dtype)
+        bias = tf.cast(bias, x.dtype)
         *batch, depth = shape_of(bias)
         if not batch and 2 <= x.shape.rank <= 5:
             return tf.nn.bias_add(x, bias)
         between = {"NHWBC": 0, "NBHWC": self.rank, "BNHWC": x.shape.rank - len(batch) - 1}
         return x + tf.reshape(bias, [*batch, *[1] * between[data_format], depth])
 
+    def _under(self, x: tf.Tensor, weights: Params, data_format: str) -> tf.Tensor:
+        """The layer before its activation. The bias goes with the last kernel."""
+        for name in self.kernel_names:
+            bias = weights.get("bias") if name == self.kernel_names[-1] else None
+            x = self._affine(name, data_format, x, weights[name], bias)
+        return x
+
     def _moments(self, name: str, current: Pass) -> Moments:
         weight, draw = self.random_weights[name], current.weights[self][name]
+        if not weight.posterior.factorized:
+            return Moments(draw)
         params = weight.posterior.per_draw(weight.params(), 0, current.draws or 1)
-        moments = weight.posterior.mean(params), weight.posterior.variance(params)
         leading = [] if current.draws is None else [current.draws if self.members else 1]
-        return Moments(draw, *(tf.reshape(m, [*leading, *weight.spec.shape]) for m in moments))
+        mean, variance = (
+            tf.reshape(moment(params), [*leading, *weight.spec.shape])
+            for moment in (weight.posterior.mean, weight.posterior.variance)
+        )
+        return Moments(mean, variance, draw - mean)
 
     def _decorrelated(self, x: tf.Tensor, current: Pass) -> tf.Tensor:
-        """The affine map with noise of its own for each example."""
+        """`_under`, with noise of its own for each example."""
         estimator = estimators.DECORRELATING[self.estimator]
         noise = Noise(current.seeds[self], "estimator", 0, 1)
         example_axes = 1 if current.draws is None else 2
         for name in self.kernel_names:
-            linear = functools.partial(self._linear, name, "BNHWC")
-            x = estimator(linear, x, self._moments(name, current), noise, example_axes)
-        if not self.use_bias:
-            return x
-
-        def spread(bias: tf.Tensor) -> tf.Tensor:
-            *batch, depth = shape_of(bias)
-            return tf.reshape(bias, [*batch, *[1] * (x.shape.rank - len(batch) - 1), depth])
-
-        if not self._bias_posterior.factorized:
-            return x + tf.cast(spread(current.weights[self]["bias"]), x.dtype)
-        draw, mean, _ = map(spread, self._moments("bias", current))
-        signs = noise.signs(estimators.per_example_and_channel(x, example_axes))[0]
-        return x + tf.cast(mean + tf.cast(signs, mean.dtype) * (draw - mean), x.dtype)
+            biased = self.use_bias and name == self.kernel_names[-1]
+            bias = self._moments("bias", current) if biased else Moments()
+            affine = functools.partial(self._affine, name, "BNHWC")
+            x = estimator(affine, x, self._moments(name, current), bias, noise, example_axes)
+        return x
 
     def run(self, x: tf.Tensor, current: Pass, training: bool, **kwargs: Any) -> tf.Tensor:
         x = self.to_channels_last(tf.cast(x, self.compute_dtype))
@@ -159,7 +160,7 @@ class LinearLayer(RandomLayer):
         if self in current.seeds and self.estimator in estimators.DECORRELATING:
             y = self._decorrelated(x, current)
         else:
-            y = self._affine(x, current.weights[self], "BNHWC")
+            y = self._under(x, current.weights[self], "BNHWC")
         if current.draws is not None:
             y = fold(y)
         if self.channels_first:
@@ -186,7 +187,7 @@ class LinearLayer(RandomLayer):
                 f"`x` must have {self.input_depth} channels, last. Received: x.shape={x.shape}"
             )
         weights, _ = check_weights(weights, self.random_weights)
-        return self.activation(self._affine(x, weights, data_format))
+        return self.activation(self._under(x, weights, data_format))
 
     def get_config(self) -> dict[str, Any]:
         parts = ("posterior", "prior", "bias_posterior", "bias_prior")

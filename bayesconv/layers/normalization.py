@@ -9,9 +9,15 @@ import tensorflow as tf
 from bayesconv import checks, config
 from bayesconv.context import Pass
 from bayesconv.layers.base import RandomLayer, arguments, fold, option_names, refuse_options, unfold
+from bayesconv.ops.axes import Size, product, shape_of
 from bayesconv.posteriors import Point
+from bayesconv.spec import Params
 
 STATISTICS = ("moving_mean", "moving_variance")
+# A mean and a variance, each `[draws, channels]`.
+Statistics = tuple[tf.Tensor, tf.Tensor]
+# The least `epsilon` that the fused kernel honours on a GPU.
+_FUSED_EPSILON = 1e-5
 
 
 @config.register
@@ -69,32 +75,58 @@ class BatchNormalization(RandomLayer):
         return super()._run_interleaved(x, current, training)
 
     def run(self, x: tf.Tensor, current: Pass, training: bool, **kwargs: Any) -> tf.Tensor:
-        draws, weights = current.draws, current.weights[self]
+        weights, mask = current.weights[self], kwargs.get("mask")
+        if training and current.draws is None and mask is None and self._can_fuse(x):
+            y, statistics = self._fused(x, weights)
+        else:
+            count = 1 if current.draws is None else current.draws
+            y, statistics = self._per_draw(x, weights, count, training, mask)
+        if training:
+            current.statistics[self] = statistics
+            if current.updates:
+                self._update(statistics)
+        return tf.cast(y, self.compute_dtype)
+
+    def _can_fuse(self, x: tf.Tensor) -> bool:
+        last = self.axis in (-1, x.shape.rank - 1)
+        return last and x.dtype in (tf.float32, tf.bfloat16) and self.epsilon > _FUSED_EPSILON
+
+    def _fused(self, x: tf.Tensor, weights: Params) -> tuple[tf.Tensor, Statistics]:
+        """One draw in training, through a kernel that is several times faster than its steps."""
+        shape, depth = shape_of(x), x.shape[-1]
+        y, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
+            x=x if len(shape) == 4 else tf.reshape(x, [shape[0], 1, product(shape[1:-1]), depth]),
+            scale=weights.get("gamma", tf.ones(depth)),
+            offset=weights.get("beta", tf.zeros(depth)),
+            mean=tf.zeros(0),
+            variance=tf.zeros(0),
+            epsilon=self.epsilon,
+        )
+        # The kernel reports the unbiased variance, and Keras keeps the biased one.
+        count = tf.cast(product(shape[:-1]), tf.float32)
+        statistics = mean[None], variance[None] * ((count - 1) / count)
+        return y if len(shape) == 4 else tf.reshape(y, shape), statistics
+
+    def _per_draw(
+        self, x: tf.Tensor, weights: Params, draws: Size, training: bool, mask: Any
+    ) -> tuple[tf.Tensor, Statistics]:
         channel = self.axis % x.shape.rank + 1
         axes = [axis for axis in range(1, x.shape.rank + 1) if axis != channel]
-        count = 1 if draws is None else draws
-        shape = [
-            count,
-            *(x.shape[self.axis] if a == channel else 1 for a in range(1, len(axes) + 2)),
-        ]
+        shape = [draws, *[1] * x.shape.rank]
+        shape[channel] = x.shape[self.axis]
         values = {name: tf.reshape(value, shape) for name, value in weights.items()}
         mean, variance = (values[name] for name in STATISTICS)
-        y = unfold(tf.cast(x, mean.dtype), count)
-        if training:
-            mask = kwargs.get("mask")
-            if mask is None:
-                mean, variance = tf.nn.moments(y, axes, keepdims=True)
-            else:
-                mask = tf.expand_dims(unfold(tf.cast(mask, y.dtype), count), channel)
-                mean, variance = tf.nn.weighted_moments(y, axes, mask, keepdims=True)
-            current.statistics[self] = tf.squeeze(mean, axes), tf.squeeze(variance, axes)
-            if current.updates:
-                self._update(current.statistics[self])
+        y = unfold(tf.cast(x, mean.dtype), draws)
+        if training and mask is None:
+            mean, variance = tf.nn.moments(y, axes, keepdims=True)
+        elif training:
+            mask = tf.expand_dims(unfold(tf.cast(mask, y.dtype), draws), channel)
+            mean, variance = tf.nn.weighted_moments(y, axes, mask, keepdims=True)
         beta, gamma = values.get("beta"), values.get("gamma")
         y = tf.nn.batch_normalization(y, mean, variance, beta, gamma, self.epsilon)
-        return tf.cast(fold(y), self.compute_dtype)
+        return fold(y), (tf.squeeze(mean, axes), tf.squeeze(variance, axes))
 
-    def _update(self, statistics: tuple[tf.Tensor, tf.Tensor]) -> None:
+    def _update(self, statistics: Statistics) -> None:
         for name, per_draw in zip(STATISTICS, statistics, strict=True):
             variable = self.random_weights[name].variables["mean"]
             batch = tf.reduce_mean(tf.reshape(per_draw, [-1, *variable.shape]), 0)

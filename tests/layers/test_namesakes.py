@@ -119,6 +119,23 @@ def test_batch_normalization_equals_keras(training, axis):
     assert_same(ours.get_weights(), stock.get_weights())
 
 
+@pytest.mark.parametrize("shape", [(6, 3), (2, 5, 3), (2, 3, 4, 3), (2, 2, 3, 2, 3)])
+@pytest.mark.parametrize("options", [{}, {"center": False, "scale": False}])
+def test_batch_normalization_trains_as_keras_does(shape, options):
+    x, upstream = tf.constant(normal(*shape) * 2 + 1), tf.constant(normal(*shape, seed=1))
+
+    def step(layer):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x, training=True)
+        return y, tape.gradient(y, [x, *layer.trainable_weights], upstream)
+
+    ours, stock = (m.BatchNormalization(momentum=0.5, **options) for m in (bc.layers, keras.layers))
+    ours.build(shape)
+    assert_same(tf.function(step, autograph=False)(ours), step(stock), 1e-4)
+    assert_same(ours.get_weights(), stock.get_weights())
+
+
 def test_batch_normalization_keeps_draws_apart_and_honours_a_mask():
     layer, x = (
         bc.layers.BatchNormalization(),
