@@ -24,8 +24,10 @@ _ACTIVATION_BYTES = {"CPU": 2**25, "GPU": 2**27}
 _CACHE_BYTES = 2**22
 _TINY_BYTES = 2**10
 _MAX_BATCH = 4096
-# Summarising takes several float64 copies of a chunk's outputs, so chunks stay well under budget.
-_OUTPUT_SHARE = 512
+# Draws in flight, each in ops of its own: one computes while the other's threads start and stop.
+_LANES = 2
+# Summarising takes float64 copies of a chunk's outputs, so chunks stay well under budget.
+_OUTPUT_SHARE = 128
 
 
 def progress(total: int | None, description: str, verbose: bool = True) -> Any:
@@ -36,8 +38,8 @@ def progress(total: int | None, description: str, verbose: bool = True) -> Any:
 class Engine:
     """Runs one network under any weights, and under any values of its stock variables.
 
-    On a CPU one draw goes through the whole network before the next, inside one graph. On other
-    devices, and for very small work, a chunk's draws are folded into the batch axis.
+    On a CPU each draw goes through the whole network on its own, in a loop inside one graph. On
+    other devices, and for very small work, a chunk's draws are folded into the batch axis.
     """
 
     def __init__(self, net: Layer) -> None:
@@ -87,9 +89,12 @@ class Engine:
         stock: list[tf.Tensor],
         centre: Params | None,
         per_draw: bool = False,
-        folds: bool = False,
+        lanes: int | None = 1,
     ) -> Any:
-        """`[draws, n, ...]`. With `per_draw`, `x` is `[draws, n, ...]` too."""
+        """`[draws, n, ...]`. With `per_draw`, `x` is `[draws, n, ...]` too.
+
+        Each step of a loop takes `lanes` draws, which must divide their number. None folds them.
+        """
         draws = shape_of(next(iter(weights.values())))[0]
         facts = inspection.inspect(self.net, data.take(x, 0) if per_draw else x)
         with self.scope(stock):
@@ -97,17 +102,22 @@ class Engine:
             if not per_draw:
                 trunk, head = self.parts()
                 x = trunk(x, training=False)
-            if folds:
+            if lanes is None:
                 return passes.run_folded(head, self.layers, x, weights, draws, per_draw=per_draw)
 
-            def step(i: tf.Tensor) -> list[tf.Tensor]:
+            def lane(i: tf.Tensor) -> list[tf.Tensor]:
                 inputs = data.take(x, i) if per_draw else x
                 with self.scope(stock):
                     y = self.one_draw(head, inputs, data.take(weights, i), centre)
                 return keras.tree.flatten(y)
 
+            def step(first: tf.Tensor) -> list[tf.Tensor]:
+                outputs = [lane(first + offset) for offset in range(lanes)]
+                return [tf.stack(each) for each in zip(*outputs, strict=True)]
+
             dtypes = [spec.dtype for spec in keras.tree.flatten(facts.outputs)]
-            y = map_serially(step, tf.range(draws), dtypes)
+            y = map_serially(step, tf.range(0, draws, lanes), dtypes)
+            y = [tf.reshape(output, [draws, *shape_of(output)[2:]]) for output in y]
             return keras.tree.pack_sequence_as(facts.outputs, y)
 
     def __call__(
@@ -124,9 +134,10 @@ class Engine:
         size = self._head_bytes(inspection.inspect(self.net, example))
         lone = data.count(example) == 1 and draws * size <= _CACHE_BYTES
         folds = centre is None and (lone or size <= self.fold_limit)
+        lanes = None if folds else math.gcd(draws, _LANES)
         # Static sizes let a lone example's fold be one grouped convolution per layer.
         sizes = (draws, 1) if lone else (None, None)
-        key = (inspection.signature(example), centre is None, per_draw, folds, sizes)
+        key = (inspection.signature(example), centre is None, per_draw, lanes, sizes)
         if key not in self._functions:
             leading = sizes if per_draw else sizes[1:]
             inputs = keras.tree.map_structure(
@@ -137,10 +148,10 @@ class Engine:
             }
             function = tf.function(self.forward, autograph=False)
             self._functions[key] = function.get_concrete_function(
-                inputs, specs, stock, centre, per_draw, folds
+                inputs, specs, stock, centre, per_draw, lanes
             )
         x = keras.tree.map_structure(tf.convert_to_tensor, x)
-        return self._functions[key](x, weights, stock, centre, per_draw, folds)
+        return self._functions[key](x, weights, stock, centre, per_draw, lanes)
 
     def plan(
         self, x: Any, source: WeightSource, batch_size: int | None, budget: int
@@ -154,7 +165,9 @@ class Engine:
         draws = budget // (_OUTPUT_SHARE * examples * output_bytes(facts))
         if (size := self._head_bytes(facts)) <= self.fold_limit:
             draws = min(draws, room // (size * examples))
-        return max(1, min(draws, source.chunk_size(budget))), examples
+        draws = min(draws, source.chunk_size(budget))
+        whole_steps = draws if draws >= source.size else draws - draws % _LANES
+        return max(1, whole_steps), examples
 
     def chunks(
         self,

@@ -61,7 +61,7 @@ class BayesianModel(ElboSteps):
         inferred = kwargs.pop("inferred_size", None)
         super().__init__(network, likelihood, draws, **kwargs)
         self.kl_weight = kl_weight
-        self.dataset_size = dataset_size
+        self.set_dataset_size(dataset_size)
         if dataset_size is None and inferred is not None:
             self.kl_scale.set(inferred)
         self._warn_of_pooled_statistics()
@@ -92,12 +92,17 @@ class BayesianModel(ElboSteps):
 
     @property
     def dataset_size(self) -> int | None:
-        """The size that was given, or else that the last `fit` inferred. Set None to infer it."""
+        """The size that was given, or else the one that the last `fit` inferred."""
         return self.kl_scale.dataset_size
 
     @dataset_size.setter
     def dataset_size(self, value: int | None) -> None:
-        self._given_size = checks.optional_integer(value, "dataset_size")
+        self.set_dataset_size(value)
+
+    def set_dataset_size(self, n: int | None) -> None:
+        """Fixes the number of training examples; None lets `fit` infer it again."""
+        # TensorFlow skips a property's setter when the value is the one that the getter gives.
+        self._given_size = checks.optional_integer(n, "dataset_size")
         if self._given_size is not None:
             self.kl_scale.set(self._given_size)
 

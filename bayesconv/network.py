@@ -166,7 +166,7 @@ def set_dataset_size(net: Layer, n: int, elements_per_example: int = 1) -> None:
         if not isinstance(net, structure.NetworkWrapper):
             _warn_if_unsaveable(layer)
     if isinstance(net, structure.NetworkWrapper):
-        net.dataset_size = n
+        net.set_dataset_size(n)
 
 
 def _warn_if_unsaveable(layer: Layer) -> None:

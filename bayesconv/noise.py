@@ -1,9 +1,10 @@
 """Random numbers addressed by seed, name and draw index, so that any draw can be made again."""
 
+import functools
 import hashlib
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -50,40 +51,63 @@ class Noise:
         self._seed, self._name, self._calls = seed, name, 0
         self.start, self.count, self.dtype = start, count, dtype
 
-    def _words(self, size: Size) -> tf.Tensor:
-        """At least `size` random 32-bit words per draw."""
+    def _make(self, kind: Callable[..., tf.Tensor], shape: Sequence[Size]) -> tf.Tensor:
         self._calls += 1
         salt = tf.constant([hash_name(f"{self._name}#{self._calls}")], tf.int64)
-        blocks = (size + _WORDS_PER_COUNT - 1) // _WORDS_PER_COUNT
-        first = tf.cast(self.start, tf.int64) * tf.cast(blocks, tf.int64)
-        return tf.raw_ops.StatelessRandomUniformFullIntV2(
-            shape=[self.count, blocks * _WORDS_PER_COUNT],
-            key=tf.bitcast(tf.bitwise.bitwise_xor(self._seed, salt), tf.uint64),
-            counter=tf.bitcast(tf.stack([first, tf.zeros_like(first)]), tf.uint64),
-            alg=_PHILOX,
-            dtype=tf.int32,
-        )
-
-    def _shaped(self, values: tf.Tensor, shape: Sequence[Size]) -> tf.Tensor:
-        return tf.cast(tf.reshape(values[:, : product(shape)], [self.count, *shape]), self.dtype)
+        # Run eagerly, the twenty ops cost more to dispatch, and to allocate for, than to compute.
+        make = _as_graph(kind) if tf.executing_eagerly() else kind
+        values = make(self._seed, salt, tf.cast(self.start, tf.int64), self.count, product(shape))
+        return tf.cast(tf.reshape(values, [self.count, *shape]), self.dtype)
 
     def uniform(self, shape: Sequence[Size]) -> tf.Tensor:
         """Uniform numbers strictly between 0 and 1."""
-        return self._shaped(_unit_interval(self._words(product(shape)), 23), shape)
+        return self._make(_uniform, shape)
 
     def signs(self, shape: Sequence[Size]) -> tf.Tensor:
         """Plus or minus one, with equal odds."""
-        return self._shaped(2 * tf.bitwise.bitwise_and(self._words(product(shape)), 1) - 1, shape)
+        return self._make(_signs, shape)
 
     def normal(self, shape: Sequence[Size]) -> tf.Tensor:
         """Standard normal numbers, which reach to 5.4."""
-        # Box-Muller, with both numbers of a pair cut from one word, since the words are most of
-        # the cost. Evenly spaced angles leave every moment below their number exact.
-        words = self._words((product(shape) + 1) // 2)
-        radius = tf.sqrt(-2 * tf.math.log(_unit_interval(words, _RADIUS_BITS)))
-        turn = tf.cast(tf.bitwise.right_shift(words, _RADIUS_BITS), tf.float32) + 0.5
-        angle = turn * (2 * math.pi / 2**_ANGLE_BITS)
-        return self._shaped(tf.concat([radius * tf.sin(angle), radius * tf.cos(angle)], 1), shape)
+        return self._make(_normal, shape)
+
+
+@functools.cache
+def _as_graph(kind: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    integers = [([], "int64"), ([1], "int64"), ([], "int64"), ([], "int32"), ([], "int32")]
+    specs = [tf.TensorSpec(*each) for each in integers]
+    return tf.function(kind, input_signature=specs, autograph=False)
+
+
+def _words(seed: tf.Tensor, salt: tf.Tensor, start: Size, count: Size, size: Size) -> tf.Tensor:
+    """At least `size` random 32-bit words per draw."""
+    blocks = (size + _WORDS_PER_COUNT - 1) // _WORDS_PER_COUNT
+    first = start * tf.cast(blocks, tf.int64)
+    return tf.raw_ops.StatelessRandomUniformFullIntV2(
+        shape=[count, blocks * _WORDS_PER_COUNT],
+        key=tf.bitcast(tf.bitwise.bitwise_xor(seed, salt), tf.uint64),
+        counter=tf.bitcast(tf.stack([first, tf.zeros_like(first)]), tf.uint64),
+        alg=_PHILOX,
+        dtype=tf.int32,
+    )
+
+
+def _uniform(seed: tf.Tensor, salt: tf.Tensor, start: Size, count: Size, size: Size) -> tf.Tensor:
+    return _unit_interval(_words(seed, salt, start, count, size), 23)[:, :size]
+
+
+def _signs(seed: tf.Tensor, salt: tf.Tensor, start: Size, count: Size, size: Size) -> tf.Tensor:
+    return 2 * tf.bitwise.bitwise_and(_words(seed, salt, start, count, size), 1)[:, :size] - 1
+
+
+def _normal(seed: tf.Tensor, salt: tf.Tensor, start: Size, count: Size, size: Size) -> tf.Tensor:
+    # Box-Muller, with both numbers of a pair cut from one word, since the words are most of the
+    # cost. Evenly spaced angles leave every moment below their number exact.
+    words = _words(seed, salt, start, count, (size + 1) // 2)
+    radius = tf.sqrt(-2 * tf.math.log(_unit_interval(words, _RADIUS_BITS)))
+    turn = tf.cast(tf.bitwise.right_shift(words, _RADIUS_BITS), tf.float32) + 0.5
+    angle = turn * (2 * math.pi / 2**_ANGLE_BITS)
+    return tf.concat([radius * tf.sin(angle), radius * tf.cos(angle)], 1)[:, :size]
 
 
 def _unit_interval(words: tf.Tensor, bits: int) -> tf.Tensor:

@@ -28,15 +28,21 @@ def protocol(data):
     fashion.print_conformal_coverage(p, data.y_eval)
 
 
-def recipe(data, epochs=12, batch_size=128):
-    """A stock trunk under a mean-field last layer, with flips and one cycle of learning rate."""
+def jitter(image, label):
+    """A mirror image half of the time, moved by up to a pixel."""
+    image = tf.image.random_crop(tf.pad(image, [(1, 1), (1, 1), (0, 0)]), fashion.SHAPE)
+    return tf.image.random_flip_left_right(image), label
+
+
+def fit_recipe(data, epochs=24, batch_size=128):
+    """Stock convolutions under a mean-field last layer, with one cycle of learning rate."""
     keras.utils.set_random_seed(0)
     keras.config.set_dtype_policy("mixed_bfloat16")
     layers = [keras.Input(fashion.SHAPE)]
-    for depth, pools in [(32, True), (64, False), (64, True), (128, False)]:
+    for depth, pools in [(32, True), (64, False), (64, True), (128, False), (128, False)]:
         layers.append(keras.layers.Conv2D(depth, 3, padding="same", use_bias=False))
         layers += [keras.layers.MaxPooling2D()] * pools
-        layers += [keras.layers.BatchNormalization(momentum=0.9), keras.layers.ReLU()]
+        layers += [bc.layers.BatchNormalization(momentum=0.9), keras.layers.ReLU()]
     layers += [keras.layers.Flatten(), keras.layers.Dropout(0.4), bc.layers.Dense(10)]
     model = bc.BayesianModel(keras.Sequential(layers), dataset_size=len(data.x), kl_weight=0.1)
     steps = len(data.x) // batch_size
@@ -45,10 +51,17 @@ def recipe(data, epochs=12, batch_size=128):
     )
     model.compile(keras.optimizers.AdamW(schedule, weight_decay=0.1))
     batches = tf.data.Dataset.from_tensor_slices((data.x, data.y)).shuffle(len(data.x))
-    batches = batches.batch(batch_size, drop_remainder=True)
-    batches = batches.map(lambda x, y: (tf.image.random_flip_left_right(x), y))
+    batches = batches.map(jitter).batch(batch_size, drop_remainder=True).prefetch(2)
     model.fit(batches, epochs=epochs, shuffle=False, verbose=2)
-    timing.print_row("recipe", *fashion.cells(fashion.score(model.draw(32, 0), data)[0]))
+    return model
+
+
+def recipe(data):
+    """Trains without the validation images, on which the recipe is judged."""
+    held = fashion.validation_split()
+    draws = fit_recipe(held).draw(32, 0)
+    for name, split in [("validation", held), ("test", data)]:
+        timing.print_row(name, *fashion.cells(fashion.score(draws, split)[0]))
 
 
 def main():

@@ -61,6 +61,7 @@ def test_chunks_never_change_the_result(make, folds):
     Engine.of(net).fold_limit = np.inf if folds else 0
     weights = bc.draw_weights(net, 5, seed=1)
     expected = bc.apply(net, x, weights)
+    assert_same(bc.sample_outputs(net, x, 4, seed=1), expected[:4], 1e-4)
     assert_same(expected[3], bc.apply(net, x, {key: w[3] for key, w in weights.items()}), 1e-4)
     for options in [{}, {"batch_size": 3}, {"memory_budget": 1}, {"memory_budget": 30_000}]:
         assert_same(bc.sample_outputs(net, x, 5, seed=1, **options), expected, 1e-4)
@@ -107,11 +108,11 @@ def test_dropout_that_stays_on_differs_between_draws(fold_limit):
     dropped = keras.layers.Dropout(0.5)(inputs, training=True)
     net = keras.Model(inputs, bc.layers.Dense(1, posterior="point")(dropped))
     Engine.of(net).fold_limit = fold_limit
-    assert len(np.unique([bc.sample_outputs(net, np.ones((2, 50)), 3) for _ in range(2)])) == 12
+    assert len(np.unique([bc.sample_outputs(net, np.ones((2, 50)), 4) for _ in range(2)])) == 16
 
 
 def test_repeated_predictions_of_a_residual_network_agree():
-    # Draws that ran side by side would race in oneDNN's fused convolution and addition.
+    # Loop steps that overlapped would race in oneDNN's fused convolution and addition.
     net, (x, _) = Subclassed(), images(4)
     net(x)
     Engine.of(net).fold_limit = 0

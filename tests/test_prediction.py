@@ -6,14 +6,18 @@ from sklearn import metrics as sk
 
 import bayesconv as bc
 from bayesconv import likelihoods, metrics
-from bayesconv.summary import Summary, join, summarize
+from bayesconv.summary import Summary, join
 from tests.helpers import assert_same, assert_within_errors, normal
 
 
 def predict(likelihood, outputs):
     """The prediction for `outputs`, `[draws, n, ...]`."""
     likelihood = likelihoods.get(likelihood)
-    return summarize(likelihood, tf.stack([likelihood.parameters(tf.constant(y)) for y in outputs]))
+    params = tf.stack([likelihood.parameters(tf.constant(y)) for y in outputs])
+    draws, examples = params.shape[:2]
+    summary = Summary(likelihood, draws, examples, True)
+    summary.add(slice(0, draws), slice(0, examples), params)
+    return join(likelihood, draws, [summary.finish()])
 
 
 def test_class_summaries_and_scores():
@@ -171,6 +175,30 @@ def test_chunks_keep_a_small_variance_beside_a_large_mean():
     assert_same(p.epistemic_variance, values.var(0))
     with pytest.raises(ValueError, match="keep_draws=True"):
         p.interval()
+
+
+def test_chunks_and_blocks_of_pixels_merge_exactly():
+    logits = np.float64(normal(5, 3, 90, 90, 3))
+    logits[:, 2, -1, :, 0] -= 900  # Underflows under every draw,
+    logits[:2, 0, 0, :, 1] -= 900  # or only in the first chunk.
+    likelihood = likelihoods.Categorical()
+    summary = Summary(likelihood, 5, 3, False)
+    for draws in (slice(0, 2), slice(2, 5)):
+        for rows in (slice(0, 1), slice(1, 3)):
+            summary.add(draws, rows, tf.constant(logits[draws, rows]))
+    p, logs = join(likelihood, 5, [summary.finish()]), special.log_softmax(logits, -1)
+    assert_same(p.class_log_probs, special.logsumexp(logs, 0) - np.log(5), 1e-10)
+    assert_same(p.epistemic_variance, np.exp(logs).var(0), 1e-10)
+    assert_same(p.expected_entropy, stats.entropy(np.exp(logs), axis=-1).mean(0), 1e-10)
+
+
+def test_a_subclass_keeps_its_own_class_probabilities():
+    class Softened(likelihoods.Categorical):
+        def class_log_probs(self, params):
+            return tf.nn.log_softmax(params / 2)
+
+    logits = normal(3, 4, 5)
+    assert_same(predict(Softened(), logits).mean, special.softmax(logits / 2, -1).mean(0))
 
 
 def test_temperature_undoes_overconfidence():
