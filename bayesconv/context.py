@@ -22,6 +22,7 @@ class Pass:
             weights without the leading axis.
         seeds: Present for a layer that is to apply its estimator.
         updates: Whether batch normalisation moves its stored statistics.
+        untiled: For an input that only repeats one batch for every draw, that batch, by `ref()`.
         inputs: Filled with each layer's inputs, one per call.
         statistics: Filled with each batch normalisation's mean and variance, in training mode.
     """
@@ -30,6 +31,7 @@ class Pass:
     draws: Size
     seeds: dict[Any, tf.Tensor] = field(default_factory=dict)
     updates: bool = False
+    untiled: dict[Any, tf.Tensor] = field(default_factory=dict)
     inputs: dict[Any, list[tf.Tensor]] | None = None
     statistics: dict[Any, tuple[tf.Tensor, tf.Tensor]] = field(default_factory=dict)
 

@@ -86,9 +86,7 @@ class ElboSteps(structure.NetworkWrapper):
             # Noise drawn for a layer's outputs cannot be the same function in two calls.
             if training and not (layer in repeated and getattr(layer, "estimator", "") == "local"):
                 seeds[layer] = seed
-        y = passes.run(
-            self.network, passes.tile(x, draws), Pass(current, draws, seeds, True), training
-        )
+        y = passes.run_shared(self.network, x, Pass(current, draws, seeds, True), training)
         return self._heads.parameters(keras.tree.map_structure(lambda a: unfold(a, draws), y))
 
     def _mean(self, params: list[tf.Tensor]) -> Any:

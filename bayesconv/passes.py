@@ -9,21 +9,27 @@ import tensorflow as tf
 from bayesconv import context, structure
 from bayesconv.context import Pass
 from bayesconv.layers.base import RandomLayer, fold, unfold
-from bayesconv.ops.axes import Size, is_one
+from bayesconv.ops.axes import Size
 from bayesconv.spec import Params
-
-
-def tile(x: Any, draws: Size) -> Any:
-    """Every array of `x` repeated for `draws` draws, draw-major."""
-    if is_one(draws):
-        return x
-    return keras.tree.map_structure(lambda a: tf.tile(a, [draws] + [1] * (a.shape.rank - 1)), x)
 
 
 def run(net: Callable[..., Any], x: Any, current: Pass, training: bool = False) -> Any:
     """`net(x)` within the pass `current`."""
     with context.setting(context.current_pass, current):
         return net(x, training=training)
+
+
+def run_shared(net: Callable[..., Any], x: Any, current: Pass, training: bool = False) -> Any:
+    """`run`, with every array of `x` repeated for each of the pass's draws, draw-major."""
+
+    def tile(a: Any) -> tf.Tensor:
+        a = tf.convert_to_tensor(a)
+        tiled = tf.tile(a, [current.draws] + [1] * (a.shape.rank - 1))
+        current.untiled[tiled.ref()] = a
+        return tiled
+
+    x = x if current.draws is None else keras.tree.map_structure(tile, x)
+    return run(net, x, current, training)
 
 
 def run_folded(
@@ -37,8 +43,11 @@ def run_folded(
     training: bool = False,
 ) -> Any:
     """`[draws, n, ...]` under weights of shape `[draws] + shape`, all draws in one pass."""
-    x = keras.tree.map_structure(fold, x) if per_draw else tile(x, draws)
-    y = run(net, x, Pass(structure.by_layer(layers, weights), draws), training)
+    current = Pass(structure.by_layer(layers, weights), draws)
+    if per_draw:
+        y = run(net, keras.tree.map_structure(fold, x), current, training)
+    else:
+        y = run_shared(net, x, current, training)
     return keras.tree.map_structure(lambda output: unfold(output, draws), y)
 
 

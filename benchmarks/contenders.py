@@ -7,6 +7,9 @@ import numpy as np
 from benchmarks import networks
 
 DRAWS = 32
+PLAIN = "plain Keras"
+# What the peers divide their KL by: the size of Fashion-MNIST.
+N = 60_000
 
 
 def _batch_sizes(task):
@@ -18,11 +21,12 @@ def _fit(model, task):
     return [lambda: model.fit(x, y, task.batch_size, verbose=0)]
 
 
-def bayesconv(task, estimators):
+def bayesconv(task, estimators, policy="float32"):
     import keras
 
     import bayesconv as bc
 
+    keras.config.set_dtype_policy(policy)
     work, x = {}, task.data(task.examples)[0]
     for estimator in reversed(estimators):
         model = bc.BayesianModel(networks.bayesian(task.build, task.shape, estimator=estimator))
@@ -39,14 +43,37 @@ def bayesconv(task, estimators):
     }
 
 
-def _with_keras(keras, make_layer, task, estimators):
+def keras_network(library, estimator, task, seed=0):
+    """A compiled network of plain Keras, or of a peer that builds on it."""
+    if library == "tfp.layers":
+        import tensorflow_probability as tfp
+        import tf_keras as keras
+
+        def layer(name, *args, **kwargs):
+            cls = getattr(tfp.layers, name.replace("Conv", "Convolution") + estimator.capitalize())
+            return cls(*args, **kwargs, kernel_divergence_fn=lambda q, p, _: q.kl_divergence(p) / N)
+    else:
+        import keras
+
+        def layer(name, *args, **kwargs):
+            from keras_proba.layers import variational
+
+            cls = getattr(variational, name + estimator.capitalize())
+            return cls(*args, **kwargs, kl_weight=1 / N)
+
+    keras.utils.set_random_seed(seed)
+    kit = networks.KerasKit(keras, None if library == PLAIN else layer)
+    net = kit.model(task.build, task.shape)
+    net.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return net
+
+
+def with_keras(library, task, estimators):
     import tensorflow as tf
 
-    work, x = {}, tf.constant(task.data(task.examples)[0])
-    for estimator in reversed(estimators):
-        net = networks.KerasKit(keras, make_layer and functools.partial(make_layer, estimator))
-        net = net.model(task.build, task.shape)
-        net.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    work, x, plain = {}, tf.constant(task.data(task.examples)[0]), library == PLAIN
+    for estimator in reversed(estimators[:1] if plain else estimators):
+        net = keras_network(library, estimator, task)
         work[f"train, {estimator}"] = _fit(net, task)
 
     @tf.function(autograph=False)
@@ -64,38 +91,28 @@ def _with_keras(keras, make_layer, task, estimators):
 
     work["predict"] = [functools.partial(passes, x, size) for size in _batch_sizes(task)]
     # A graph could lift a deterministic network out of the loop, which would not be 32 passes.
-    work["predict one"] = [lambda: passes(x[:1], 1)] + [lambda: looped(x[:1])] * bool(make_layer)
-    if not make_layer:
+    work["predict one"] = [lambda: passes(x[:1], 1)] + [lambda: looped(x[:1])] * (not plain)
+    if plain:
         work["last layer only"] = [functools.partial(passes, x, n, 1) for n in _batch_sizes(task)]
     return work
 
 
-def plain_keras(task, estimators):
-    import keras
+def torch_trainer(task, estimator, example):
+    """A bayesian-torch network, and a function that trains it on `(x, y)` for an epoch."""
+    import torch
 
-    return _with_keras(keras, None, task, estimators[:1])
+    net = networks.TorchKit(task.build, estimator)
+    net(example)
+    optimizer = torch.optim.Adam(net.modules.parameters(), fused=True)
 
+    def epoch(x, y):
+        net.modules.train()
+        for inputs, labels in zip(x.split(task.batch_size), y.split(task.batch_size), strict=True):
+            optimizer.zero_grad()
+            (torch.nn.functional.cross_entropy(net(inputs), labels) + net.kl() / N).backward()
+            optimizer.step()
 
-def tfp_layers(task, estimators):
-    import tensorflow_probability as tfp
-    import tf_keras
-
-    def layer(estimator, name, *args, **kwargs):
-        cls = getattr(tfp.layers, name.replace("Conv", "Convolution") + estimator.capitalize())
-        return cls(*args, **kwargs, kernel_divergence_fn=lambda q, p, _: q.kl_divergence(p) / 6e4)
-
-    return _with_keras(tf_keras, layer, task, estimators)
-
-
-def keras_proba(task, estimators):
-    import keras
-    from keras_proba.layers import variational
-
-    def layer(estimator, name, *args, **kwargs):
-        cls = getattr(variational, name + estimator.capitalize())
-        return cls(*args, **kwargs, kl_weight=1 / 6e4)
-
-    return _with_keras(keras, layer, task, estimators)
+    return net, epoch
 
 
 def bayesian_torch(task, estimators):
@@ -106,13 +123,6 @@ def bayesian_torch(task, estimators):
         first = torch.from_numpy(np.moveaxis(x, -1, 1))
         return [first.contiguous(), first]
 
-    def epoch(net, optimizer, x, y):
-        net.modules.train()
-        for inputs, labels in zip(x.split(task.batch_size), y.split(task.batch_size), strict=True):
-            optimizer.zero_grad()
-            (torch.nn.functional.cross_entropy(net(inputs), labels) + net.kl() / 6e4).backward()
-            optimizer.step()
-
     def passes(x, size):
         net.modules.eval()
         with torch.inference_mode():
@@ -120,11 +130,7 @@ def bayesian_torch(task, estimators):
 
     work, (x, y) = {}, task.data(task.steps * task.batch_size)
     for estimator in reversed(estimators):
-        net = networks.TorchKit(task.build, estimator)
-        net(layouts(x[:2])[0])
-        train = functools.partial(
-            epoch, net, torch.optim.Adam(net.modules.parameters(), fused=True)
-        )
+        net, train = torch_trainer(task, estimator, layouts(x[:2])[0])
         work[f"train, {estimator}"] = [
             functools.partial(train, a, torch.from_numpy(y)) for a in layouts(x)
         ]
@@ -138,8 +144,31 @@ def bayesian_torch(task, estimators):
 
 LIBRARIES = {
     "bayesconv": bayesconv,
-    "plain Keras": plain_keras,
-    "tfp.layers": tfp_layers,
-    "keras-proba": keras_proba,
+    **{name: functools.partial(with_keras, name) for name in (PLAIN, "tfp.layers", "keras-proba")},
     "bayesian-torch": bayesian_torch,
 }
+
+
+def fitted_logits(library, estimator, seed, x, y, inputs, epochs=5):
+    """A peer's reference CNN, trained on `(x, y)`: `[draws, n, classes]` for each of `inputs`."""
+    task = networks.TASKS["reference"]
+    if library == "bayesian-torch":
+        import torch
+
+        torch.manual_seed(seed)
+        x, y = torch.from_numpy(np.moveaxis(x, -1, 1)), torch.from_numpy(y)
+        net, epoch = torch_trainer(task, estimator, x[:2])
+        for _ in range(epochs):
+            order = torch.randperm(len(x))
+            epoch(x[order], y[order])
+
+        def once(images):
+            with torch.inference_mode():
+                parts = torch.from_numpy(np.moveaxis(images, -1, 1)).split(250)
+                return torch.cat([net(part) for part in parts]).numpy()
+    else:
+        net = keras_network(library, estimator, task, seed)
+        net.fit(x, y, task.batch_size, epochs, verbose=0)
+        once = functools.partial(net.predict, batch_size=250, verbose=0)
+    draws = 1 if library == PLAIN else DRAWS
+    return [np.stack([once(images) for _ in range(draws)]) for images in inputs]

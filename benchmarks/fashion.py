@@ -61,20 +61,25 @@ def validation_split():
     return Data(x[:55000], y[:55000], x[55000:], y[55000:], unfamiliar)
 
 
+def scores(p, unfamiliar, y):
+    """The `SCORES` of the predictions for familiar images, labelled `y`, and unfamiliar ones."""
+    report = bc.metrics.report(p, y)
+    auroc = bc.metrics.auroc(p, unfamiliar, "epistemic" if p.num_draws > 1 else "total")
+    return [report["accuracy"], report["nll"], report["ece"], auroc]
+
+
 def score(draws, data):
     """The `SCORES`, the seconds that the evaluation images took, and their prediction."""
     draws.predict_distribution(data.x_eval[:1])
     start = time.perf_counter()
     p = draws.predict_distribution(data.x_eval, verbose=False)
     seconds = time.perf_counter() - start
-    report = bc.metrics.report(p, data.y_eval)
     unfamiliar = draws.predict_distribution(data.unfamiliar, verbose=False)
-    auroc = bc.metrics.auroc(p, unfamiliar, "epistemic" if len(draws) > 1 else "total")
-    return [report["accuracy"], report["nll"], report["ece"], auroc], seconds, p
+    return scores(p, unfamiliar, data.y_eval), seconds, p
 
 
-def cells(scores):
-    return [f"{scores[0]:.2%}", *(f"{value:.3f}" for value in scores[1:])]
+def cells(found):
+    return [f"{found[0]:.2%}", *(f"{value:.3f}" for value in found[1:])]
 
 
 def print_conformal_coverage(p, y, splits=2000):

@@ -1,7 +1,7 @@
 """Times bayesconv beside its peers, each in a process of its own, taking turns.
 
 pip install torch && pip install --no-deps bayesian-torch keras-proba
-python -m benchmarks.peers [network ...] [--ops]
+python -m benchmarks.peers [network ...] [--ops] [--bfloat16]
 """
 
 import argparse
@@ -107,15 +107,25 @@ def compare_ops(rounds):
         )
 
 
+def compare_precisions(rounds):
+    ours = functools.partial(LIBRARIES["bayesconv"], TASKS["reference"], ["reparameterization"])
+    policies = ["float32", "mixed_bfloat16"]
+    times, _ = race({policy: functools.partial(ours, policy) for policy in policies}, rounds)
+    timing.print_header("reference", "float32 / mixed_bfloat16")
+    for name, row in times.items():
+        timing.print_row(name, row["float32"] / row["mixed_bfloat16"])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "networks", nargs="*", help=f"of {list(TASKS)}; by default all, and the ops"
+        "networks", nargs="*", help=f"of {list(TASKS)}; by default all, and both options"
     )
     parser.add_argument("--ops", action="store_true", help="compare the op with PyTorch's")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--bfloat16", action="store_true", help="compare our two precisions")
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    everything = not options.networks and not options.ops
+    everything = not (options.networks or options.ops or options.bfloat16)
     print(timing.machine())
     for network in TASKS if everything else options.networks:
         estimators = ["reparameterization"] + ["flipout"] * (network == "reference")
@@ -129,6 +139,8 @@ def main():
         timing.print_row("peak memory, MB", *(round(memory[k]) for k in LIBRARIES), "")
     if everything or options.ops:
         compare_ops(options.rounds)
+    if everything or options.bfloat16:
+        compare_precisions(options.rounds)
 
 
 if __name__ == "__main__":

@@ -154,10 +154,13 @@ class LinearLayer(RandomLayer):
         return x
 
     def run(self, x: tf.Tensor, current: Pass, training: bool, **kwargs: Any) -> tf.Tensor:
-        x = self.to_channels_last(tf.cast(x, self.compute_dtype))
+        decorrelates = self in current.seeds and self.estimator in estimators.DECORRELATING
+        # A first layer convolves its one input with all the draws' kernels.
+        shared = None if decorrelates else current.untiled.get(x.ref())
+        x = self.to_channels_last(tf.cast(x if shared is None else shared, self.compute_dtype))
         if current.draws is not None:
-            x = unfold(x, current.draws)
-        if self in current.seeds and self.estimator in estimators.DECORRELATING:
+            x = unfold(x, current.draws if shared is None else 1)
+        if decorrelates:
             y = self._decorrelated(x, current)
         else:
             y = self._under(x, current.weights[self], "BNHWC")
