@@ -138,7 +138,7 @@ class Point(Posterior):
 
 @config.register
 class MeanField(Posterior):
-    """Independent Gaussian entries; the layers' default. Scales are learned as logarithms.
+    """Independent Gaussian entries; the layers' default. A scale is `exp(1.3 * raw_scale)`.
 
     Args:
         initial_scale: The standard deviation at the start.
@@ -146,6 +146,9 @@ class MeanField(Posterior):
     """
 
     factorized = True
+    # How much faster than a mean Adam moves a log-scale. Scales that grow sooner set unfamiliar
+    # inputs apart, at some cost in fit; `benchmarks/defaults.py` weighs the two. Files depend on it.
+    _GAIN = 1.3
 
     def __init__(
         self, initial_scale: float = DEFAULT_SCALE, *, relative_scale: float = 0.0
@@ -155,16 +158,19 @@ class MeanField(Posterior):
 
     def build(self, initial: tf.Tensor) -> Params:
         scale = tf.maximum(self.relative_scale * tf.abs(initial), self.initial_scale)
-        return {"mean": initial, "log_scale": tf.math.log(scale)}
+        return {"mean": initial, "raw_scale": tf.math.log(scale) / self._GAIN}
+
+    def _log_scale(self, params: Params) -> tf.Tensor:
+        return self._GAIN * params["raw_scale"]
 
     def sample(self, params: Params, noise: Noise) -> tf.Tensor:
-        return params["mean"] + tf.exp(params["log_scale"]) * noise.normal(self.spec.shape)
+        return params["mean"] + tf.exp(self._log_scale(params)) * noise.normal(self.spec.shape)
 
     def variance(self, params: Params) -> tf.Tensor:
-        return tf.square(tf.exp(params["log_scale"]))
+        return tf.square(tf.exp(self._log_scale(params)))
 
     def entropy(self, params: Params) -> tf.Tensor:
-        return tf.reduce_sum(params["log_scale"] + _UNIT_ENTROPY)
+        return tf.reduce_sum(self._log_scale(params) + _UNIT_ENTROPY)
 
     def expected_log_prior(self, params: Params, prior: Prior, noise: Noise) -> tf.Tensor:
         exact = prior.expected_log_prob(params["mean"], self.variance(params))
@@ -200,7 +206,7 @@ class Pruned(MeanField):
 
     def kl(self, params: Params, prior: Prior, noise: Noise) -> tf.Tensor:
         unmasked = params | {"mask": tf.ones_like(params["mask"])}
-        entries = params["log_scale"] + self.expected_log_prior(unmasked, prior, noise)
+        entries = self._log_scale(params) + self.expected_log_prior(unmasked, prior, noise)
         return -tf.reduce_sum(params["mask"] * (entries + _UNIT_ENTROPY))
 
 
@@ -246,7 +252,7 @@ class LowRank(MeanField):
 
     def entropy(self, params: Params) -> tf.Tensor:
         # The matrix determinant lemma leaves only a rank x rank determinant.
-        scaled = params["factor"] * self._flat(tf.exp(-params["log_scale"]))[..., None, :]
+        scaled = params["factor"] * self._flat(tf.exp(-self._log_scale(params)))[..., None, :]
         inner = tf.eye(self.rank, dtype=scaled.dtype) + tf.matmul(scaled, scaled, transpose_b=True)
         return super().entropy(params) + 0.5 * tf.reduce_sum(tf.linalg.logdet(inner))
 
@@ -254,7 +260,7 @@ class LowRank(MeanField):
         tfp = lazy.tfp()
         flat = tfp.distributions.MultivariateNormalDiagPlusLowRankCovariance(
             self._flat(params["mean"]),
-            self._flat(tf.exp(2 * params["log_scale"])),
+            self._flat(tf.exp(2 * self._log_scale(params))),
             tf.linalg.matrix_transpose(params["factor"]),
         )
         whole = tfp.bijectors.Reshape(self.spec.shape, flat.event_shape)(flat)

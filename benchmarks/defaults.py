@@ -14,33 +14,20 @@ from bayesconv import datasets
 from benchmarks import fashion, networks, timing
 
 
-class FastScales(bc.posteriors.MeanField):
-    """Log-scales that Adam moves three times as fast."""
-
-    def build(self, initial):
-        params = super().build(initial)
-        return params | {"log_scale": params["log_scale"] / 3}
-
-    def _plain(self, params):
-        return params | {"log_scale": 3 * params["log_scale"]}
-
-    def sample(self, params, noise):
-        return super().sample(self._plain(params), noise)
-
-    def variance(self, params):
-        return super().variance(self._plain(params))
-
-    def entropy(self, params):
-        return super().entropy(self._plain(params))
+def with_gain(gain):
+    """The default posterior, with log-scales that Adam moves `gain` times as fast as means."""
+    return type("WithGain", (bc.posteriors.MeanField,), {"_GAIN": gain})()
 
 
 CANDIDATES = {
     "defaults": {},
     "scale=0.001": {"posterior": bc.posteriors.MeanField(0.001)},
     "scale=0.05": {"posterior": bc.posteriors.MeanField(0.05)},
-    "fast-scales": {"posterior": FastScales(0.001)},
+    "gain=1": {"posterior": with_gain(1.0)},
+    "gain=3": {"posterior": with_gain(3.0)},
     "prior=fan-in": {"prior": bc.priors.Normal(2**0.5, fan_in=True)},
     "flipout": {"estimator": "flipout"},
+    "local": {"estimator": "local"},
     "kl_weight=0.01": {"kl_weight": 0.01},
 }
 
@@ -78,6 +65,7 @@ def evaluate(task, options, seeds):
     build, load, likelihood, batch_size, epochs = TASKS[task]
     data, scores, model, options = load(), [], None, dict(options)
     kl_weight = options.pop("kl_weight", 1.0)
+    keras.config.set_dtype_policy("mixed_bfloat16" if task == "fashion" else "float32")
     for seed in range(seeds):
         keras.utils.set_random_seed(seed)
         net = networks.bayesian(build, data[0].shape[1:], **options)
@@ -102,7 +90,7 @@ def evaluate(task, options, seeds):
                 model.predict_distribution(data[2], 16, seed, verbose=False), data[3]
             )
             scores.append(list(report.values())[:2])
-    return " / ".join(f"{value:.3f}" for value in np.mean(scores, 0))
+    return " / ".join(f"{value:.4f}" for value in np.mean(scores, 0))
 
 
 def main():

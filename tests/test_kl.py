@@ -124,8 +124,8 @@ def test_a_point_adds_minus_log_prior():
 
 def test_low_rank_is_the_gaussian_that_it_claims():
     layer = dense(posteriors.LowRank(2, 0.3), priors.Normal(0.7))
-    mean, log_scale, factor = (np.float64(w) for w in layer.get_weights())
-    covariance = np.diag(np.exp(2 * log_scale.ravel())) + factor.T @ factor
+    mean, raw_scale, factor = (np.float64(w) for w in layer.get_weights())
+    covariance = np.diag(np.exp(2 * 1.3 * raw_scale.ravel())) + factor.T @ factor
     q = tfd.MultivariateNormalTriL(mean.ravel(), np.linalg.cholesky(covariance))
     p = tfd.MultivariateNormalDiag(np.zeros(6), np.full(6, 0.7))
     np.testing.assert_allclose(bc.kl_divergence(layer), tfd.kl_divergence(q, p), 1e-4)
