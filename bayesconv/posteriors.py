@@ -147,7 +147,7 @@ class MeanField(Posterior):
 
     factorized = True
     # How much faster than a mean Adam moves a log-scale. Scales that grow sooner set unfamiliar
-    # inputs apart, at some cost in fit; `benchmarks/defaults.py` weighs the two. Files depend on it.
+    # inputs apart, at some cost in fit; see `benchmarks/defaults.py`. Saved files depend on it.
     _GAIN = 1.3
 
     def __init__(
