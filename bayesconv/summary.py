@@ -1,6 +1,7 @@
 """Builds a `Prediction` from chunks of draws × examples, in memory that no draw adds to."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,7 @@ class Summary:
                 )
             self._params[draws, rows] = array
         likelihood, first = self._likelihood, rows.start * math.prod(self._elements[1:])
+        add: Callable[[slice, slice, np.ndarray], None]
         if isinstance(likelihood, Classification):
             add, array = self._add_logits, _logits(likelihood, array)
         else:

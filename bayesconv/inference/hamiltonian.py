@@ -1,5 +1,6 @@
 """Hamiltonian Monte Carlo and NUTS on the whole data, through `tfp.mcmc`."""
 
+import logging
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -167,6 +168,11 @@ def _outcome(results: Any) -> list[Any]:
     return [np.exp(np.fmin(results.log_accept_ratio, 0)), diverged]
 
 
+def _not_about_casts(record: logging.LogRecord) -> bool:
+    """TFP drops the zero imaginary part of an autocorrelation, and TensorFlow warns of it."""
+    return "discard the imaginary part" not in record.getMessage()
+
+
 def _diagnose(values: np.ndarray) -> dict[str, float]:
     """The worst split R-hat and effective sample size over `[draws, chains, quantities]`."""
     moving = values[..., values.std((0, 1)) > 0].astype("float64")
@@ -176,7 +182,11 @@ def _diagnose(values: np.ndarray) -> dict[str, float]:
     # TFP returns the ratio of variances, of which R-hat is the root.
     ratio = mcmc.potential_scale_reduction(moving, split_chains=True)
     across = 1 if values.shape[1] > 1 else None
-    ess = mcmc.effective_sample_size(
-        moving, filter_beyond_positive_pairs=True, cross_chain_dims=across
-    )
+    tf.get_logger().addFilter(_not_about_casts)
+    try:
+        ess = mcmc.effective_sample_size(
+            moving, filter_beyond_positive_pairs=True, cross_chain_dims=across
+        )
+    finally:
+        tf.get_logger().removeFilter(_not_about_casts)
     return {"r_hat": float(np.sqrt(np.max(ratio))), "ess": float(np.min(ess))}
