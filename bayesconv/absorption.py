@@ -37,7 +37,10 @@ def run(conv: Layer, norm: Layer, x: tf.Tensor) -> tf.Tensor:
         # Folded draws have few examples, so their kernels may well outweigh their outputs.
         return norm(conv(x), training=False)
     weights = current.weights[conv]
-    gamma, beta, mean, variance = _values(norm, current)
+    gamma, beta, mean, variance = (
+        tf.cast(tf.convert_to_tensor(value), weights["kernel"].dtype)
+        for value in _values(norm, current)
+    )
     scale = gamma * tf.math.rsqrt(variance + norm.epsilon)
     absorbed = {
         "kernel": weights["kernel"] * scale,
@@ -48,10 +51,6 @@ def run(conv: Layer, norm: Layer, x: tf.Tensor) -> tf.Tensor:
 
 
 def _values(norm: Layer, current: Pass) -> list[Any]:
-    neutral = {"gamma": 1.0, "beta": 0.0, "moving_mean": None, "moving_variance": None}
-    found = current.weights.get(norm) or {
-        name: tf.convert_to_tensor(variable)
-        for name in neutral
-        if (variable := getattr(norm, name, None)) is not None
-    }
-    return list((neutral | found).values())
+    neutral = {"gamma": 1.0, "beta": 0.0, "moving_mean": 0.0, "moving_variance": 1.0}
+    found = current.weights.get(norm) or {name: getattr(norm, name) for name in neutral}
+    return [value if found.get(name) is None else found[name] for name, value in neutral.items()]

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -78,6 +79,12 @@ def _in_training(step: Step) -> bool:
     return bool(options.get("training")) or any(arg is True for arg in args)
 
 
+def _with_training(layer: Layer, args: Any, options: Any, training: bool) -> dict[str, Any]:
+    """`options` with Keras's flag, which a model hands down: some layers default to True."""
+    positional = list(inspect.signature(layer.call).parameters)[: len(args)]
+    return options if "training" in positional else options | {"training": training}
+
+
 def _varies(step: Step) -> bool:
     """Whether a step has to run for every draw. Masks would not survive a fold, so they do too."""
     operation = step.operation
@@ -139,6 +146,8 @@ def split(net: Layer) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
         for step in plan:
             args, kwargs = keras.tree.map_structure(value, step.arguments)
+            if isinstance(step.operation, keras.layers.Layer) and not _in_training(step):
+                kwargs = _with_training(step.operation, args, kwargs, training)
             results = keras.tree.flatten(step.operation(*args, **kwargs))
             results = [result for result in results if result is not None]
             values.update(zip(map(id, step.outputs), results, strict=True))

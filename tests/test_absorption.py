@@ -43,6 +43,18 @@ def test_a_residual_network_predicts_the_same(norm, plain, examples, absorbed):
     assert len(absorbed) == 2
 
 
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("policy", ["float64", "bfloat16", "mixed_float16"])
+def test_other_precisions(norm, policy, absorbed):
+    layers = [bc.layers.Conv1D(3, 2, dtype=policy), norm(dtype=policy)]
+    net, x = randomized(keras.Sequential([keras.Input((400, 2)), *layers])), normal(2, 400, 2)
+    expected = bc.apply(net, x, bc.draw_weights(net, 2, seed=0))
+    # Rounding differs by a few units in the last place, of values up to about 8.
+    tolerance = {"float64": 1e-12, "bfloat16": 0.1, "mixed_float16": 0.02}[policy]
+    assert_same(np.float64(bc.sample_outputs(net, x, 2, seed=0)), np.float64(expected), tolerance)
+    assert absorbed
+
+
 def test_members_and_snapshots_keep_their_own_statistics(absorbed):
     layers = [bc.layers.Conv1D(3, 2), NORMS[0](), bc.layers.Conv1D(3, 2), NORMS[1](members=2)]
     net, x = randomized(keras.Sequential([keras.Input((200, 2)), *layers])), normal(2, 200, 2)

@@ -111,6 +111,15 @@ def test_dropout_that_stays_on_differs_between_draws(fold_limit):
     assert len(np.unique([bc.sample_outputs(net, np.ones((2, 50)), 4) for _ in range(2)])) == 16
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_augmentation_after_a_bayesian_layer_is_off_in_prediction(nested):
+    flip = keras.Sequential([keras.layers.RandomFlip()]) if nested else keras.layers.RandomFlip()
+    layers = [keras.layers.Rescaling(2.0), bc.layers.Conv2D(2, 3), flip]
+    net, (x, _) = keras.Sequential([keras.Input((6, 6, 2)), *layers]), images(8)
+    expected = bc.apply(net, x, bc.draw_weights(net, 4, seed=0))
+    assert_same(bc.sample_outputs(net, x, 4, seed=0), expected, 1e-4)
+
+
 def test_repeated_predictions_of_a_residual_network_agree():
     # Loop steps that overlapped would race in oneDNN's fused convolution and addition.
     net, (x, _) = Subclassed(), images(4)
