@@ -1,6 +1,8 @@
 """Bayesian convolutions for Keras 3, with draws of the weights as a batch dimension."""
 
-from bayesconv import backend as _backend  # noqa: F401 (checks the backend first)
+from bayesconv.utils import backend as _backend  # noqa: F401 (checks the backend first)
+
+# isort: split
 from bayesconv import (
     calibration,
     callbacks,
@@ -13,10 +15,11 @@ from bayesconv import (
     posteriors,
     priors,
 )
-from bayesconv.conversion import convert, to_keras
-from bayesconv.draws import Draws
-from bayesconv.model import BayesianModel
-from bayesconv.network import (
+from bayesconv.conversion.convert import convert, to_keras
+from bayesconv.conversion.pruning import prune
+from bayesconv.prediction.draws import Draws
+from bayesconv.prediction.prediction import Prediction
+from bayesconv.runtime.functions import (
     apply,
     draw_weights,
     kl_divergence,
@@ -24,8 +27,7 @@ from bayesconv.network import (
     sample_outputs,
     set_dataset_size,
 )
-from bayesconv.prediction import Prediction
-from bayesconv.pruning import prune
+from bayesconv.training.model import BayesianModel
 
 __version__ = "0.1.0"
 

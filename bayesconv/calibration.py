@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bayesconv import checks
 from bayesconv.metrics import scored
-from bayesconv.prediction import Prediction
+from bayesconv.prediction.prediction import Prediction
+from bayesconv.utils import checks
 
 __all__ = ["ConformalIntervals", "ConformalSets", "fit_temperature"]
 

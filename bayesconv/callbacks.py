@@ -4,7 +4,8 @@ from typing import Any
 
 import keras
 
-from bayesconv import checks, structure
+from bayesconv.runtime import structure
+from bayesconv.utils import checks
 
 __all__ = ["KLWarmup"]
 

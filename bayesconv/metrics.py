@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from bayesconv import checks, likelihoods
-from bayesconv.prediction import Prediction
-from bayesconv.priors import mean_magnitude
+from bayesconv import likelihoods
+from bayesconv.prediction.prediction import Prediction
+from bayesconv.utils import checks
+from bayesconv.weights.priors import mean_magnitude
 
 __all__ = [
     "accuracy",

@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from bayesconv import checks, metrics, pruning
-from bayesconv.prediction import Prediction
+from bayesconv import metrics
+from bayesconv.conversion import pruning
+from bayesconv.prediction.prediction import Prediction
+from bayesconv.utils import checks
 
 __all__ = [
     "regression_band",

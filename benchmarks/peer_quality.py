@@ -21,7 +21,8 @@ ROWS = [
 
 def main():
     # Imported here, to keep TensorFlow out of the process that runs PyTorch.
-    from bayesconv import likelihoods, summary
+    from bayesconv import likelihoods
+    from bayesconv.prediction import accumulator as summary
     from benchmarks import fashion
 
     def prediction(logits):

@@ -6,15 +6,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesconv import checks, conversion, likelihoods, structure
-from bayesconv.draws import Draws
-from bayesconv.engine import Engine
+from bayesconv import likelihoods
+from bayesconv.conversion import convert as conversion
 from bayesconv.likelihoods.classification import Classification
-from bayesconv.noise import Noise, as_seed
-from bayesconv.snapshot import Snapshot
-from bayesconv.sources import DEFAULT_BUDGET, WeightSource, bytes_per_draw
-from bayesconv.spec import Params
-from bayesconv.structure import Layer
+from bayesconv.prediction.draws import Draws
+from bayesconv.runtime import structure
+from bayesconv.runtime.executor import Engine
+from bayesconv.runtime.snapshot import Snapshot
+from bayesconv.runtime.structure import Layer
+from bayesconv.runtime.weight_source import DEFAULT_BUDGET, WeightSource, bytes_per_draw
+from bayesconv.utils import checks
+from bayesconv.weights.noise import Noise, as_seed
+from bayesconv.weights.spec import Params
 
 
 def prepare(model: Layer, likelihood: Any, **conversion_options: Any) -> tuple[Layer, Any]:

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from bayesconv import checks, conversion, structure
+from bayesconv.conversion import convert as conversion
 from bayesconv.layers.base import RandomLayer
-from bayesconv.structure import Layer
+from bayesconv.runtime import structure
+from bayesconv.runtime.structure import Layer
+from bayesconv.utils import checks
 
 # What may differ between the configs of two layers that compute the same function.
 _INCIDENTAL = ("name", "trainable", "seed", "_initializer", "_regularizer", "_constraint")

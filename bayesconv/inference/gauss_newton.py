@@ -9,16 +9,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv import checks, data, layers, passes, structure, targets
-from bayesconv.context import Pass
-from bayesconv.engine import Engine
-from bayesconv.heads import Heads, widen
+from bayesconv import layers
 from bayesconv.layers.convolution import Conv
 from bayesconv.layers.transposed import ConvTranspose
-from bayesconv.noise import Noise
+from bayesconv.likelihoods import targets
 from bayesconv.ops.axes import shape_of
-from bayesconv.spec import Params
-from bayesconv.structure import Layer
+from bayesconv.prediction.outputs import Heads, widen
+from bayesconv.runtime import passes, structure
+from bayesconv.runtime.executor import Engine
+from bayesconv.runtime.structure import Layer
+from bayesconv.utils import checks, data
+from bayesconv.weights.current_pass import Pass
+from bayesconv.weights.noise import Noise
+from bayesconv.weights.spec import Params
 
 _MAX_FULL = 10_000
 

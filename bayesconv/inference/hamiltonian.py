@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bayesconv import checks, lazy
-from bayesconv.draws import Draws
-from bayesconv.engine import progress
 from bayesconv.inference.log_posterior import LogPosterior
-from bayesconv.noise import as_seed
-from bayesconv.structure import Layer
+from bayesconv.prediction.draws import Draws
+from bayesconv.runtime.executor import progress
+from bayesconv.runtime.structure import Layer
+from bayesconv.utils import checks, lazy
+from bayesconv.weights.noise import as_seed
 
 _DRAWS, _CHAINS, _WARMUP, _TARGET_ACCEPT = 250, 4, 300, 0.8
 _WINDOWS = 3

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bayesconv import checks, data, network
-from bayesconv.draws import Draws
-from bayesconv.engine import Engine, progress
-from bayesconv.heads import Heads
 from bayesconv.inference import common, gauss_newton
-from bayesconv.noise import Noise, as_seed
-from bayesconv.sources import DEFAULT_BUDGET, bytes_per_draw
-from bayesconv.spec import Params
-from bayesconv.structure import Layer
+from bayesconv.prediction.draws import Draws
+from bayesconv.prediction.outputs import Heads
+from bayesconv.runtime import functions as network
+from bayesconv.runtime.executor import Engine, progress
+from bayesconv.runtime.structure import Layer
+from bayesconv.runtime.weight_source import DEFAULT_BUDGET, bytes_per_draw
+from bayesconv.utils import checks, data
+from bayesconv.weights.noise import Noise, as_seed
+from bayesconv.weights.spec import Params
 
 
 def laplace(

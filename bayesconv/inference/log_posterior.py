@@ -8,15 +8,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv import checks, data, network, passes
-from bayesconv.draws import Draws
-from bayesconv.engine import Engine
-from bayesconv.heads import Heads
 from bayesconv.inference import common
-from bayesconv.noise import Noise, as_seed
 from bayesconv.ops.axes import product, shape_of
-from bayesconv.spec import Params
-from bayesconv.structure import Layer
+from bayesconv.prediction.draws import Draws
+from bayesconv.prediction.outputs import Heads
+from bayesconv.runtime import functions as network
+from bayesconv.runtime import passes
+from bayesconv.runtime.executor import Engine
+from bayesconv.runtime.structure import Layer
+from bayesconv.utils import checks, data
+from bayesconv.weights.noise import Noise, as_seed
+from bayesconv.weights.spec import Params
 
 
 class LogPosterior:

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bayesconv import checks
-from bayesconv.draws import Draws
-from bayesconv.engine import progress
 from bayesconv.inference.log_posterior import LogPosterior
-from bayesconv.noise import Noise, as_seed
-from bayesconv.structure import Layer
+from bayesconv.prediction.draws import Draws
+from bayesconv.runtime.executor import progress
+from bayesconv.runtime.structure import Layer
+from bayesconv.utils import checks
+from bayesconv.weights.noise import Noise, as_seed
 
 _STEPS_PER_CALL = 100
 

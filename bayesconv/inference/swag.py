@@ -10,16 +10,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv import checks, conversion, data, network, passes, structure
-from bayesconv.context import Pass
-from bayesconv.draws import Draws
+from bayesconv.conversion import convert as conversion
 from bayesconv.inference import common
 from bayesconv.layers.base import RandomLayer
 from bayesconv.layers.normalization import STATISTICS, BatchNormalization
-from bayesconv.noise import Noise
-from bayesconv.sources import WeightSource
-from bayesconv.spec import Params
-from bayesconv.structure import Layer
+from bayesconv.prediction.draws import Draws
+from bayesconv.runtime import functions as network
+from bayesconv.runtime import passes, structure
+from bayesconv.runtime.structure import Layer
+from bayesconv.runtime.weight_source import WeightSource
+from bayesconv.utils import checks, data
+from bayesconv.weights.current_pass import Pass
+from bayesconv.weights.noise import Noise
+from bayesconv.weights.spec import Params
 
 _STOCK_WEIGHTS = ("kernel", "depthwise_kernel", "pointwise_kernel", "bias", "gamma", "beta")
 

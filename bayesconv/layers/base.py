@@ -7,15 +7,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesconv import checks, config, context
-from bayesconv.context import Pass
-from bayesconv.kl_scale import KLScale
-from bayesconv.noise import as_seed, hash_name
 from bayesconv.ops.axes import Size, shape_of
-from bayesconv.posteriors import Posterior
-from bayesconv.priors import FromTFP, Prior
-from bayesconv.spec import Params, WeightSpec
-from bayesconv.weight import RandomWeight
+from bayesconv.utils import checks, config
+from bayesconv.weights import current_pass as context
+from bayesconv.weights.current_pass import Pass
+from bayesconv.weights.kl_scale import KLScale
+from bayesconv.weights.noise import as_seed, hash_name
+from bayesconv.weights.posteriors import Posterior
+from bayesconv.weights.priors import FromTFP, Prior
+from bayesconv.weights.random_weight import RandomWeight
+from bayesconv.weights.spec import Params, WeightSpec
 
 # Keras's `<weight>_initializer`, `<weight>_regularizer` and `<weight>_constraint` arguments.
 _OPTIONS = {

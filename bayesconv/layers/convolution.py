@@ -7,13 +7,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesconv import checks, config, ops
+from bayesconv import ops
 from bayesconv.layers.base import arguments, option_names
 from bayesconv.layers.linear import LinearLayer
 from bayesconv.ops.args import Ints, prepare_padding
 from bayesconv.ops.convolution import convolve
 from bayesconv.ops.geometry import Window
 from bayesconv.ops.operands import Operands
+from bayesconv.utils import checks, config
 
 
 class ConvLayer(LinearLayer):

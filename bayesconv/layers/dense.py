@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesconv import checks, config
 from bayesconv.layers.base import arguments, option_names, refuse_options
 from bayesconv.layers.linear import LinearLayer
 from bayesconv.ops.convolution import convolve
 from bayesconv.ops.geometry import Window
+from bayesconv.utils import checks, config
 
 
 @config.register

@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv import checks, config
 from bayesconv.layers.base import arguments, option_names
 from bayesconv.layers.convolution import ConvLayer
 from bayesconv.ops.args import Ints
 from bayesconv.ops.axes import shape_of
 from bayesconv.ops.geometry import Window
+from bayesconv.utils import checks, config
 
 
 class _Depthwise(ConvLayer):

@@ -7,15 +7,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesconv import checks, estimators, posteriors, priors
-from bayesconv.context import Pass
-from bayesconv.estimators import Moments
 from bayesconv.layers.base import RandomLayer, fold, unfold
-from bayesconv.noise import Noise
 from bayesconv.ops.axes import shape_of
 from bayesconv.ops.geometry import LAYOUTS
-from bayesconv.spec import Params
-from bayesconv.weight import check_weights
+from bayesconv.utils import checks
+from bayesconv.weights import estimators, posteriors, priors
+from bayesconv.weights.current_pass import Pass
+from bayesconv.weights.estimators import Moments
+from bayesconv.weights.noise import Noise
+from bayesconv.weights.random_weight import check_weights
+from bayesconv.weights.spec import Params
 
 
 class LinearLayer(RandomLayer):

@@ -6,12 +6,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesconv import checks, config
-from bayesconv.context import Pass
 from bayesconv.layers.base import RandomLayer, arguments, fold, option_names, refuse_options, unfold
 from bayesconv.ops.axes import Size, product, shape_of
-from bayesconv.posteriors import Point
-from bayesconv.spec import Params
+from bayesconv.utils import checks, config
+from bayesconv.weights.current_pass import Pass
+from bayesconv.weights.posteriors import Point
+from bayesconv.weights.spec import Params
 
 STATISTICS = ("moving_mean", "moving_variance")
 # A mean and a variance, each `[draws, channels]`.

@@ -6,11 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv import checks, config, ops
+from bayesconv import ops
 from bayesconv.layers.base import arguments, option_names
 from bayesconv.layers.convolution import ConvLayer
 from bayesconv.ops.args import Ints
 from bayesconv.ops.operands import Operands
+from bayesconv.utils import checks, config
 
 
 class ConvTranspose(ConvLayer):

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bayesconv import config
 from bayesconv.likelihoods.base import Likelihood
 from bayesconv.likelihoods.classification import Bernoulli, Categorical
 from bayesconv.likelihoods.regression import Gaussian, Heteroscedastic, Poisson, StudentT
+from bayesconv.utils import config
 
 __all__ = [
     "Bernoulli",

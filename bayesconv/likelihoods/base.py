@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from bayesconv import checks, targets
+from bayesconv.likelihoods import targets
 from bayesconv.ops.axes import shape_of
+from bayesconv.utils import checks
 
 
 class Observed(NamedTuple):

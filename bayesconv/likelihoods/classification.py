@@ -4,9 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv import config, lazy, targets
+from bayesconv.likelihoods import targets
 from bayesconv.likelihoods.base import Likelihood, Observed
 from bayesconv.ops.axes import shape_of
+from bayesconv.utils import config, lazy
 
 
 class Classification(Likelihood):

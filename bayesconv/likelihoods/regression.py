@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv import checks, config, lazy
 from bayesconv.likelihoods.base import Likelihood
+from bayesconv.utils import checks, config, lazy
 
 
 class _Normal(Likelihood):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bayesconv import checks
+from bayesconv.utils import checks
 
 Ints = int | Sequence[int]
 Padding = str | Sequence[Sequence[int]]

@@ -5,11 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv import checks
 from bayesconv.ops.args import Ints, Padding
 from bayesconv.ops.axes import product, shape_of
 from bayesconv.ops.convolution import convolve
 from bayesconv.ops.geometry import Window
+from bayesconv.utils import checks
 
 
 @tf.autograph.experimental.do_not_convert

@@ -4,12 +4,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv import checks
 from bayesconv.ops import args, lowerings
 from bayesconv.ops.args import Ints, Padding
 from bayesconv.ops.geometry import LAYOUTS, Window
 from bayesconv.ops.operands import Operands
 from bayesconv.ops.problem import Problem
+from bayesconv.utils import checks
 
 
 def lower(problem: Problem, strategy: str = "auto") -> tf.Tensor:

@@ -5,7 +5,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv import checks
 from bayesconv.ops import args, geometry
 from bayesconv.ops.args import Ints, Padding
 from bayesconv.ops.axes import Size, each, is_one, regroup, shape_of, static
@@ -13,6 +12,7 @@ from bayesconv.ops.convolution import lower
 from bayesconv.ops.geometry import LAYOUTS, Parts, Slide, Window
 from bayesconv.ops.operands import Operands, as_sizes
 from bayesconv.ops.problem import Problem
+from bayesconv.utils import checks
 
 
 def _expand_and_pad(

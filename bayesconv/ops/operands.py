@@ -5,11 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv import checks
 from bayesconv.ops import args
 from bayesconv.ops.args import Ints
 from bayesconv.ops.axes import Size, static
 from bayesconv.ops.geometry import PLAIN, Parts, Slide, Window, split, split_kernel
+from bayesconv.utils import checks
 
 
 def as_sizes(shape: Any, name: str) -> list[Size]:

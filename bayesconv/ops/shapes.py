@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from bayesconv import checks
 from bayesconv.ops.args import Ints, Padding
 from bayesconv.ops.geometry import (
     LAYOUTS,
@@ -15,6 +14,7 @@ from bayesconv.ops.geometry import (
     Window,
 )
 from bayesconv.ops.operands import Operands, as_sizes
+from bayesconv.utils import checks
 
 
 class BackpropDimensions(NamedTuple):

@@ -4,7 +4,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv import checks
 from bayesconv.ops import args, geometry, lowerings
 from bayesconv.ops.args import Ints, Padding
 from bayesconv.ops.axes import shape_of, static
@@ -12,6 +11,7 @@ from bayesconv.ops.geometry import LAYOUTS, Parts, Window
 from bayesconv.ops.gradients import adjoint
 from bayesconv.ops.operands import Operands, as_sizes
 from bayesconv.ops.problem import Problem
+from bayesconv.utils import checks
 
 
 @tf.autograph.experimental.do_not_convert

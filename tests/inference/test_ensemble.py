@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import bayesconv as bc
+from tests.conversion.test_conversion import plain, settle
 from tests.helpers import assert_same, cnn, compiled, images
-from tests.test_conversion import plain, settle
 
 
 def test_a_stacked_ensemble_equals_its_members():

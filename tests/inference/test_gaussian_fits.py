@@ -7,6 +7,7 @@ import tensorflow as tf
 from scipy import optimize, special
 
 import bayesconv as bc
+from tests.conversion.test_conversion import plain
 from tests.helpers import (
     LinearGaussian,
     assert_gaussian,
@@ -15,7 +16,6 @@ from tests.helpers import (
     images,
     normal,
 )
-from tests.test_conversion import plain
 
 
 @pytest.mark.parametrize("curvature", ["full", "kronecker"])

@@ -1,0 +1,131 @@
+"""Builds a `Prediction` from chunks of draws × examples, in memory that no draw adds to."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from bayesconv.likelihoods import Likelihood
+from bayesconv.likelihoods.classification import Bernoulli, Categorical, Classification
+from bayesconv.prediction.prediction import Prediction
+from bayesconv.utils import data
+
+# Numbers per step of the arithmetic, so that its float64 temporaries stay in the cache.
+_BLOCK = 2**16
+# Below this a mean probability has lost digits, and its logarithm is worked out from the logits.
+_SMALLEST = 1e-290
+
+
+class Summary:
+    """Running float64 statistics of one block of examples.
+
+    Each is `[values, elements]`, with one value per class or else just one. NumPy is slow along a
+    short last axis, so the classes come first until `finish`.
+    """
+
+    def __init__(
+        self, likelihood: Likelihood, draws: int, examples: int, keep: bool | None
+    ) -> None:
+        self._likelihood, self._draws, self._examples = likelihood, draws, examples
+        self._keep = not isinstance(likelihood, Classification) if keep is None else keep
+        self._sums: dict[str, np.ndarray] = {}
+        self._params: Any = None
+
+    def _running(self, name: str, part: slice, like: np.ndarray, start: float = 0.0) -> np.ndarray:
+        if name not in self._sums:
+            self._sums[name] = np.full((len(like), math.prod(self._elements)), start)
+        return self._sums[name][:, part]
+
+    def add(self, draws: slice, rows: slice, params: tf.Tensor) -> None:
+        """Takes in `params`. For any one example, the draws must come in order."""
+        array = np.asarray(params)
+        if not np.isfinite(array).all():
+            raise FloatingPointError(
+                "The network's outputs are not finite: its weights have diverged, or the inputs "
+                "are far larger than those it was trained on."
+            )
+        self._dtype, self._elements = array.dtype, (self._examples, *array.shape[2:-1])
+        if self._keep:
+            if self._params is None:
+                self._params = np.empty(
+                    (self._draws, *self._elements, array.shape[-1]), array.dtype
+                )
+            self._params[draws, rows] = array
+        likelihood, first = self._likelihood, rows.start * math.prod(self._elements[1:])
+        add: Callable[[slice, slice, np.ndarray], None]
+        if isinstance(likelihood, Classification):
+            add, array = self._add_logits, _logits(likelihood, array)
+        else:
+            wide = tf.constant(array.astype("float64"))
+            add = self._add_moments
+            array = np.stack([likelihood.mean(wide), likelihood.variance(wide)], -1)
+        array = np.moveaxis(array.reshape(len(array), -1, array.shape[-1]), -1, 0)
+        step = max(_BLOCK // math.prod(array.shape[:2]), 64)
+        for start, count in data.spans(array.shape[-1], step):
+            block = np.array(array[..., start : start + count], "float64", order="C")
+            add(draws, slice(first + start, first + start + count), block)
+
+    def _add_moments(self, draws: slice, part: slice, moments: np.ndarray) -> None:
+        """Merges means and variances, `[2, draws, elements]`."""
+        self._merge(draws, part, moments[:1], moments[1])
+
+    def _add_logits(self, draws: slice, part: slice, logits: np.ndarray) -> None:
+        """Merges `[classes, draws, elements]`, which it overwrites."""
+        logits -= logits.max(0)
+        probs = np.exp(logits)
+        total = probs.sum(0)
+        probs *= 1 / total
+        log_total = np.log(total)
+        entropy = log_total - np.einsum("kde,kde->de", probs, logits)
+        if self._merge(draws, part, probs, entropy).min() < 2 * _SMALLEST * self._draws:
+            tiny = self._running("tiny", part, logits, -np.inf)
+            np.logaddexp(tiny, np.logaddexp.reduce(logits - log_total, 1), out=tiny)
+
+    def _merge(self, draws: slice, part: slice, values: Any, noise: np.ndarray) -> np.ndarray:
+        """Chan's update, which loses no precision. Overwrites `values`, and returns their mean."""
+        self._running("noise", part, noise[None])[...] += noise.sum(0)
+        mean, spread = self._running("mean", part, values), self._running("spread", part, values)
+        centre, share = values.mean(1), len(noise) / draws.stop
+        values -= centre[:, None]
+        shift = centre - mean
+        spread += np.einsum("kde,kde->ke", values, values) + shift**2 * (draws.start * share)
+        mean += shift * share
+        return centre
+
+    def finish(self) -> tuple[dict[str, np.ndarray], Any]:
+        """The statistics, each `elements` or `elements + [classes]`, and the draws if kept."""
+        sums, likelihood = self._sums, self._likelihood
+        sums["noise"] /= self._draws
+        sums["spread"] /= self._draws
+        if isinstance(likelihood, Classification):
+            logs = sums["log_mean"] = np.log(np.maximum(sums["mean"], _SMALLEST))
+            if "tiny" in sums:
+                exact = sums.pop("tiny") - math.log(self._draws)
+                np.copyto(logs, exact, where=sums["mean"] < _SMALLEST)
+            sums["entropy"] = np.maximum(-np.einsum("ke,ke->e", sums["mean"], logs)[None], 0)
+            sums["information"] = np.maximum(sums["entropy"] - sums["noise"], 0)
+            if isinstance(likelihood, Bernoulli):
+                sums |= {name: sums[name][1:] for name in ("mean", "spread")}
+        return {name: self._laid_out(sums.pop(name)) for name in [*sums]}, self._params
+
+    def _laid_out(self, values: np.ndarray) -> np.ndarray:
+        classes = [len(values)] if len(values) > 1 else []
+        return np.array(values.T, self._dtype, order="C").reshape(*self._elements, *classes)
+
+
+def _logits(likelihood: Classification, params: np.ndarray) -> np.ndarray:
+    """The classes' log-probabilities, up to a constant for each element."""
+    if type(likelihood) is Categorical:
+        return params
+    if type(likelihood) is Bernoulli:
+        return np.concatenate([np.zeros_like(params), params], -1)
+    return np.asarray(likelihood.class_log_probs(tf.constant(params, tf.float64)))
+
+
+def join(likelihood: Likelihood, draws: int, blocks: list[tuple[Any, Any]]) -> Prediction:
+    """One prediction from the finished summaries of consecutive blocks."""
+    sums, params = zip(*blocks, strict=True)
+    kept = None if params[0] is None else data.concatenate(list(params), axis=1)
+    return Prediction(likelihood, draws, data.concatenate(list(sums)), kept)

@@ -1,0 +1,1 @@
+"""Runs any Keras network under a batch of weights."""

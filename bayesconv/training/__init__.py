@@ -1,0 +1,1 @@
+"""The evidence lower bound inside Keras's `fit`."""

@@ -1,0 +1,297 @@
+"""A network and a likelihood behind Keras's `compile`, `fit`, `predict` and `save`."""
+
+import inspect
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from bayesconv.prediction.draws import Draws
+from bayesconv.runtime import structure, tiling
+from bayesconv.runtime.executor import Engine
+from bayesconv.runtime.functions import snapshot
+from bayesconv.runtime.structure import Layer
+from bayesconv.runtime.weight_source import DEFAULT_BUDGET
+from bayesconv.training.elbo import ElboSteps
+from bayesconv.utils import checks, config, data, files
+from bayesconv.weights.posteriors import Point
+
+DEFAULT_DRAWS = 32
+
+
+@config.register
+class BayesianModel(ElboSteps):
+    """Trains a network by variational inference, and predicts with uncertainty.
+
+    `loss = nll + kl_weight * KL / dataset_size`, plus Keras's regularisers and any `loss=` given to
+    `compile`. `nll` is summed over an example's elements, then averaged over examples and draws.
+    That `loss=`, and `metrics=`, see the predictive mean of the step's draws.
+
+    Args:
+        network: Any Keras model that holds our layers, and that ends in logits for classes.
+        likelihood: A name or a `Likelihood`; a dict of them for a network with several outputs.
+        dataset_size: The number of training examples. `fit` infers it from arrays.
+        draws: Weight draws per training step, rounded up to a multiple of the members.
+        kl_weight: 1 is the true ELBO; less tempers the posterior.
+
+    Attributes:
+        network: The wrapped network.
+    """
+
+    def __init__(
+        self,
+        network: Layer,
+        likelihood: Any = "categorical",
+        dataset_size: int | None = None,
+        draws: int = 1,
+        kl_weight: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        config.check_format(kwargs.pop("format_version", config.FORMAT_VERSION))
+        inferred = kwargs.pop("inferred_size", None)
+        super().__init__(network, likelihood, draws, **kwargs)
+        self.kl_weight = kl_weight
+        self.set_dataset_size(dataset_size)
+        if dataset_size is None and inferred is not None:
+            self.kl_scale.set(inferred)
+        self._warn_of_pooled_statistics()
+        if self.network.built:
+            self.build(None)
+
+    def _warn_of_pooled_statistics(self) -> None:
+        pooled = [
+            layer.name
+            for layer in structure.walk(self.network).values()
+            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        ]
+        if self._members() > 1 and pooled:
+            warnings.warn(
+                f"The members share the batch statistics of {pooled}, so they are not independent. "
+                "Use `bayesconv.layers.BatchNormalization(members=...)`.",
+                stacklevel=3,
+            )
+
+    @property
+    def kl_weight(self) -> keras.Variable:
+        """A variable: set it, or `assign` to it, and even a compiled `fit` follows."""
+        return self._kl_weight
+
+    @kl_weight.setter
+    def kl_weight(self, value: float) -> None:
+        self._kl_weight.assign(checks.positive(value, "kl_weight", or_zero=True))
+
+    @property
+    def dataset_size(self) -> int | None:
+        """The size that was given, or else the one that the last `fit` inferred."""
+        return self.kl_scale.dataset_size
+
+    @dataset_size.setter
+    def dataset_size(self, value: int | None) -> None:
+        self.set_dataset_size(value)
+
+    def set_dataset_size(self, n: int | None) -> None:
+        """Fixes the number of training examples; None lets `fit` infer it again."""
+        # TensorFlow skips a property's setter when the value is the one that the getter gives.
+        self._given_size = checks.optional_integer(n, "dataset_size")
+        if self._given_size is not None:
+            self.kl_scale.set(self._given_size)
+
+    def _network_size(self) -> int | None:
+        """The size that `set_dataset_size` gave the network, if any."""
+        layers = structure.random_layers(self.network, built=False).values()
+        return next(iter(layers)).kl_scale.dataset_size
+
+    def _require_size(self, size: int | None) -> None:
+        size = size or self._network_size()
+        if size is None:
+            raise ValueError(
+                "The KL cannot be scaled without the number of training examples, which only `fit` "
+                "on arrays can infer. Pass `dataset_size=` to `BayesianModel`, or call "
+                "`bayesconv.set_dataset_size(model, n)`. Received: dataset_size=None"
+            )
+        if size != self.dataset_size:
+            self.kl_scale.set(size)
+
+    def call(self, inputs: Any, training: bool | None = None) -> Any:
+        """The predictive mean: over the draws of one step in training, else over 32."""
+        if training:
+            return self._mean(self._parameters(inputs, self._whole_rounds(self.draws), True))
+        self._heads.check(inputs)
+        engine, count = Engine.of(self.network), self._default_draws()
+        weights = {
+            place + name: value
+            for place, layer in engine.layers.items()
+            for name, value in layer.draw(layer.next_seed(place), place, 0, count).items()
+        }
+        outputs = engine.forward(inputs, weights, engine.stock_values(), None)
+        return self._mean(self._heads.parameters(outputs))
+
+    def make_train_function(self, force: bool = False) -> None:
+        self._require_size(self.dataset_size)
+        if force or self.train_function is None:  # type: ignore[has-type]
+            super().make_train_function(force=True)
+            self.train_function: Any = self._watched(self.train_function, True)
+
+    def make_test_function(self, force: bool = False) -> None:
+        self._require_size(self.dataset_size)
+        if force or self.test_function is None:  # type: ignore[has-type]
+            super().make_test_function(force=True)
+            self.test_function: Any = self._watched(self.test_function, False)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Keras's `compile`. With an `ignore_label`, all metrics are weighted, to leave it out."""
+        options = _by_name(keras.Model.compile, args, kwargs)
+        if self._heads.ignores_labels and options.get("metrics"):
+            if options.get("weighted_metrics"):
+                rule = "be None beside `weighted_metrics` where labels are ignored"
+                raise checks.refuse("metrics", rule, options["metrics"])
+            options["weighted_metrics"] = options.pop("metrics")
+        super().compile(**options)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        # Keras's own does nothing once `compile` is overridden, which would lose the optimiser.
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.built and self.optimizer is not None:
+            self.optimizer.build(self.trainable_weights)
+
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `fit`. It checks arrays first, and learns the dataset size from them."""
+        options = _by_name(keras.Model.fit, (x, y, *args), kwargs)
+        size = self._given_size
+        if not data.is_stream(x):
+            x = data.as_arrays(x)
+            if y is None:
+                raise ValueError("`y` must hold the targets of the arrays `x`. Received: y=None")
+            y = data.map_arrays(np.asarray, y)
+            data.count([x, y], "x` and `y")
+            self._heads.check_targets(x, y, options.get("sample_weight"))
+            split = 0 if options.get("validation_data") else options.get("validation_split") or 0
+            size = size or max(1, math.floor(data.count(x) * (1.0 - split)))
+        self._require_size(size)
+        with self._weighting(options.pop("class_weight", None)):
+            return super().fit(**options | {"x": x, "y": y})
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        with self._weighting(class_weight):
+            return super().train_on_batch(x, y, sample_weight, **kwargs)
+
+    def _default_draws(self) -> int:
+        weights = Engine.of(self.network).weights.values()
+        points = all(isinstance(weight.posterior, Point) for weight in weights)
+        return self._whole_rounds(1 if points else DEFAULT_DRAWS)
+
+    def draw(
+        self,
+        draws: int | None = None,
+        seed: int | None = None,
+        *,
+        memory_budget: int = DEFAULT_BUDGET,
+    ) -> Draws:
+        """A snapshot of `draws` draws from the posterior.
+
+        Args:
+            draws: By default 32, rounded up so that each member has as many; for points, one each.
+            seed: Gives the same draws as in `draw_weights` and `sample_outputs`.
+            memory_budget: In bytes. Draws that do not fit in half of it are remade when needed.
+        """
+        count = self._default_draws() if draws is None else draws
+        fixed = snapshot(self.network, count, seed, memory_budget)
+        return Draws(
+            self.network, fixed, self.likelihood, origin=np.arange(count) % self._members()
+        )
+
+    def predict_distribution(
+        self,
+        x: Any,
+        draws: int | None = None,
+        seed: int | None = None,
+        *,
+        memory_budget: int = DEFAULT_BUDGET,
+        **options: Any,
+    ) -> Any:
+        """`self.draw(draws, seed).predict_distribution(x, **options)`."""
+        if not self.built:
+            first, x = data.peek(x)
+            axis = self._heads.likelihoods[0].axis
+            self._check(tiling.first_tile(first, options.get("tile"), axis))
+        return self.draw(draws, seed, memory_budget=memory_budget).predict_distribution(
+            x, **options
+        )
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+        **options: Any,
+    ) -> Any:
+        """The predictive mean. Takes the options of `predict_distribution`, such as `seed`."""
+        if callbacks:
+            raise checks.refuse("callbacks", "be None: prediction does not run by steps", callbacks)
+        if steps is not None:
+            x = data.first_batches(x, steps, batch_size or 32)
+        options = {
+            "batch_size": batch_size,
+            "verbose": bool(verbose),
+            "keep_draws": False,
+        } | options
+        return keras.tree.map_structure(lambda p: p.mean, self.predict_distribution(x, **options))
+
+    def predict_on_batch(self, x: Any) -> Any:
+        return self.predict(x, verbose=False)
+
+    def save(
+        self, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
+    ) -> None:
+        """Keras's `save`, except that a failure leaves an existing file whole."""
+        local = isinstance(filepath, str | os.PathLike) and Path(filepath).is_file()
+        if not local or not overwrite:
+            self.get_config()
+            super().save(filepath, overwrite, zipped, **kwargs)
+            return
+        with files.replacing(filepath) as draft:
+            super().save(draft, True, zipped, **kwargs)
+
+    def export(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """Refuses, since a served model should hold fixed draws: use `model.draw().export`."""
+        raise ValueError(
+            "A `BayesianModel` is served as a fixed set of draws. Call "
+            f"`model.draw(32).export({str(filepath)!r})`."
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        serialize = keras.saving.serialize_keras_object
+        return {
+            "name": self.name,
+            "network": serialize(self.network),
+            "likelihood": self._heads.pack(list(map(serialize, self._heads.likelihoods))),
+            "dataset_size": self._given_size,
+            "inferred_size": self.dataset_size,
+            "draws": self.draws,
+            "kl_weight": float(self._kl_weight.numpy()),
+            "format_version": config.FORMAT_VERSION,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "BayesianModel":
+        network = keras.saving.deserialize_keras_object(config["network"], custom_objects)
+        return cls(**config | {"network": network})
+
+
+def _by_name(method: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call of one of Keras's methods, all as keywords."""
+    given = inspect.signature(method).bind(None, *args, **kwargs).arguments
+    return {name: value for name, value in given.items() if name != "self"}

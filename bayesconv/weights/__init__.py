@@ -1,0 +1,1 @@
+"""What a random weight is made of: noise, a posterior and a prior."""

@@ -1,0 +1,51 @@
+"""Ways to put a kernel's noise into training. All give each example the same mean and variance."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from bayesconv.ops.axes import shape_of
+from bayesconv.weights.noise import Noise
+
+# Applies a kernel to an input, then adds a bias unless that is None.
+Affine = Callable[[tf.Tensor, tf.Tensor, tf.Tensor | None], tf.Tensor]
+
+
+class Moments(NamedTuple):
+    """A weight's posterior mean and variance, and a draw's deviation from that mean."""
+
+    mean: tf.Tensor | None = None
+    variance: tf.Tensor | None = None
+    deviation: tf.Tensor | None = None
+
+
+def flipout(
+    affine: Affine, x: tf.Tensor, kernel: Moments, bias: Moments, noise: Noise, example_axes: int
+) -> tf.Tensor:
+    """Gives each example its own signs on one shared perturbation (Wen et al. 2018)."""
+
+    def flip(values: tf.Tensor) -> tf.Tensor:
+        *leading, depth = shape_of(values)
+        spatial = [1] * (len(leading) - example_axes)
+        signs = noise.signs([*leading[:example_axes], *spatial, depth])[0]
+        return values * tf.cast(signs, values.dtype)
+
+    change = flip(affine(flip(x), kernel.deviation, bias.deviation))
+    return affine(x, kernel.mean, bias.mean) + change
+
+
+def local(
+    affine: Affine, x: tf.Tensor, kernel: Moments, bias: Moments, noise: Noise, example_axes: int
+) -> tf.Tensor:
+    """Draws the outputs, each on its own, in place of the weights (Kingma et al. 2015)."""
+    mean = affine(x, kernel.mean, bias.mean)
+    if x.dtype == tf.float16:
+        x = tf.cast(x, tf.float32)  # Variances underflow in float16, and squares overflow.
+    # The floor keeps the root's gradient finite where the input is all zero.
+    scale = tf.sqrt(tf.maximum(affine(tf.square(x), kernel.variance, bias.variance), 1e-16))
+    return mean + tf.cast(scale, mean.dtype) * tf.cast(noise.normal(shape_of(mean))[0], mean.dtype)
+
+
+DECORRELATING = {"flipout": flipout, "local": local}
+NAMES = ("reparameterization", *DECORRELATING)

@@ -1,0 +1,334 @@
+"""The variational families, and the base class that a user extends."""
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from bayesconv.ops.axes import Size
+from bayesconv.utils import checks, config, lazy
+from bayesconv.weights.noise import Noise
+from bayesconv.weights.priors import Prior
+from bayesconv.weights.spec import Params, WeightSpec
+
+_UNIT_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
+DEFAULT_SCALE = 0.01
+
+
+class Posterior(config.Configurable):
+    """The base of all posteriors. A subclass needs `build`, `sample` and `entropy`.
+
+    The methods take `params`, the current values of what `build` returned. These may have one
+    extra leading axis, for members or draws, so index them from the end.
+
+    Attributes:
+        spec: The weight's `name`, `shape`, `dtype` and `fan_in`; set on each weight's own copy.
+        fixed: The names among `params` that training leaves alone.
+        factorized: Whether entries are independent and symmetric about the mean, which Flipout and
+            local reparameterisation need. If so, `variance` must be implemented.
+    """
+
+    spec: WeightSpec
+    fixed: tuple[str, ...] = ()
+    factorized = False
+
+    def build(self, initial: tf.Tensor) -> Params:
+        """Initial parameters. `"mean"` is required, and takes the regulariser and constraint."""
+        raise NotImplementedError(f"{type(self).__name__} must implement `build`.")
+
+    def sample(self, params: Params, noise: Noise) -> tf.Tensor:
+        """`[noise.count] + shape`, differentiable in `params`.
+
+        `noise.normal(shape)`, `.uniform(shape)` and `.signs(shape)` are `[noise.count] + shape`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must implement `sample`.")
+
+    def mean(self, params: Params) -> tf.Tensor:
+        """The mean of each entry."""
+        return params["mean"]
+
+    def variance(self, params: Params) -> tf.Tensor:
+        """The variance of each entry."""
+        raise NotImplementedError(f"{type(self).__name__} does not implement `variance`.")
+
+    def entropy(self, params: Params) -> tf.Tensor:
+        """A scalar: the entropy, summed over everything in `params`."""
+        raise NotImplementedError(f"{type(self).__name__} must implement `entropy` or `kl`.")
+
+    def expected_log_prior(self, params: Params, prior: Prior, noise: Noise) -> tf.Tensor:
+        """The mean of each entry's log prior; by default estimated from one draw."""
+        return prior.log_prob(self.sample(params, noise))
+
+    def kl(self, params: Params, prior: Prior, noise: Noise) -> tf.Tensor:
+        """A scalar: the KL divergence to `prior`, summed over everything in `params`."""
+        return -self.entropy(params) - tf.reduce_sum(self.expected_log_prior(params, prior, noise))
+
+    def distribution(self, params: Params) -> Any:
+        """A TFP distribution whose event is the whole weight."""
+        return self._distribution(params)
+
+    def _distribution(self, params: Params, **methods: Any) -> Any:
+        from bayesconv.weights.distributions import WeightDistribution
+
+        batch = params["mean"].shape[: -len(self.spec.shape)]
+        return WeightDistribution(
+            self.spec,
+            batch,
+            type(self).__name__,
+            sample=lambda noise: self.draw(params, noise),
+            mean=lambda: self.mean(params),
+            variance=lambda: self.variance(params),
+            **methods,
+        )
+
+    def per_draw(self, params: Params, start: Size, count: Size) -> Params:
+        """With members, the parameters of each draw: draw `i` has those of member `i mod E`."""
+        if params["mean"].shape.rank == len(self.spec.shape):
+            return params
+        members = params["mean"].shape[0]
+        if isinstance(start, int) and isinstance(count, int) and (start, count) == (0, members):
+            return params
+        if isinstance(start, int) and start == 0:
+            # Training comes this way: `gather` would hand the optimiser sparse gradients.
+            repeats = (count + members - 1) // members
+            return {
+                name: tf.tile(value, [repeats] + [1] * (value.shape.rank - 1))[:count]
+                for name, value in params.items()
+            }
+        index = tf.range(start, start + count) % members
+        return {name: tf.gather(value, index) for name, value in params.items()}
+
+    def draw(self, params: Params, noise: Noise) -> tf.Tensor:
+        """`sample`, with the members taking turns."""
+        return self.sample(self.per_draw(params, noise.start, noise.count), noise)
+
+    def for_bias(self) -> "Posterior":
+        """The posterior of the bias, where a layer is given none."""
+        return MeanField()
+
+
+@config.register
+class Point(Posterior):
+    """One value, as in a stock layer. It adds `-log prior` in place of a KL."""
+
+    factorized = True
+
+    def build(self, initial: tf.Tensor) -> Params:
+        return {"mean": initial}
+
+    def sample(self, params: Params, noise: Noise) -> tf.Tensor:
+        return tf.broadcast_to(params["mean"], [noise.count, *self.spec.shape])
+
+    def variance(self, params: Params) -> tf.Tensor:
+        return tf.zeros_like(params["mean"])
+
+    def kl(self, params: Params, prior: Prior, noise: Noise) -> tf.Tensor:
+        return -tf.reduce_sum(prior.log_prob(params["mean"]))
+
+    def distribution(self, params: Params) -> Any:
+        return lazy.tfd().Independent(
+            lazy.tfd().Deterministic(params["mean"]), len(self.spec.shape)
+        )
+
+    def for_bias(self) -> Posterior:
+        return Point()
+
+
+@config.register
+class MeanField(Posterior):
+    """Independent Gaussian entries; the layers' default. A scale is `exp(1.3 * raw_scale)`.
+
+    Args:
+        initial_scale: The standard deviation at the start.
+        relative_scale: Start each entry at `relative_scale * |mean|` where that is larger.
+    """
+
+    factorized = True
+    # How much faster than a mean Adam moves a log-scale. Scales that grow sooner set unfamiliar
+    # inputs apart, at some cost in fit; see `benchmarks/defaults.py`. Saved files depend on it.
+    _GAIN = 1.3
+
+    def __init__(
+        self, initial_scale: float = DEFAULT_SCALE, *, relative_scale: float = 0.0
+    ) -> None:
+        self.initial_scale = checks.positive(initial_scale, "initial_scale")
+        self.relative_scale = checks.positive(relative_scale, "relative_scale", or_zero=True)
+
+    def build(self, initial: tf.Tensor) -> Params:
+        scale = tf.maximum(self.relative_scale * tf.abs(initial), self.initial_scale)
+        return {"mean": initial, "raw_scale": tf.math.log(scale) / self._GAIN}
+
+    def _log_scale(self, params: Params) -> tf.Tensor:
+        return self._GAIN * params["raw_scale"]
+
+    def sample(self, params: Params, noise: Noise) -> tf.Tensor:
+        return params["mean"] + tf.exp(self._log_scale(params)) * noise.normal(self.spec.shape)
+
+    def variance(self, params: Params) -> tf.Tensor:
+        return tf.square(tf.exp(self._log_scale(params)))
+
+    def entropy(self, params: Params) -> tf.Tensor:
+        return tf.reduce_sum(self._log_scale(params) + _UNIT_ENTROPY)
+
+    def expected_log_prior(self, params: Params, prior: Prior, noise: Noise) -> tf.Tensor:
+        exact = prior.expected_log_prob(params["mean"], self.variance(params))
+        return super().expected_log_prior(params, prior, noise) if exact is None else exact
+
+    def distribution(self, params: Params) -> Any:
+        entries = lazy.tfd().Normal(self.mean(params), tf.sqrt(self.variance(params)))
+        return lazy.tfd().Independent(entries, len(self.spec.shape))
+
+    def for_bias(self) -> Posterior:
+        # A bias's noise does not shrink with the signal, which at first fades with depth. At the
+        # kernel's scale it keeps a deep network from starting to learn.
+        return MeanField(self.initial_scale / 10, relative_scale=self.relative_scale)
+
+
+@config.register
+class Pruned(MeanField):
+    """A mean-field posterior whose masked entries are exactly zero and add no KL."""
+
+    fixed = ("mask",)
+
+    def build(self, initial: tf.Tensor) -> Params:
+        return super().build(initial) | {"mask": tf.ones_like(initial)}
+
+    def sample(self, params: Params, noise: Noise) -> tf.Tensor:
+        return params["mask"] * super().sample(params, noise)
+
+    def mean(self, params: Params) -> tf.Tensor:
+        return params["mask"] * params["mean"]
+
+    def variance(self, params: Params) -> tf.Tensor:
+        return params["mask"] * super().variance(params)
+
+    def kl(self, params: Params, prior: Prior, noise: Noise) -> tf.Tensor:
+        unmasked = params | {"mask": tf.ones_like(params["mask"])}
+        entries = self._log_scale(params) + self.expected_log_prior(unmasked, prior, noise)
+        return -tf.reduce_sum(params["mask"] * (entries + _UNIT_ENTROPY))
+
+
+@config.register
+class LowRank(MeanField):
+    """A Gaussian whose covariance is diagonal plus `factor.T @ factor`, over one weight tensor.
+
+    Args:
+        rank: The number of rows of `factor`.
+        initial_scale: The diagonal's standard deviation at the start.
+        relative_scale: As for `MeanField`.
+    """
+
+    factorized = False
+
+    def __init__(
+        self, rank: int = 2, initial_scale: float = DEFAULT_SCALE, *, relative_scale: float = 0.0
+    ) -> None:
+        super().__init__(initial_scale, relative_scale=relative_scale)
+        self.rank = checks.integer(rank, "rank")
+
+    def build(self, initial: tf.Tensor) -> Params:
+        # Zero is a stationary point of the factor, so it starts small but random.
+        shape = [self.rank, math.prod(self.spec.shape)]
+        factor = tf.random.normal(shape, stddev=0.1 * self.initial_scale, dtype=initial.dtype)
+        return super().build(initial) | {"factor": factor}
+
+    def _unflatten(self, flat: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(flat, [-1] * (flat.shape.rank - 1) + list(self.spec.shape))
+
+    def sample(self, params: Params, noise: Noise) -> tf.Tensor:
+        diagonal = super().sample(params, noise)
+        shared = tf.einsum("...r,...rd->...d", noise.normal([self.rank]), params["factor"])
+        return diagonal + self._unflatten(shared)
+
+    def variance(self, params: Params) -> tf.Tensor:
+        shared = tf.reduce_sum(tf.square(params["factor"]), -2)
+        return super().variance(params) + self._unflatten(shared)
+
+    def _flat(self, values: tf.Tensor) -> tf.Tensor:
+        leading = values.shape.rank - len(self.spec.shape)
+        return tf.reshape(values, [*values.shape[:leading], -1])
+
+    def entropy(self, params: Params) -> tf.Tensor:
+        # The matrix determinant lemma leaves only a rank x rank determinant.
+        scaled = params["factor"] * self._flat(tf.exp(-self._log_scale(params)))[..., None, :]
+        inner = tf.eye(self.rank, dtype=scaled.dtype) + tf.matmul(scaled, scaled, transpose_b=True)
+        return super().entropy(params) + 0.5 * tf.reduce_sum(tf.linalg.logdet(inner))
+
+    def distribution(self, params: Params) -> Any:
+        tfp = lazy.tfp()
+        flat = tfp.distributions.MultivariateNormalDiagPlusLowRankCovariance(
+            self._flat(params["mean"]),
+            self._flat(tf.exp(2 * self._log_scale(params))),
+            tf.linalg.matrix_transpose(params["factor"]),
+        )
+        whole = tfp.bijectors.Reshape(self.spec.shape, flat.event_shape)(flat)
+        return self._distribution(params, log_prob=whole.log_prob)
+
+
+@config.register
+class RankOne(Posterior):
+    """A point kernel times the outer product of two Gaussian vectors (Dusenberry et al. 2020).
+
+    There is one vector for each of the kernel's last two axes. The KL is theirs, to
+    `N(1, factor_prior_scale²)`. The layer's `prior` acts on the point kernel, as for `Point`.
+
+    Args:
+        initial_scale: The vectors' standard deviation at the start; their means start at 1.
+        factor_prior_scale: The standard deviation of the vectors' prior.
+    """
+
+    _SIDES = ("rows", "columns")
+
+    def __init__(self, initial_scale: float = 0.05, factor_prior_scale: float = 0.1) -> None:
+        self.initial_scale = checks.positive(initial_scale, "initial_scale")
+        self.factor_prior_scale = checks.positive(factor_prior_scale, "factor_prior_scale")
+
+    def _shapes(self) -> list[list[int]]:
+        *filters, rows, columns = self.spec.shape
+        return [[1] * len(filters) + [rows, 1], [1] * len(filters) + [1, columns]]
+
+    def build(self, initial: tf.Tensor) -> Params:
+        if len(self.spec.shape) < 2:
+            raise checks.refuse("bias_posterior", "not be RankOne, which needs two axes", self)
+        params = {"mean": initial}
+        for side, shape in zip(self._SIDES, self._shapes(), strict=True):
+            params[f"{side}_mean"] = tf.ones(shape, initial.dtype)
+            params[f"{side}_log_scale"] = params[f"{side}_mean"] * math.log(self.initial_scale)
+        return params
+
+    def _factors(self, params: Params) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        return [(params[f"{s}_mean"], tf.exp(params[f"{s}_log_scale"])) for s in self._SIDES]
+
+    def sample(self, params: Params, noise: Noise) -> tf.Tensor:
+        rows, columns = (
+            mean + scale * noise.normal(shape)
+            for (mean, scale), shape in zip(self._factors(params), self._shapes(), strict=True)
+        )
+        return params["mean"] * (rows * columns)
+
+    def mean(self, params: Params) -> tf.Tensor:
+        return params["mean"] * params["rows_mean"] * params["columns_mean"]
+
+    def variance(self, params: Params) -> tf.Tensor:
+        (a, s), (b, t) = self._factors(params)
+        return tf.square(params["mean"]) * ((a * t) ** 2 + (b * s) ** 2 + (s * t) ** 2)
+
+    def kl(self, params: Params, prior: Prior, noise: Noise) -> tf.Tensor:
+        total = -tf.reduce_sum(prior.log_prob(params["mean"]))
+        for mean, scale in self._factors(params):
+            ratio, shift = scale / self.factor_prior_scale, (mean - 1) / self.factor_prior_scale
+            total += tf.reduce_sum(0.5 * (ratio**2 + shift**2 - 1) - tf.math.log(ratio))
+        return total
+
+    def for_bias(self) -> Posterior:
+        return Point()
+
+
+_NAMED = {"mean_field": MeanField, "low_rank": LowRank, "rank_one": RankOne, "point": Point}
+
+
+def get(identifier: Any, name: str = "posterior") -> Posterior:
+    """The posterior that an argument stands for."""
+    return (
+        MeanField() if identifier is None else config.resolve(identifier, name, Posterior, _NAMED)
+    )

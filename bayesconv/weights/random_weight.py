@@ -1,0 +1,137 @@
+"""One weight of a layer: its posterior, its prior and their variables."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesconv.ops.axes import Size, shape_of, static
+from bayesconv.weights.noise import Noise
+from bayesconv.weights.posteriors import Posterior
+from bayesconv.weights.priors import Prior
+from bayesconv.weights.spec import Params, WeightSpec
+
+
+class RandomWeight:
+    """Ties private copies of a posterior and a prior to variables of a layer.
+
+    With `members`, every variable has a leading axis of that size. A weight with no prior, such as
+    a batch statistic, adds no KL and is left alone by the samplers.
+    """
+
+    def __init__(
+        self, spec: WeightSpec, posterior: Posterior, prior: Prior | None, members: int | None
+    ) -> None:
+        self.spec, self.members = spec, members
+        self.posterior, self.prior = copy.copy(posterior), copy.copy(prior)
+        self.posterior.spec = spec
+        self.variables: dict[str, keras.Variable] = {}
+        if self.prior is not None:
+            self.prior.spec, self.prior.params = spec, {}
+
+    def _initial_values(self, part: Posterior | Prior, starts: list[tf.Tensor]) -> Params:
+        built = [part.build(start) for start in starts]
+        values = {
+            name: tf.stack([tf.convert_to_tensor(b[name], self.spec.dtype) for b in built])
+            for name in built[0]
+        }
+        return values if self.members else {name: value[0] for name, value in values.items()}
+
+    def _parts(self) -> list[tuple[str, Any, dict[str, keras.Variable]]]:
+        """The prefix of each part's variable names, the part, and where its variables are kept."""
+        parts = [(self.spec.name, self.posterior, self.variables)]
+        if self.prior is not None:
+            return [*parts, (f"{self.spec.name}_prior", self.prior, self.prior.params)]
+        return list(parts)
+
+    def create(
+        self, add_weight: Callable[..., keras.Variable], initializer: Any, trainable: bool
+    ) -> None:
+        """Makes the variables, through a layer's `add_weight`."""
+        for prefix, part, variables in self._parts():
+            with tf.init_scope():
+                if part is self.posterior:
+                    starts = [
+                        tf.cast(init(self.spec.shape, dtype=self.spec.dtype), self.spec.dtype)
+                        for init in _independent(initializer, self.members or 1)
+                    ]
+                values = self._initial_values(part, starts)
+            for name, value in values.items():
+                variables[name] = add_weight(
+                    name=f"{prefix}_{name}",
+                    shape=tuple(value.shape),
+                    dtype=self.spec.dtype,
+                    initializer=lambda shape, dtype=None, value=value: value,
+                    trainable=trainable and name not in part.fixed,
+                    autocast=False,
+                )
+        if "mean" not in self.variables:
+            raise ValueError(
+                f"`build` of a posterior must return a 'mean'. Received: {list(self.variables)} "
+                f"from {type(self.posterior).__name__}"
+            )
+
+    def restart(self, starts: list[Any]) -> None:
+        """Sets all the variables as if the initialiser had given `starts`, one per member."""
+        starts = [tf.cast(start, self.spec.dtype) for start in starts]
+        for _, part, variables in self._parts():
+            for name, value in self._initial_values(part, starts).items():
+                variables[name].assign(value)
+
+    def params(self) -> Params:
+        """The posterior's current parameters. Later assignments do not change them."""
+        return {name: tf.convert_to_tensor(variable) for name, variable in self.variables.items()}
+
+    def noise(self, seed: tf.Tensor, key: str, start: Size, count: Size) -> Noise:
+        return Noise(seed, key, start, count, self.spec.dtype)
+
+    def draw(
+        self, seed: tf.Tensor, key: str, start: Size, count: Size, params: Params | None = None
+    ) -> tf.Tensor:
+        """Draws `start` to `start + count`, as `[count] + shape`."""
+        return self.posterior.draw(params or self.params(), self.noise(seed, key, start, count))
+
+    def kl(self, seed: tf.Tensor, key: str) -> tf.Tensor:
+        """The KL divergence from the prior; with members, the mean of theirs."""
+        if self.prior is None:
+            return tf.zeros([], self.spec.dtype)
+        count = self.members or 1
+        noise = self.noise(seed, f"{key}/kl", 0, count)
+        return self.posterior.kl(self.params(), self.prior, noise) / count
+
+
+def _independent(initializer: Any, count: int) -> list[Any]:
+    """One initialiser per member. A Keras initialiser repeats itself, even without a seed."""
+    settings = initializer.get_config() if hasattr(initializer, "get_config") else {}
+    if "seed" not in settings:
+        return [initializer] * count
+    seed = settings["seed"]
+    seeds = [seed + i if isinstance(seed, int) else None for i in range(1, count)]
+    return [initializer, *(type(initializer).from_config(settings | {"seed": s}) for s in seeds)]
+
+
+def check_weights(
+    weights: Mapping[str, Any], expected: Mapping[str, RandomWeight]
+) -> tuple[Params, list[Size]]:
+    """A user's weights as tensors, and the batch shape that they share."""
+    if not isinstance(weights, Mapping) or set(weights) != set(expected):
+        got = sorted(weights) if isinstance(weights, Mapping) else type(weights).__name__
+        raise ValueError(f"`weights` must have the keys {sorted(expected)}. Received: {got}")
+    tensors: Params = {}
+    batch: list[Size] = []
+    for key, weight in expected.items():
+        shape = weight.spec.shape
+        value = tf.cast(
+            tf.convert_to_tensor(weights[key], dtype_hint=weight.spec.dtype), weight.spec.dtype
+        )
+        if not tensors:
+            batch = shape_of(value)[: -len(shape)]
+        if not value.shape.is_compatible_with([*static(batch), *shape]):
+            raise ValueError(
+                f"`weights[{key!r}]` must have the shape {shape} after a batch shape that all the "
+                f"weights share, here {tuple(static(batch))}. Received: shape {value.shape}"
+            )
+        tensors[key] = tf.ensure_shape(value, [*static(batch), *shape])
+    return tensors, batch
