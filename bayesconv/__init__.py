@@ -15,8 +15,9 @@ from bayesconv import (
     posteriors,
     priors,
 )
-from bayesconv.conversion.convert import convert, to_keras
+from bayesconv.conversion.convert import convert
 from bayesconv.conversion.pruning import prune
+from bayesconv.conversion.to_keras import to_keras
 from bayesconv.prediction.draws import Draws
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.runtime.functions import (

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from bayesconv.runtime import structure
+from bayesconv.runtime import structure, table
 from bayesconv.utils import checks
 
 __all__ = ["KLWarmup"]
@@ -42,7 +42,8 @@ class KLWarmup(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         wrapped = isinstance(self.model, structure.NetworkWrapper)
-        owners = [self.model] if wrapped else structure.random_layers(self.model, False).values()
+        layers = table.require_owners(self.model, built=False)
+        owners = [self.model] if wrapped else [layer for _, layer in layers]
         self._scales, self._factor = [owner.kl_scale for owner in owners], -1.0
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:

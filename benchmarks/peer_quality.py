@@ -22,14 +22,11 @@ ROWS = [
 def main():
     # Imported here, to keep TensorFlow out of the process that runs PyTorch.
     from bayesconv import likelihoods
-    from bayesconv.prediction import accumulator as summary
+    from bayesconv.prediction.accumulator import summarize
     from benchmarks import fashion
 
     def prediction(logits):
-        draws, examples, _ = logits.shape
-        total = summary.Summary(likelihoods.Categorical(), draws, examples, False)
-        total.add(slice(0, draws), slice(0, examples), logits)
-        return summary.join(likelihoods.Categorical(), draws, [total.finish()])
+        return summarize(likelihoods.Categorical(), logits)
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=1)

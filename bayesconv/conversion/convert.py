@@ -1,102 +1,57 @@
-"""From a stock Keras model to a Bayesian one, and back."""
+"""From a stock Keras model to a Bayesian one."""
 
 import warnings
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import keras
-import tensorflow as tf
 
-from bayesconv import layers
-from bayesconv.conversion import rebuild
-from bayesconv.layers.base import RandomLayer
-from bayesconv.runtime import functions as network
-from bayesconv.runtime import structure
-from bayesconv.runtime.structure import Layer
+from bayesconv.conversion import namesakes, rebuild, selection
+from bayesconv.conversion.logits import with_logits
+from bayesconv.conversion.selection import Choice, Selection
+from bayesconv.runtime import structure, table
+from bayesconv.runtime.copying import Copier
+from bayesconv.runtime.random_variables import RandomVariables
 from bayesconv.utils import checks
+from bayesconv.utils.types import Network
 from bayesconv.weights import posteriors, priors
-from bayesconv.weights.random_weight import check_weights
-from bayesconv.weights.spec import Params
-
-OURS = {getattr(keras.layers, name): getattr(layers, name) for name in layers.__all__}
-_STOCK = {ours: stock for stock, ours in OURS.items()}
-_LINEAR = tuple(stock for stock in OURS if stock is not keras.layers.BatchNormalization)
-_OUR_SETTINGS = (
-    *("posterior", "prior", "bias_posterior", "bias_prior", "estimator"),
-    *("members", "seed", "kl_scaling", "format_version"),
-)
-
-Selection = Collection[str] | Callable[[Layer], bool] | None
+from bayesconv.weights.posteriors import PosteriorArgument
+from bayesconv.weights.priors import PriorArgument
 
 
-def _settings(layer: Layer) -> dict[str, Any]:
-    """A layer's config, with the parts that a config loses or spells out."""
-    settings = layer.get_config() | {"activity_regularizer": layer.activity_regularizer}
-    return settings | ({"activation": layer.activation} if "activation" in settings else {})
+class Converted(NamedTuple):
+    """A new network, and for each of its keys the key of the variable that it came from."""
 
-
-def _select(model: Layer, selection: Selection, last: int | None) -> list[Layer]:
-    """The chosen layers that can be replaced. Warns, by name, of the rest."""
-    candidates = [layer for layer in structure.walk(model).values() if isinstance(layer, _LINEAR)]
-    chosen = candidates
-    if callable(selection):
-        chosen = list(filter(selection, candidates))
-    elif selection is not None:
-        names = [selection] if isinstance(selection, str) else list(selection)
-        if unknown := sorted(set(names) - {layer.name for layer in candidates}):
-            raise checks.refuse("layers", "name convolutional or dense layers of `model`", unknown)
-        chosen = [layer for layer in candidates if layer.name in names]
-    if last is not None:
-        if checks.integer(last, "last") > len(chosen):
-            raise checks.refuse("last", f"be at most the {len(chosen)} layers on offer", last)
-        chosen = chosen[-last:]
-    reached = rebuild.reachable(model)
-    owners = {inner: layer for layer in reached for inner in structure.walk(layer).values()}
-    usable = [layer for layer in chosen if owners[layer] is layer and type(layer) in OURS]
-    missed = [
-        f"'{layer.name}' "
-        + (
-            f"(a {type(layer).__name__})"
-            if owners[layer] is layer
-            else f"in '{owners[layer].name}'"
-        )
-        for layer in chosen
-        if layer not in usable
-    ]
-    reason = f"Custom and subclassed layers cannot be converted: {', '.join(missed)}."
-    if not usable:
-        raise ValueError(
-            "`model` must have a stock convolutional or dense layer among those chosen. "
-            f"Received: '{model.name}', with none. {reason if missed else ''}"
-        )
-    if missed:
-        warnings.warn(f"{reason} They stay deterministic.", stacklevel=3)
-    return usable
+    network: Network
+    sources: dict[str, str]
 
 
 def convert(
-    model: Layer,
+    model: Network,
     layers: Selection = None,
     *,
+    include: Literal["all"] | None = None,
     last: int | None = None,
     logits: bool = False,
-    posterior: Any = None,
-    prior: Any = None,
+    posterior: PosteriorArgument = None,
+    prior: PriorArgument = None,
     centre_prior: bool = False,
     members: int | None = None,
     keep_weights: bool = True,
     split_statistics: bool = False,
     **options: Any,
-) -> Layer:
-    """A Bayesian copy of a Sequential or Functional model, which is left untouched.
+) -> Network:
+    """A Bayesian copy of a built Keras model, which is left untouched.
 
-    Layers inside custom or subclassed ones stay deterministic, and a warning names them.
+    In a Sequential or Functional model, ours replace the convolutional and dense layers, and a
+    warning names the other layers that have weights.
 
     Args:
         model: The trained model.
-        layers: Which convolutional and dense layers to convert: names, or a predicate on the
-            layer. By default all.
-        last: Only the last so many of those.
+        layers: Which layers to convert: names, or a predicate on the layer. By default all.
+        include: `"all"` reaches every trainable floating variable, whatever layer holds it. It is
+            the default for a subclassed model.
+        last: Only the last so many of the chosen layers.
         logits: Drop a final softmax or sigmoid, as `BayesianModel` needs.
         posterior: By default `MeanField(1e-4, relative_scale=0.05)`: scales in proportion to the
             weights (MOPED, Krishnan et al. 2020), with a floor.
@@ -105,66 +60,154 @@ def convert(
         members: Make an ensemble of this size.
         keep_weights: If False, the converted layers start afresh, each member on its own.
         split_statistics: Give each draw its own batch statistics; members always have theirs.
-        **options: Further arguments of the layers, such as `estimator`.
+        **options: Further arguments of the layers, such as `bias_prior` or `estimator`.
     """
-    rebuild.require_graph(model)
+    if include is not None:
+        checks.one_of(include, "include", ["all"])
+    model = built(model)
     if centre_prior:
         if prior is not None:
             raise checks.refuse("prior", "be None with `centre_prior`", prior)
-        prior = options.setdefault("bias_prior", priors.Normal(loc="initial"))
+        prior = priors.Normal(loc="initial")
+        options.setdefault("bias_prior", prior)
     options |= {
         "posterior": posterior or posteriors.MeanField(1e-4, relative_scale=0.05),
         "prior": priors.get(prior),
+        "members": checks.optional_integer(members, "members"),
     }
-    chosen, pairs = _select(model, layers, last), []
-
-    def replace(old: Layer) -> Layer | None:
-        normalises = type(old) is keras.layers.BatchNormalization and (members or split_statistics)
-        if old not in chosen and not normalises:
-            return None
-        new = OURS[type(old)](**_settings(old), members=members, **({} if normalises else options))
-        pairs.append((old, new))
-        return new
-
-    result = rebuild.rebuild(model, replace, logits)
-    for old, new in pairs if keep_weights else []:
-        for name, weight in new.random_weights.items():
-            weight.restart([getattr(old, name)] * (members or 1))
-    return result
-
-
-def to_keras(net: Layer, weights: Params | None = None) -> Layer:
-    """A stock Keras model with the posterior means, or with `weights` that have no batch shape."""
-    net = structure.unwrap(net)
-    rebuild.require_graph(net)
-    found = structure.random_layers(net)
-    weights = network.mean_weights(net) if weights is None else weights
-    weights, shape = check_weights(weights, structure.random_weights(found))
-    if shape:
-        raise ValueError(f"`weights` must be a single draw. Received: a batch of shape {shape}")
-    require_reachable(net, found.values())
-    values, made = structure.by_layer(found, weights), {}
-
-    def replace(old: Layer) -> Layer | None:
-        if isinstance(old, RandomLayer):
-            settings = {k: v for k, v in _settings(old).items() if k not in _OUR_SETTINGS}
-            made[old] = _STOCK[type(old)](**settings)
-        return made.get(old)
-
-    result = rebuild.rebuild(net, replace)
-    for old, new in made.items():
-        for name, value in values[old].items():
-            getattr(new, name).assign(tf.cast(value, new.variable_dtype))
-    return result
-
-
-def require_reachable(net: Layer, wanted: Collection[Layer]) -> None:
-    """Refuses layers that a rebuild would leave as they are."""
-    reached = rebuild.reachable(net)
-    if hidden := [
-        layer.name for layer in wanted if layer not in reached or type(layer) not in _STOCK
-    ]:
-        raise ValueError(
-            "`network` must hold its Bayesian layers outside custom or subclassed ones. "
-            f"Received: {hidden}, which cannot be replaced"
+    reaches_all = include == "all" or not structure.is_graph(model)
+    choose = selection.everything if reaches_all else selection.stock_layers
+    choice = choose(model, layers, last, bool(members or split_statistics))
+    if not choice.layers and options.get("estimator", "reparameterization") != "reparameterization":
+        warnings.warn(
+            f"`estimator={options['estimator']!r}` has no effect, since it serves only layers that "
+            f"ours replace, and '{model.name}' calls all its layers from its own code.",
+            stacklevel=2,
         )
+    link = with_logits if logits and reaches_all else None
+    net, sources = carry_out(model, choice, options, logits, link)
+    if keep_weights:
+        copy_values(net, sources, [model] * (members or 1))
+    else:
+        _start_afresh(net, sources, model, choice)
+    return net
+
+
+def built(model: Network) -> Network:
+    """`model`, or a copy of it in which all the layers that a call needs are built."""
+    model = structure.unwrap(model)
+    if not model.built:
+        raise ValueError(
+            "`model` must be built: give it a `keras.Input`, or call it on some data. Received: "
+            f"'{model.name}', of class {type(model).__name__}, unbuilt"
+        )
+    specs = structure.input_specs(model)
+    if specs is None or structure.is_graph(model) or all(x.built for x in structure.walk(model)):
+        return model
+    copy = Copier()(model)
+    structure.ensure_built(copy, specs)
+    return model if len(copy.weights) == len(model.weights) else copy
+
+
+def carry_out(
+    model: Network,
+    choice: Choice,
+    options: dict[str, Any],
+    logits: bool,
+    finish: Callable[[Network], Network] | None = None,
+) -> Converted:
+    """A copy of `model` in which `choice` is random. The layers that were replaced start afresh.
+
+    Args:
+        model: A built model.
+        choice: What is to be random.
+        options: The arguments of our layers.
+        logits: Drop a link that is the last step of the graph.
+        finish: Applied to the copy before its variables are taken over.
+    """
+    copier = Copier()
+
+    def replace(old: Network) -> Network | None:
+        if old not in choice.layers:
+            return None
+        is_linear = isinstance(old, namesakes.LINEAR)
+        return namesakes.ours(old, **options if is_linear else {"members": options.get("members")})
+
+    net = rebuild.rebuild(model, copier, replace, logits)
+    net = finish(net) if finish else net
+    old_keys = {id(variable): key for key, variable in table.stock_variables(model).items()}
+    new_keys = {id(variable): key for key, variable in table.stock_variables(net).items()}
+    sources = {
+        new_keys[id(copier(variable))]: old_keys[id(variable)]
+        for variable in model.weights
+        if id(variable) in old_keys and variable in copier
+    }
+    places = structure.walk(net)
+    for old in choice.layers:
+        for name, weight in copier(old).random_weights.items():
+            variable = getattr(old, name)
+            sources[places[copier(old)] + name] = old_keys[id(variable)]
+            weight.set_trainable(variable.trainable)
+    if choice.variables or choice.statistics:
+        drawn, split = (
+            [new_keys[id(copier(v))] for v in each]
+            for each in (choice.variables, choice.statistics)
+        )
+        shared = {name: value for name, value in options.items() if name != "estimator"}
+        net = RandomVariables(net, drawn, split, **shared)
+    return Converted(net, sources)
+
+
+def copy_values(net: Network, sources: dict[str, str], models: list[Network]) -> None:
+    """Starts each member of a converted network from the variables of one of `models`."""
+    variables = {model: table.stock_variables(model) for model in set(models)}
+    for key, weight in table.entries(table.owners(net)).items():
+        if key in sources:
+            weight.restart([variables[model][sources[key]] for model in models])
+
+
+def _start_afresh(net: Network, sources: dict[str, str], model: Network, choice: Choice) -> None:
+    """Gives new values to what was chosen, and the old ones to all else."""
+    old, fresh = table.stock_variables(model), {id(variable) for variable in choice.variables}
+    # Under layers that keep their weights, the stored statistics are still right.
+    restarts = [
+        x
+        for x in choice.layers
+        if isinstance(x, namesakes.LINEAR) or (choice.is_everything and x.trainable)
+    ]
+    fresh |= {id(variable) for layer in restarts for variable in layer.weights}
+    fresh |= {id(variable) for variable in choice.statistics if choice.is_everything}
+    entries = {k: w for k, w in table.entries(table.owners(net)).items() if k in sources}
+    count = table.members(table.owners(net)) or 1
+    needs_twins = any(
+        w.target is not None and id(old[sources[k]]) in fresh for k, w in entries.items()
+    )
+    twins = [table.stock_variables(_untrained(model)) for _ in range(count * needs_twins)]
+    for key, weight in entries.items():
+        if id(old[sources[key]]) not in fresh:
+            weight.restart([old[sources[key]]] * count)
+        elif weight.target is not None:
+            weight.restart([twin[sources[key]] for twin in twins])
+
+
+def _untrained(model: Network) -> Network:
+    """A new model of the same architecture. Only its own code knows how its variables start."""
+    try:
+        with keras.saving.custom_object_scope(structure.custom_objects([model])):
+            config = _unseeded(keras.saving.serialize_keras_object(model))
+            twin = keras.saving.deserialize_keras_object(config, safe_mode=False)
+    except (NotImplementedError, TypeError) as error:
+        raise ValueError(
+            "`keep_weights` must be True for a model that cannot be made anew from its config: "
+            f"give its classes a `get_config`. Received: keep_weights=False for '{model.name}'"
+        ) from error
+    if (specs := structure.input_specs(model)) is not None:
+        structure.ensure_built(twin, specs)
+    return twin
+
+
+def _unseeded(config: Any) -> Any:
+    """`config` with no seeds for its initialisers, which would start all members alike."""
+    if isinstance(config, dict):
+        return {key: None if key == "seed" else _unseeded(value) for key, value in config.items()}
+    return list(map(_unseeded, config)) if isinstance(config, list) else config

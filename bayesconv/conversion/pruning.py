@@ -3,19 +3,21 @@
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.conversion import convert as conversion
 from bayesconv.conversion import rebuild
+from bayesconv.conversion.to_keras import require_replaceable
 from bayesconv.layers.linear import LinearLayer
-from bayesconv.runtime import structure
-from bayesconv.runtime.structure import Layer
+from bayesconv.runtime import structure, table
+from bayesconv.runtime.copying import Copier
+from bayesconv.runtime.random_variables import RandomVariables
 from bayesconv.utils import checks
+from bayesconv.utils.types import Network
 from bayesconv.weights.posteriors import MeanField, Pruned
 
 
-def signal_to_noise(net: Layer) -> dict[str, np.ndarray]:
+def signal_to_noise(net: Network) -> dict[str, np.ndarray]:
     """`|mean| / standard deviation` of each kernel that is not a point, by key."""
     ratios = {}
-    for key, weight in structure.random_weights(structure.random_layers(net)).items():
+    for key, weight in table.entries(table.require_owners(net)).items():
         params = weight.params()
         variance = weight.posterior.variance(params)
         if weight.spec.name.endswith("kernel") and np.any(variance):
@@ -24,7 +26,7 @@ def signal_to_noise(net: Layer) -> dict[str, np.ndarray]:
     return ratios
 
 
-def prune(net: Layer, fraction: float) -> Layer:
+def prune(net: Network, fraction: float) -> Network:
     """A copy of the network in which the kernel entries of lowest signal-to-noise are zero.
 
     They stay zero in every draw and in further training, and add no KL. Biases are kept.
@@ -34,25 +36,29 @@ def prune(net: Layer, fraction: float) -> Layer:
         fraction: The share of all the mean-field kernels' entries to remove.
     """
     net, fraction = structure.unwrap(net), checks.fraction(fraction, "fraction")
-    rebuild.require_graph(net)
-    found = structure.random_layers(net)
-    weights = structure.random_weights(found)
+    owners = table.require_owners(net)
+    if any(isinstance(owner, RandomVariables) for _, owner in owners):
+        raise ValueError(
+            "`net` must have all its random weights in `bayesconv.layers`. Received: "
+            f"'{net.name}', which `convert` made with `include=\"all\"` or from a subclass"
+        )
+    found, weights = dict(owners), table.entries(owners)
     ratios = signal_to_noise(net)
     others = {k: weights[k].posterior for k in ratios}
     others = {k: p for k, p in others.items() if type(p) not in (MeanField, Pruned)}
     if others or not ratios:
         raise checks.refuse("net", "have MeanField kernels, and no other random ones", others)
     places = {found[k.removesuffix(weights[k].spec.name)] for k in ratios}
-    conversion.require_reachable(net, places)
+    require_replaceable(net, places)
     threshold = np.quantile(np.concatenate([r.ravel() for r in ratios.values()]), fraction)
-    made: dict[Layer, Layer] = {}
+    made: dict[Network, Network] = {}
 
-    def replace(old: Layer) -> Layer | None:
+    def replace(old: Network) -> Network | None:
         if isinstance(old, LinearLayer) and old in places:
             made[old] = type(old).from_config(old.get_config() | {"posterior": Pruned()})
         return made.get(old)
 
-    result = rebuild.rebuild(net, replace)
+    result = rebuild.rebuild(net, Copier(), replace)
     for place, old in found.items():
         if old in made:
             variables = made[old].variables_by_name()

@@ -1,37 +1,37 @@
-"""Copies a Sequential or Functional model with some of its layers replaced."""
+"""Copies a model with some of the layers in its graph replaced."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from bayesconv.runtime import graph, structure
-from bayesconv.runtime.structure import Layer
+from bayesconv.runtime.copying import Copier
+from bayesconv.utils.types import Network
 
 _LINKS = (keras.activations.softmax, keras.activations.sigmoid)
 
 
-def require_graph(model: Layer) -> None:
-    """Refuses a model whose layers cannot be swapped."""
-    if not structure.is_graph(model):
-        inside = [layer.name for _, layer in structure.children(model)]
-        raise ValueError(
-            "`model` must be Sequential or Functional, since a subclass calls its layers from its "
-            f"own code; write it with `bayesconv.layers`. Received: '{model.name}', of class "
-            f"{type(model).__name__}, which holds {inside}"
-        )
-    if not model.built or not hasattr(model, "outputs"):
-        raise ValueError(
-            f"`model` must be built: give it a `keras.Input`. Received: '{model.name}', unbuilt"
-        )
+def _is_container(layer: Network) -> bool:
+    return structure.is_graph(layer) or type(layer) is keras.layers.TimeDistributed
 
 
-def reachable(model: Layer) -> list[Layer]:
-    """The layers that `rebuild` offers for replacement, in order, each once."""
-    if not structure.is_graph(model) and type(model) is not keras.layers.TimeDistributed:
+def parts(model: Network) -> list[Network]:
+    """The layers that `model` is wired from, in order, each once. A subclass is its only part."""
+    model = structure.innermost(model)
+    if not _is_container(model):
         return [model]
-    inside = (layer for _, child in structure.children(model) for layer in reachable(child))
+    inside = (layer for _, child in structure.children(model) for layer in parts(child))
     return list(dict.fromkeys(inside))
+
+
+def replaceable(model: Network) -> list[Network]:
+    """The parts that no other part holds, nor any variable of."""
+    found = parts(model)
+    holders = collections.Counter(id(variable) for part in found for variable in part.weights)
+    is_wired = _is_container(structure.innermost(model))
+    return [part for part in found if is_wired and all(holders[id(v)] == 1 for v in part.weights)]
 
 
 def final_links(model: Any) -> list[Any]:
@@ -39,9 +39,13 @@ def final_links(model: Any) -> list[Any]:
     if type(model) is keras.layers.TimeDistributed:
         return final_links(model.layer)
     if not structure.is_graph(model):
+        # What a custom layer does with its `activation` is unknown, and a recurrent one reuses it.
+        ends_in_it = type(model).__module__.startswith(("keras.", "bayesconv."))
+        ends_in_it &= not isinstance(model, keras.layers.RNN)
         named = type(model).__name__ in ("Softmax", "Sigmoid")
-        return [model] if named or getattr(model, "activation", None) in _LINKS else []
-    copy, steps = graph.steps(model)
+        is_link = named or getattr(model, "activation", None) in _LINKS
+        return [model] if ends_in_it and is_link else []
+    copy, steps = graph.read(model)
     outputs = set(map(id, copy.outputs))
     last = [step for step in steps if outputs & set(map(id, step.outputs))]
     read = {id(tensor) for step in steps for tensor in step.inputs}
@@ -58,16 +62,19 @@ def final_links(model: Any) -> list[Any]:
     return links
 
 
-def rebuild(model: Layer, replace: Callable[[Layer], Layer | None], logits: bool = False) -> Layer:
-    """A copy of `model` that shares no layer with it, and keeps every layer's place.
+def rebuild(
+    model: Network,
+    copier: Copier,
+    replace: Callable[[Network], Network | None],
+    logits: bool = False,
+) -> Network:
+    """A copy of `model` that shares no layer with it. `copier` knows the counterparts afterwards.
 
-    `replace(layer)` gives a new layer, whose weights are the caller's to set, or None for a copy.
-    With `logits`, the last softmax or sigmoid of each output is dropped.
+    `replace(part)` gives a new layer, whose weights are the caller's to set, or None for a copy.
+    With `logits`, a softmax or sigmoid that is the last step of the graph is dropped.
     """
-    require_graph(model)
-    links = final_links(model) if logits else []
+    links = final_links(model) if logits and structure.is_graph(model) else []
     made: dict[int, Any] = {}
-    copied = []
 
     def make(old: Any) -> Any:
         if isinstance(old, keras.Sequential) and structure.is_graph(old):
@@ -82,9 +89,7 @@ def rebuild(model: Layer, replace: Callable[[Layer], Layer | None], logits: bool
             is_layer = isinstance(old, keras.layers.Layer)
             return keras.layers.Identity(name=old.name) if is_layer else lambda x, **_: x
         new = replace(old) if isinstance(old, keras.layers.Layer) else None
-        if new is None:
-            new = _blank_copy(old)
-            copied.append((old, new))
+        new = copier(old) if new is None else copier.register(old, new)
         if is_link:
             new.activation = keras.activations.linear
         return new
@@ -94,36 +99,4 @@ def rebuild(model: Layer, replace: Callable[[Layer], Layer | None], logits: bool
             made[id(old)] = make(old)
         return made[id(old)]
 
-    with keras.saving.custom_object_scope(_custom_objects(model)):
-        result = counterpart(model)
-    for old, new in copied:
-        if getattr(old, "weights", None):
-            new.set_weights(old.get_weights())
-            for layer in structure.walk(new).values():
-                # Preprocessing layers compute from constants that they take from their weights.
-                getattr(layer, "finalize_state", lambda: None)()
-    return result
-
-
-def _custom_objects(model: Layer) -> dict[str, Any]:
-    """The user's own classes and activations, which need no registering for a copy."""
-    layers = structure.walk(model).values()
-    found: list[Any] = [
-        *map(type, layers),
-        *(getattr(layer, "activation", None) for layer in layers),
-    ]
-    return {
-        item.__name__: item
-        for item in found
-        if hasattr(item, "__name__") and not item.__module__.startswith(("keras.", "bayesconv."))
-    }
-
-
-def _blank_copy(old: Any) -> Any:
-    if type(old) is keras.layers.Lambda:
-        # Its config holds the function as bytecode, which Keras rightly refuses to load.
-        shape = old.get_config().get("output_shape")
-        sizes = old.compute_output_shape if isinstance(shape, dict) else shape
-        options = {"name": old.name, "dtype": old.dtype_policy}
-        return type(old)(old.function, sizes, old.mask, dict(old.arguments), **options)
-    return type(old).from_config(old.get_config())
+    return counterpart(model)

@@ -4,7 +4,8 @@ from bayesconv.inference.ensemble import stack
 from bayesconv.inference.hamiltonian import hmc, nuts
 from bayesconv.inference.laplace_approximation import laplace
 from bayesconv.inference.log_posterior import LogPosterior
+from bayesconv.inference.monte_carlo_dropout import dropout
 from bayesconv.inference.sgmcmc import sghmc, sgld
 from bayesconv.inference.swag import SWAG
 
-__all__ = ["SWAG", "LogPosterior", "hmc", "laplace", "nuts", "sghmc", "sgld", "stack"]
+__all__ = ["SWAG", "LogPosterior", "dropout", "hmc", "laplace", "nuts", "sghmc", "sgld", "stack"]

@@ -1,52 +1,111 @@
 """What the inference methods share: how they take a model, and how they hand back draws."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from bayesconv import likelihoods
-from bayesconv.conversion import convert as conversion
+from bayesconv.conversion import convert, selection
+from bayesconv.conversion.logits import with_logits
+from bayesconv.likelihoods import LikelihoodArgument, Likelihoods
 from bayesconv.likelihoods.classification import Classification
 from bayesconv.prediction.draws import Draws
-from bayesconv.runtime import structure
-from bayesconv.runtime.executor import Engine
+from bayesconv.prediction.outputs import Outputs
+from bayesconv.runtime import structure, table
+from bayesconv.runtime.program import Program
 from bayesconv.runtime.snapshot import Snapshot
-from bayesconv.runtime.structure import Layer
-from bayesconv.runtime.weight_source import DEFAULT_BUDGET, WeightSource, bytes_per_draw
+from bayesconv.runtime.weight_source import WeightSource
 from bayesconv.utils import checks
+from bayesconv.utils.types import Arrays, Network
 from bayesconv.weights.noise import Noise, as_seed
+from bayesconv.weights.random_weight import Table
 from bayesconv.weights.spec import Params
 
 
-def prepare(model: Layer, likelihood: Any, **conversion_options: Any) -> tuple[Layer, Any]:
-    """The network and likelihood to work on. A stock model is copied with point weights."""
+class Subject(NamedTuple):
+    """The network on which a method works.
+
+    Attributes:
+        network: The user's own if it has random weights; else a copy that ends in logits.
+        likelihood: Its likelihood, or several.
+        sources: For each key of a copy, the key of the same variable in the user's model.
+    """
+
+    network: Network
+    likelihood: Likelihoods
+    sources: dict[str, str]
+
+    @property
+    def outputs(self) -> Outputs:
+        return Outputs(self.network, self.likelihood)
+
+    def draws(
+        self, program: Program, source: WeightSource, centre: Params | None = None, seed: int = 0
+    ) -> Draws:
+        snapshot = Snapshot.take(program, source, centre=centre, seed=seed)
+        return Draws(self.network, snapshot, self.likelihood)
+
+
+def prepare(
+    model: Network,
+    likelihood: LikelihoodArgument | None,
+    replaced: Callable[[Network], list[Network]],
+    x: Arrays | None = None,
+    *,
+    allow_members: bool = False,
+) -> Subject:
+    """Takes a user's model, on inputs like `x` if those are at hand.
+
+    In a stock model, the layers `replaced(model)` become ours, with point weights, so that their
+    draws can share a pass.
+    """
     if likelihood is None:
         if not isinstance(model, structure.NetworkWrapper):
             raise checks.refuse("likelihood", "be given unless `model` is a BayesianModel", None)
         likelihood = model.likelihood
-    net, likelihood = structure.unwrap(model), likelihoods.get(likelihood)
-    if not structure.holds_random_layers(net):
-        logits = all(isinstance(h, Classification) for h in keras.tree.flatten(likelihood))
-        net = conversion.convert(net, posterior="point", logits=logits, **conversion_options)
-    if members := structure.members(structure.random_layers(net)):
+    net, found = structure.unwrap(model), likelihoods.get(likelihood)
+    sources: dict[str, str] = {}
+    if not table.owners(net):
+        stock = convert.built(net)
+        logits = all(isinstance(each, Classification) for each in keras.tree.flatten(found))
+        finish = (lambda copy: with_logits(copy, x)) if logits else None
+        choice = selection.Choice(replaced(stock), [], [])
+        net, sources = convert.carry_out(stock, choice, {"posterior": "point"}, logits, finish)
+        convert.copy_values(net, sources, [stock])
+    elif (members := table.members(table.require_owners(net))) and not allow_members:
         raise checks.refuse("members", "be None for this inference method", members)
-    return net, likelihood
+    return Subject(net, found, sources)
+
+
+def with_normalizations(model: Network) -> list[Network]:
+    """All the layers that ours can replace."""
+    return selection.linear_layers(model) + selection.batch_normalizations(model)
+
+
+def trained(program: Program) -> Table:
+    """The entries of all the variables that training moves, of which there must be some."""
+    found = {key: weight for key, weight in program.whole.items() if table.is_trained(weight)}
+    if not found:
+        raise ValueError(
+            f"`model` must have a trainable variable. Received: '{program.net.name}', with none"
+        )
+    return found
 
 
 def gaussian_draws(
-    net: Layer,
+    entries: Table,
     means: Params,
     deviations: Callable[[Callable[[str], Noise]], Params],
     draws: int,
     seed: int | None,
 ) -> WeightSource:
     """Draws that are `means` plus `deviations(noise_of)`; keys that it leaves out stay fixed."""
-    fixed, weights = as_seed(seed), Engine.of(net).weights
+    base = as_seed(seed)
 
     def take(start: int, count: int) -> Params:
-        shifts = deviations(lambda name: Noise(fixed, name, start, count))
+        shifts = deviations(lambda name: Noise(base, name, start, count))
         return {
             key: mean + tf.cast(shifts[key], mean.dtype)
             if key in shifts
@@ -54,13 +113,5 @@ def gaussian_draws(
             for key, mean in means.items()
         }
 
-    return WeightSource(checks.integer(draws, "draws"), take, bytes_per_draw(weights))
-
-
-def as_draws(
-    net: Layer, source: WeightSource, likelihood: Any, centre: Params | None = None
-) -> Draws:
-    engine = Engine.of(net)
-    return Draws(
-        net, Snapshot(engine, source, engine.stock_values(), DEFAULT_BUDGET, centre), likelihood
-    )
+    size = table.bytes_per_draw(entries.values())
+    return WeightSource(tuple(entries), checks.integer(draws, "draws"), take, size)

@@ -1,61 +1,53 @@
 """Separately trained models as the members of one network."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from bayesconv.conversion import convert as conversion
-from bayesconv.layers.base import RandomLayer
-from bayesconv.runtime import structure
-from bayesconv.runtime.structure import Layer
+from bayesconv.conversion import convert, selection
+from bayesconv.conversion.logits import with_logits
+from bayesconv.inference import common
+from bayesconv.runtime import table
+from bayesconv.runtime.computation import describe
 from bayesconv.utils import checks
-
-# What may differ between the configs of two layers that compute the same function.
-_INCIDENTAL = ("name", "trainable", "seed", "_initializer", "_regularizer", "_constraint")
+from bayesconv.utils.types import Network
 
 
-def _architecture(model: Layer) -> dict[str, Any]:
-    def describe(layer: Layer) -> Any:
-        shapes = [tuple(variable.shape) for variable in layer.weights]
-        if structure.children(layer):
-            return type(layer).__name__, shapes
-        settings = {k: v for k, v in layer.get_config().items() if not k.endswith(_INCIDENTAL)}
-        return type(layer).__name__, shapes, settings
-
-    return {place: describe(layer) for place, layer in structure.walk(model).items()}
-
-
-def stack(models: Sequence[Layer], *, logits: bool = False) -> Layer:
+def stack(models: Sequence[Network], *, logits: bool = False) -> Network:
     """One network whose members are stock `models` of one architecture, with point weights.
 
     Wrap the result in a `BayesianModel`. `logits` drops a final softmax or sigmoid.
     """
-    if (
-        not isinstance(models, Sequence)
-        or not models
-        or any(map(structure.holds_random_layers, models))
-    ):
+    if not isinstance(models, Sequence) or not models or any(map(table.owners, models)):
         raise checks.refuse("models", "be a list of stock Keras models", models)
-    first = _architecture(models[0])
-    for index, other in enumerate(map(_architecture, models)):
-        if differing := [p for p in first | other if first.get(p) != other.get(p)]:
+    models = [convert.built(model) for model in models]
+    first = describe(models[0])
+    for index, other in enumerate(map(describe, models[1:]), 1):
+        if differing := [part for part in first | other if first.get(part) != other.get(part)]:
             raise ValueError(
-                f"`models` must share one architecture. Received: model {index}, which differs "
-                f"from model 0 at the place '{differing[-1]}'"
+                f"`models` must compute one function of their variables. Received: model {index}, "
+                f"which differs from model 0 in {differing[0]}"
             )
-    net = conversion.convert(models[0], posterior="point", members=len(models), logits=logits)
-    walks = [structure.walk(model) for model in models]
-    for place, layer in structure.walk(net).items():
-        sources = [walk[place] for walk in walks]
-        if isinstance(layer, RandomLayer):
-            for name, weight in layer.random_weights.items():
-                weight.restart([getattr(source, name) for source in sources])
-        elif not structure.holds_random_layers(layer):
-            values = zip(*(source.get_weights() for source in sources), strict=True)
-            if not all(np.array_equal(each[0], value) for each in values for value in each):
-                raise ValueError(
-                    "`models` may differ only in convolutional, dense and batch normalisation "
-                    f"layers. Received: different weights in '{layer.name}'"
-                )
+    choice = _members_own(models)
+    finish = with_logits if logits and (choice.variables or choice.statistics) else None
+    options = {"posterior": "point", "members": len(models)}
+    net, sources = convert.carry_out(models[0], choice, options, logits, finish)
+    convert.copy_values(net, sources, models)
     return net
+
+
+def _members_own(models: list[Network]) -> selection.Choice:
+    """The layers that ours replace, and every other variable in which the models differ."""
+    layers = common.with_normalizations(models[0])
+    replaced = {id(variable) for layer in layers for variable in layer.weights}
+    variables, choice = list(map(table.stock_variables, models)), selection.Choice(layers, [], [])
+    for key, variable in variables[0].items():
+        differs = any(not np.array_equal(variable, other[key]) for other in variables[1:])
+        # With no layer of ours, the trainable variables are what makes the members.
+        if id(variable) in replaced or not (differs or (variable.trainable and not layers)):
+            continue
+        if not table.is_floating(variable):
+            rule = "agree in their variables that are not floating"
+            raise checks.refuse("models", rule, f"different values of '{key}'")
+        (choice.variables if variable.trainable else choice.statistics).append(variable)
+    return choice

@@ -1,8 +1,7 @@
 """The Gauss-Newton curvature of a network's likelihood, for the Laplace approximation."""
 
 import itertools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -10,17 +9,20 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv import layers
+from bayesconv.conversion import namesakes
 from bayesconv.layers.convolution import Conv
+from bayesconv.layers.linear import LinearLayer
 from bayesconv.layers.transposed import ConvTranspose
-from bayesconv.likelihoods import targets
+from bayesconv.likelihoods import Bernoulli, Categorical, targets
 from bayesconv.ops.axes import shape_of
-from bayesconv.prediction.outputs import Heads, widen
-from bayesconv.runtime import passes, structure
-from bayesconv.runtime.executor import Engine
-from bayesconv.runtime.structure import Layer
+from bayesconv.prediction.outputs import Outputs, widen
+from bayesconv.runtime import passes, structure, table
+from bayesconv.runtime.program import Program
 from bayesconv.utils import checks, data
+from bayesconv.utils.types import Arrays, Network
 from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.noise import Noise
+from bayesconv.weights.random_weight import Table
 from bayesconv.weights.spec import Params
 
 _MAX_FULL = 10_000
@@ -34,14 +36,16 @@ class Curvature(NamedTuple):
     keys: list[str]
 
 
-def diagonal(net: Layer, heads: Heads, means: Params, batches: Any, seed: tf.Tensor) -> Curvature:
+def diagonal(
+    program: Program, outputs: Outputs, free: Table, batches: Iterator[Arrays], seed: tf.Tensor
+) -> Curvature:
     """Each example is a draw of its own, so one backward pass gives per-example gradients.
 
     They are taken along a random probe whose covariance is the likelihood's Fisher information,
     so their squares estimate the Gauss-Newton diagonal without bias.
     """
-    engine = Engine.of(net)
-    keys = [key for key, weight in engine.weights.items() if weight.prior is not None]
+    entries, keys = program.table_for(free), list(free)
+    means = table.means(entries)
 
     @tf.function(autograph=False)
     def squares(x: Any, first: tf.Tensor) -> list[tf.Tensor]:
@@ -49,16 +53,19 @@ def diagonal(net: Layer, heads: Heads, means: Params, batches: Any, seed: tf.Ten
         copies = {key: tf.broadcast_to(mean, [n, *mean.shape]) for key, mean in means.items()}
         with tf.GradientTape() as tape:
             tape.watch(copies)
-            y = passes.run(net, x, Pass(structure.by_layer(engine.layers, copies), n))
-            outputs = [widen(output) for output in heads.flat(y)]
+            own = keras.tree.map_structure(lambda a: a[:, None], x)
+            y = passes.run(program, entries, own, copies, n, per_draw=True)
+            flat = [widen(output[:, 0]) for output in outputs.flat(y)]
         noise, probes = Noise(seed, "probes", first, n), []
-        for likelihood, output in zip(heads.likelihoods, outputs, strict=True):
+        for likelihood, output in zip(outputs.likelihoods, flat, strict=True):
             d, u = likelihood.fisher(output)
             probe = tf.sqrt(d) * tf.cast(noise.signs(shape_of(output)[1:]), d.dtype)
             total = tf.reduce_sum(probe, likelihood.axis, keepdims=True)
             probes.append(probe if u is None else probe - u * total)
-        gradients = tape.gradient(outputs, [copies[key] for key in keys], probes, "zero")
-        return [tf.reduce_sum(tf.square(gradient), 0) for gradient in gradients]
+        gradients = tape.gradient(flat, [copies[key] for key in keys], probes, "zero")
+        return [
+            tf.reduce_sum(tf.square(tf.convert_to_tensor(gradient)), 0) for gradient in gradients
+        ]
 
     totals, seen = {key: np.zeros(means[key].shape) for key in keys}, 0
     for batch in batches:
@@ -69,56 +76,72 @@ def diagonal(net: Layer, heads: Heads, means: Params, batches: Any, seed: tf.Ten
     return Curvature(totals, lambda coordinates: coordinates, keys)
 
 
-def last_layer(net: Layer, heads: Heads, means: Params, batches: Any, full: bool) -> Curvature:
+def _as_ours(layer: Network, x: tf.Tensor) -> LinearLayer | None:
+    """`layer`, or our namesake of it, if it is one linear op and a bias; built for `x`."""
+    if not isinstance(layer, LinearLayer):
+        if type(layer) not in namesakes.OURS or layer.lora_enabled:
+            return None
+        layer = namesakes.ours(layer, posterior="point")
+        layer.build(tuple(x.shape))
+    plain = isinstance(layer, layers.Dense | Conv | ConvTranspose)
+    return layer if plain and getattr(layer, "groups", 1) == 1 else None
+
+
+def last_layer(
+    program: Program, outputs: Outputs, batches: Iterator[Arrays], full: bool
+) -> Curvature:
     """The layer is `patches @ matrix`, with the bias as the matrix's last row."""
-    found = structure.random_layers(net)
-    if not heads.single:
+    if not outputs.single:
         raise checks.refuse("curvature", "be 'diagonal' for several outputs", "last layer")
-    (likelihood,) = heads.likelihoods
+    (likelihood,), means = outputs.likelihoods, table.means(program.own)
+    places = structure.walk(program.net)
 
-    def run(x: Any) -> tuple[Any, tf.Tensor, tf.Tensor]:
-        calls: dict[Any, list[tf.Tensor]] = {}
-        current = Pass(structure.by_layer(found, means), None, inputs=calls)
-        (y,) = heads.flat(passes.run(net, x, current))
-        layer, inputs = list(calls.items())[-1]
-        return layer, inputs[-1], y
-
-    first = next(batches)
-    layer, inputs, y = run(data.take(first, slice(2)))
-    plain = (
-        isinstance(layer, layers.Dense | Conv | ConvTranspose) and getattr(layer, "groups", 1) == 1
-    )
-    place = next(place for place, other in found.items() if other is layer)
-    keys = [place + name for name in layer.random_weights]
-    swap = tf.linalg.matrix_transpose if isinstance(layer, ConvTranspose) else tf.identity
+    def run(x: Arrays) -> tuple[Network, tf.Tensor, tf.Tensor]:
+        """The last linear layer to be called, its inputs, and the network's outputs."""
+        calls: list[tuple[Network, tf.Tensor]] = []
+        current = Pass(passes.by_weight(program.own, means), needs_gradients=False, calls=calls)
+        (y,) = outputs.flat(passes.one_draw(program.net, x, current, seed=tf.zeros(2, tf.int64)))
+        linear = [call for call in calls if isinstance(call[0], (LinearLayer, *namesakes.LINEAR))]
+        return *(linear or calls)[-1], y
 
     def rows(values: tf.Tensor) -> tf.Tensor:
         values = targets.move(values, likelihood.axis, -1)
         return tf.cast(tf.reshape(values, [-1, values.shape[-1]]), tf.float64)
 
     def patches(inputs: tf.Tensor) -> tf.Tensor:
-        """The layer's own op under an identity kernel lays out what each output sees."""
-        inputs, size = widen(layer.to_channels_last(inputs)), math.prod(shape[:-1])
-        identity = swap(tf.reshape(tf.eye(size, dtype=inputs.dtype), [*shape[:-1], size]))
-        seen = tf.reshape(layer.linear("kernel", inputs, identity, "BNHWC"), [-1, size])
-        return tf.pad(
-            tf.cast(seen, tf.float64), [(0, 0), (0, int(layer.use_bias))], constant_values=1
-        )
+        seen = layer.patches(widen(layer.to_channels_last(inputs)))
+        seen = tf.cast(tf.reshape(seen, [-1, seen.shape[-1]]), tf.float64)
+        return tf.pad(seen, [(0, 0), (0, int(layer.use_bias))], constant_values=1)
 
-    if plain:
-        shape = swap(means[keys[0]]).shape
-        parts = [
-            tf.reshape(swap(means[keys[0]]), [-1, shape[-1]]),
-            *(means[k][None] for k in keys[1:]),
-        ]
-        matrix = np.float64(tf.concat(parts, 0))
+    first = next(batches)
+    last, inputs, y = run(keras.tree.map_structure(tf.constant, data.take(first, slice(2))))
+    layer: Any = (
+        _as_ours(last, inputs) if isinstance(last, (LinearLayer, *namesakes.LINEAR)) else None
+    )
+    keys = [places[last] + name for name in getattr(layer, "random_weights", ())]
+    is_output = layer is not None and all(key in program.whole for key in keys)
+    if is_output:
+        kernel, *bias = table.means({key: program.whole[key] for key in keys}).values()
+        matrix = np.array(tf.concat([layer.as_matrix(kernel), *(b[None] for b in bias)], 0), float)
         made, given = np.asarray(patches(inputs)) @ matrix, np.asarray(rows(y))
-        linear = layer.activation is keras.activations.linear and made.shape == given.shape
-        plain = linear and np.allclose(made, given, 0, 0.02 * np.abs(given).max())
-    if not plain:
+        # `Logits` gives log-probabilities, which differ from the layer's by a constant per row.
+        undone = (
+            isinstance(likelihood, Categorical) and layer.activation is keras.activations.softmax
+        )
+        if isinstance(likelihood, Categorical):
+            made, given = (a - a.mean(-1, keepdims=True) for a in (made, given))
+        undone |= (
+            isinstance(likelihood, Bernoulli) and layer.activation is keras.activations.sigmoid
+        )
+        is_output = (
+            (undone or layer.activation is keras.activations.linear)
+            and made.shape == given.shape
+            and np.allclose(made, given, 0, 0.02 * np.abs(given).max())
+        )
+    if not is_output:
         raise ValueError(
             "`curvature` must be 'diagonal' unless the outputs are those of one Dense, Conv or "
-            f"ConvTranspose layer, with no groups or activation. Received: '{layer.name}' last"
+            f"ConvTranspose layer, with no groups or activation. Received: '{last.name}' last"
         )
     if full and matrix.size > _MAX_FULL:
         rule = f"be 'kronecker' for over {_MAX_FULL} weights, and the last layer has {matrix.size}"
@@ -145,7 +168,7 @@ def last_layer(net: Layer, heads: Heads, means: Params, batches: Any, full: bool
         new = terms(keras.tree.map_structure(tf.convert_to_tensor, batch))
         sums = [total + np.asarray(term) for total, term in zip(sums, new, strict=False)]
     if full:
-        hessian = np.einsum("kij,kl->ikjl", sums[0], np.eye(shape[-1])).reshape(sums[1].shape)
+        hessian = np.einsum("kij,kl->ikjl", sums[0], np.eye(matrix.shape[1])).reshape(sums[1].shape)
         values, basis = np.linalg.eigh(hessian - sums[1])
     else:
         (a, left), (g, right) = np.linalg.eigh(sums[0] / sums[2]), np.linalg.eigh(sums[1])
@@ -154,7 +177,7 @@ def last_layer(net: Layer, heads: Heads, means: Params, batches: Any, full: bool
     def rotate(coordinates: Params) -> Params:
         z = np.asarray(coordinates["last"])
         shift = (z @ basis.T).reshape(-1, *matrix.shape) if full else left @ z @ right.T
-        kernel = swap(shift[:, : math.prod(shape[:-1])].reshape(-1, *shape))
+        kernel = layer.as_kernel(tf.constant(shift[:, : len(matrix) - layer.use_bias]))
         return dict(zip(keys, [kernel, shift[:, -1]], strict=False))
 
     return Curvature({"last": values}, rotate, keys)

@@ -9,10 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.inference.log_posterior import LogPosterior
+from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.prediction.draws import Draws
-from bayesconv.runtime.executor import progress
-from bayesconv.runtime.structure import Layer
 from bayesconv.utils import checks, lazy
+from bayesconv.utils.progress import progress
+from bayesconv.utils.types import Arrays, Network
 from bayesconv.weights.noise import as_seed
 
 _DRAWS, _CHAINS, _WARMUP, _TARGET_ACCEPT = 250, 4, 300, 0.8
@@ -20,7 +21,7 @@ _WINDOWS = 3
 _R_HAT_LIMIT = 1.05
 
 
-def hmc(model: Layer, x: Any, y: Any, *, leapfrog_steps: int = 32, **options: Any) -> Draws:
+def hmc(model: Network, x: Arrays, y: Arrays, *, leapfrog_steps: int = 32, **options: Any) -> Draws:
     """Hamiltonian Monte Carlo. Takes the other options of `nuts`, and reports as it does.
 
     Each trajectory has a random length of up to `leapfrog_steps`, since a fixed one can resonate.
@@ -42,11 +43,11 @@ def hmc(model: Layer, x: Any, y: Any, *, leapfrog_steps: int = 32, **options: An
 
 
 def nuts(
-    model: Layer,
-    x: Any,
-    y: Any,
+    model: Network,
+    x: Arrays,
+    y: Arrays,
     *,
-    likelihood: Any = None,
+    likelihood: LikelihoodArgument | None = None,
     draws: int = _DRAWS,
     chains: int = _CHAINS,
     warmup: int = _WARMUP,
@@ -93,13 +94,13 @@ def nuts(
 
 
 def _sample(
-    model: Layer,
-    x: Any,
-    y: Any,
+    model: Network,
+    x: Arrays,
+    y: Arrays,
     make_kernel: Callable[[Any, tf.Tensor], Any],
     vary: Callable[[Any, tf.Tensor], Any],
     *,
-    likelihood: Any = None,
+    likelihood: LikelihoodArgument | None = None,
     draws: int = _DRAWS,
     chains: int = _CHAINS,
     warmup: int = _WARMUP,
@@ -107,10 +108,10 @@ def _sample(
     seed: int | None = None,
     verbose: bool = True,
 ) -> Draws:
-    target, fixed = LogPosterior(model, x, y, likelihood=likelihood), as_seed(seed)
+    target, base_seed = LogPosterior(model, x, y, likelihood=likelihood), as_seed(seed)
     draws = checks.integer(draws, "draws", 8)
     window = checks.integer(warmup, "warmup", 30) // _WINDOWS
-    state = target.initial_states(chains, fixed, jitter=0.1)
+    state = target.initial_states(chains, base_seed, jitter=0.1)
     # Sampling `state / scale` is the same as using a diagonal mass matrix.
     scale = tf.Variable(tf.ones_like(state[0]), trainable=False)
     kernel = lazy.tfp().mcmc.DualAveragingStepSizeAdaptation(
@@ -125,7 +126,7 @@ def _sample(
         results = results._replace(inner_results=vary(results.inner_results, seeds[0]))
         return kernel.one_step(z, results, seed=seeds[1])
 
-    random = np.random.default_rng(int(fixed))
+    random = np.random.default_rng(int(base_seed))
     with progress(_WINDOWS * window + draws, "Sampling", verbose) as bar:
         for number in range(1, _WINDOWS + 1):
             # A window tunes the step size. Its later half then sets the mass matrix, except in the

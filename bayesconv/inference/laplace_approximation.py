@@ -2,28 +2,29 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.conversion import selection
 from bayesconv.inference import common, gauss_newton
+from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.prediction.draws import Draws
-from bayesconv.prediction.outputs import Heads
-from bayesconv.runtime import functions as network
-from bayesconv.runtime.executor import Engine, progress
-from bayesconv.runtime.structure import Layer
-from bayesconv.runtime.weight_source import DEFAULT_BUDGET, bytes_per_draw
+from bayesconv.runtime import table
+from bayesconv.runtime.program import Program
+from bayesconv.runtime.weight_source import DEFAULT_BUDGET
 from bayesconv.utils import checks, data
+from bayesconv.utils.progress import progress
+from bayesconv.utils.types import Arrays, Data, Network
 from bayesconv.weights.noise import Noise, as_seed
 from bayesconv.weights.spec import Params
 
 
 def laplace(
-    model: Layer,
-    x: Any,
+    model: Network,
+    x: Data,
     *,
-    likelihood: Any = None,
+    likelihood: LikelihoodArgument | None = None,
     curvature: str = "kronecker",
     prior_precision: float | None = None,
     draws: int = 32,
@@ -39,10 +40,11 @@ def laplace(
     whose posterior this is, and the real network would underfit (Immer et al. 2021).
 
     Args:
-        model: A trained stock model, a network of our layers, or a `BayesianModel`.
+        model: A trained stock model, a Bayesian network, or a `BayesianModel`.
         x: The training inputs: arrays or a batched dataset. The curvature needs no labels.
         likelihood: Needed unless `model` is a `BayesianModel`. A noise scale is used as it is.
-        curvature: `"kronecker"` or `"full"` over the last layer, or `"diagonal"` over all.
+        curvature: `"kronecker"` or `"full"` over the last layer, or `"diagonal"` over all the
+            trainable variables.
         prior_precision: Of a zero-mean Gaussian prior, which replaces the layers' own. By default
             the one of highest marginal likelihood; it is in the result's `diagnostics`.
         draws: How many draws.
@@ -55,25 +57,31 @@ def laplace(
 
     checks.one_of(curvature, "curvature", ["kronecker", "full", "diagonal"])
     diagonal = curvature == "diagonal"
-    net, likelihood = common.prepare(model, likelihood, last=None if diagonal else 1)
-    heads, means = Heads(net, likelihood), network.mean_weights(net)
     size, sizes = checks.integer(batch_size, "batch_size"), []
+    first, x = data.peek(x)
+    replaced = common.with_normalizations if diagonal else lambda m: selection.linear_layers(m)[-1:]
+    subject = common.prepare(model, likelihood, replaced, first)
+    program, outputs = Program.of(subject.network), subject.outputs
     if diagonal:
-        size = max(1, min(size, DEFAULT_BUDGET // (32 * bytes_per_draw(Engine.of(net).weights))))
+        free = common.trained(program)
+        per_example = table.bytes_per_draw(program.table_for(free).values())
+        size = max(1, min(size, DEFAULT_BUDGET // (32 * per_example)))
 
-    def batches() -> Iterator[Any]:
+    def batches() -> Iterator[Arrays]:
         with progress(None, "Laplace", verbose) as bar:
             for block in data.blocks(x):
-                heads.check(block)
+                outputs.check(program.trace(block))
                 for start, count in data.spans(data.count(block), size):
                     yield data.take(block, slice(start, start + count))
                     sizes.append(count)
                     bar.update(count)
 
     if diagonal:
-        found = gauss_newton.diagonal(net, heads, means, batches(), as_seed(seed))
+        found = gauss_newton.diagonal(program, outputs, free, batches(), as_seed(seed))
     else:
-        found = gauss_newton.last_layer(net, heads, means, batches(), curvature == "full")
+        found = gauss_newton.last_layer(program, outputs, batches(), curvature == "full")
+    entries = program.table_for(found.keys)
+    means = table.means(entries)
     factor = (checks.optional_integer(dataset_size, "dataset_size") or sum(sizes)) / sum(sizes)
     values = {name: np.maximum(v, 0) * factor for name, v in found.eigenvalues.items()}
     if prior_precision is None:
@@ -94,7 +102,7 @@ def laplace(
     def deviations(noise_of: Callable[[str], Noise]) -> Params:
         return found.rotate({k: s * noise_of(k).normal(list(s.shape)) for k, s in scales.items()})
 
-    source = common.gaussian_draws(net, means, deviations, draws, seed)
-    result = common.as_draws(net, source, likelihood, means if diagonal else None)
+    source = common.gaussian_draws(entries, means, deviations, draws, seed)
+    result = subject.draws(program, source, means if diagonal else None)
     result.diagnostics["prior_precision"] = precision
     return result

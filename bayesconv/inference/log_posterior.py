@@ -2,34 +2,32 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from bayesconv.inference import common
+from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.ops.axes import product, shape_of
 from bayesconv.prediction.draws import Draws
-from bayesconv.prediction.outputs import Heads
-from bayesconv.runtime import functions as network
-from bayesconv.runtime import passes
-from bayesconv.runtime.executor import Engine
-from bayesconv.runtime.structure import Layer
+from bayesconv.runtime import passes, table
+from bayesconv.runtime.program import Program
 from bayesconv.utils import checks, data
+from bayesconv.utils.types import Array, Arrays, Network
 from bayesconv.weights.noise import Noise, as_seed
+from bayesconv.weights.random_weight import check_weights
 from bayesconv.weights.spec import Params
 
 
 class LogPosterior:
-    """A `target_log_prob_fn` for any TFP kernel: states `[..., size]` give `[...]`, in one pass.
+    """A `target_log_prob_fn` for any TFP kernel: states `[..., size]` give `[...]`.
 
-    A state is all the weights that have a prior, flattened. Stock layers, batch normalisation and a
-    learned noise scale stay as they are.
+    A state is all the trainable variables, flattened. Those without a prior of their own get the
+    default one. Frozen variables, batch statistics and a learned noise scale stay as they are.
 
     Args:
-        model: A `BayesianModel`, a network of our layers, or a stock model, whose convolutional
-            and dense layers then get the default prior.
+        model: A `BayesianModel`, a Bayesian network or a stock model.
         x: The training inputs, as arrays.
         y: Their targets.
         likelihood: Needed unless `model` is a `BayesianModel`.
@@ -39,27 +37,44 @@ class LogPosterior:
         examples: The number of training examples.
     """
 
-    def __init__(self, model: Layer, x: Any, y: Any, *, likelihood: Any = None) -> None:
-        self.network, self.likelihood = common.prepare(model, likelihood)
-        self._engine, self._heads = Engine.of(self.network), Heads(self.network, self.likelihood)
+    def __init__(
+        self, model: Network, x: Arrays, y: Arrays, *, likelihood: LikelihoodArgument | None = None
+    ) -> None:
         x, y = data.as_arrays(x), data.map_arrays(np.asarray, y)
         self.examples = data.count([x, y], "x` and `y")
-        self._heads.check_targets(x, y)
+        subject = common.prepare(model, likelihood, common.with_normalizations, x)
+        self.network, self.likelihood = subject.network, subject.likelihood
+        self._program, self._outputs = Program.of(self.network), subject.outputs
+        self._outputs.check_targets(self._program.trace(x), y)
         self._data = keras.tree.map_structure(tf.convert_to_tensor, (x, y))
-        self._means = network.mean_weights(self.network)
-        self._free = {key: w for key, w in self._engine.weights.items() if w.prior is not None}
+        self._free = common.trained(self._program)
+        self._table = self._program.table_for(self._free)
+        self._means = table.means(self._table)
         self._sizes = [math.prod(weight.spec.shape) for weight in self._free.values()]
         self.size = sum(self._sizes)
 
-    def flatten(self, weights: Mapping[str, Any]) -> tf.Tensor:
-        """A dict of weights, `shape + weight shape`, as states `shape + [size]`."""
+    def flatten(self, weights: Mapping[str, Array]) -> tf.Tensor:
+        """A dict of weights, `shape + weight shape`, as states `shape + [size]`.
+
+        A stock variable that the dict lacks, as one from `draw_weights` does, keeps its value.
+        """
+        given = {key: value for key, value in weights.items() if key in self._table}
+        given, batch = check_weights(given, {key: self._table[key] for key in given} or self._free)
+        if missing := [
+            k
+            for k, w in self._free.items()
+            if k not in given and w.prior is not None and k in self._program.own
+        ]:
+            raise checks.refuse("weights", f"have the keys {missing} too", sorted(weights))
         parts = [
-            tf.reshape(weights[key], [*shape_of(weights[key])[: -len(weight.spec.shape)], size])
-            for (key, weight), size in zip(self._free.items(), self._sizes, strict=True)
+            tf.reshape(given[key], [*batch, size])
+            if key in given
+            else tf.broadcast_to(tf.reshape(self._means[key], [size]), [*batch, size])
+            for key, size in zip(self._free, self._sizes, strict=True)
         ]
         return tf.concat(parts, -1)
 
-    def unflatten(self, states: Any) -> Params:
+    def unflatten(self, states: Array) -> Params:
         """States `shape + [size]` as a whole dict of weights."""
         states = tf.convert_to_tensor(states)
         if states.shape[-1:] != [self.size]:
@@ -79,14 +94,12 @@ class LogPosterior:
         self, chains: int, seed: int | None = None, jitter: float = 0.0
     ) -> tf.Tensor:
         """`[chains, size]`: draws from the layers' posteriors, plus noise of scale `jitter`."""
-        fixed = as_seed(seed)
-        states = self.flatten(
-            network.draw_weights(self.network, checks.integer(chains, "chains"), fixed)
-        )
-        return states + jitter * Noise(fixed, "jitter", 0, chains, states.dtype).normal([self.size])
+        base, chains = as_seed(seed), checks.integer(chains, "chains")
+        states = self.flatten({key: w.draw(base, key, 0, chains) for key, w in self._free.items()})
+        return states + jitter * Noise(base, "jitter", 0, chains, states.dtype).normal([self.size])
 
     @tf.autograph.experimental.do_not_convert
-    def __call__(self, states: Any, rows: Any = None) -> tf.Tensor:
+    def __call__(self, states: Array | Mapping[str, Array], rows: Array | None = None) -> tf.Tensor:
         """The log prior plus the log-likelihood; given `rows`, estimated from those examples.
 
         `states` may also be a dict of weights.
@@ -99,15 +112,15 @@ class LogPosterior:
         x, y = self._data
         if rows is not None:
             x, y = keras.tree.map_structure(lambda a: tf.gather(a, rows), self._data)
-        outputs = passes.run_folded(self.network, self._engine.layers, x, weights, product(batch))
-        params = self._heads.parameters(outputs)
-        terms = self._heads.log_likelihood(params, self._heads.observe(params, y))
+        outputs = passes.run(self._program, self._table, x, weights, product(batch))
+        params = self._outputs.parameters(outputs)
+        terms = self._outputs.log_likelihood(params, self._outputs.observe(params, y))
         total = tf.cast(tf.reduce_mean(terms, 1) * self.examples, states.dtype)
         for key, weight in self._free.items():
-            total += weight.prior.total_log_prob(weights[key])  # type: ignore[union-attr]
+            total += table.prior_of(weight).total_log_prob(weights[key])
         return tf.reshape(total, batch)
 
-    def draws(self, states: Any) -> Draws:
+    def draws(self, states: Array) -> Draws:
         """States `[draws, chains, size]` as `Draws`, whose `origin` is the chain."""
         return Draws(self.network, self.unflatten(states), self.likelihood)
 

@@ -7,21 +7,22 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.inference.log_posterior import LogPosterior
+from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.prediction.draws import Draws
-from bayesconv.runtime.executor import progress
-from bayesconv.runtime.structure import Layer
 from bayesconv.utils import checks
+from bayesconv.utils.progress import progress
+from bayesconv.utils.types import Arrays, Network
 from bayesconv.weights.noise import Noise, as_seed
 
 _STEPS_PER_CALL = 100
 
 
 def sghmc(
-    model: Layer,
-    x: Any,
-    y: Any,
+    model: Network,
+    x: Arrays,
+    y: Arrays,
     *,
-    likelihood: Any = None,
+    likelihood: LikelihoodArgument | None = None,
     draws: int = 32,
     chains: int = 1,
     epochs: float = 20,
@@ -54,7 +55,7 @@ def sghmc(
         verbose: Show a progress bar on long runs.
     """
     target = LogPosterior(model, x, y, likelihood=likelihood)
-    n, fixed = target.examples, as_seed(seed)
+    n, base_seed = target.examples, as_seed(seed)
     batch = min(checks.integer(batch_size, "batch_size"), n)
     rounds = max(checks.integer(cycles, "cycles", 0), 1)
     length = math.ceil(checks.positive(epochs, "epochs") * n / batch / rounds)
@@ -73,13 +74,15 @@ def sghmc(
     def step(index: tf.Tensor, state: tf.Tensor, velocity: tf.Tensor) -> Any:
         rows = None
         if batch < n:
-            rows = tf.random.stateless_uniform([batch], [fixed, index], 0, n, tf.int64)
+            rows = tf.random.stateless_uniform([batch], [base_seed, index], 0, n, tf.int64)
         with tf.GradientTape() as tape:
             tape.watch(state)
             value = target(state, rows)
         phase = tf.cast(index % length, state.dtype) / length
         rate = peak * (tf.cos(math.pi * phase) + 1) / 2 if cycles else tf.cast(peak, state.dtype)
-        noise = Noise(fixed, "sgmcmc", index * chains, chains, state.dtype).normal([target.size])
+        noise = Noise(base_seed, "sgmcmc", index * chains, chains, state.dtype).normal(
+            [target.size]
+        )
         velocity = momentum * velocity + rate / n * tape.gradient(value, state)
         velocity += tf.sqrt(heat * rate) * noise
         return index + 1, state + velocity, velocity
@@ -88,7 +91,7 @@ def sghmc(
     def advance(index: tf.Tensor, stop: tf.Tensor, state: tf.Tensor, velocity: tf.Tensor) -> Any:
         return tf.while_loop(lambda i, *_: i < stop, step, (index, state, velocity))
 
-    state = target.initial_states(chains, fixed)
+    state = target.initial_states(chains, base_seed)
     index, velocity, states = tf.constant(0, tf.int64), tf.zeros_like(state), []
     with progress(len(steps), "Sampling", verbose) as bar:
         for stop in sorted(kept | set(range(_STEPS_PER_CALL, len(steps), _STEPS_PER_CALL))):
@@ -104,6 +107,8 @@ def sghmc(
     return target.draws(tf.stack(states))
 
 
-def sgld(model: Layer, x: Any, y: Any, *, learning_rate: float = 0.05, **options: Any) -> Draws:
+def sgld(
+    model: Network, x: Arrays, y: Arrays, *, learning_rate: float = 0.05, **options: Any
+) -> Draws:
     """Stochastic-gradient Langevin dynamics (Welling and Teh 2011): `sghmc` without momentum."""
     return sghmc(model, x, y, learning_rate=learning_rate, momentum=0.0, **options)

@@ -10,42 +10,33 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.conversion import convert as conversion
 from bayesconv.inference import common
-from bayesconv.layers.base import RandomLayer
 from bayesconv.layers.normalization import STATISTICS, BatchNormalization
+from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.prediction.draws import Draws
-from bayesconv.runtime import functions as network
-from bayesconv.runtime import passes, structure
-from bayesconv.runtime.structure import Layer
+from bayesconv.runtime import passes, structure, table
+from bayesconv.runtime.program import Program
 from bayesconv.runtime.weight_source import WeightSource
 from bayesconv.utils import checks, data
+from bayesconv.utils.types import Data, Network, Tensors
 from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.noise import Noise
+from bayesconv.weights.random_weight import Table
 from bayesconv.weights.spec import Params
 
-_STOCK_WEIGHTS = ("kernel", "depthwise_kernel", "pointwise_kernel", "bias", "gamma", "beta")
 
-
-def _iterate(model: Layer) -> dict[str, np.ndarray]:
-    """The trained weights by key, from our layers or from their stock namesakes."""
+def _iterate(model: Network) -> dict[str, np.ndarray]:
+    """The values of the trainable variables, by key."""
     net = structure.unwrap(model)
-    if structure.holds_random_layers(net):
-        values = network.mean_weights(net)
-    else:
-        values = {
-            place + name: getattr(layer, name)
-            for place, layer in structure.walk(net).items()
-            for name in _STOCK_WEIGHTS
-            if type(layer) in conversion.OURS and getattr(layer, name, None) is not None
-        }
-    return {
-        k: np.array(v.numpy(), "float64") for k, v in values.items() if not k.endswith(STATISTICS)
-    }
+    entries = table.entries(table.owners(net)) | table.stock_entries(net)
+    means = table.means({key: w for key, w in entries.items() if table.is_trained(w)})
+    return {key: np.array(mean, "float64") for key, mean in means.items()}
 
 
 class SWAG(keras.callbacks.Callback):
-    """Collects weights during `fit`, for `draw`. Train with SGD at a constant, high rate.
+    """Collects all the trainable variables during `fit`, for `draw`.
+
+    Train with SGD at a constant, high rate.
 
     Args:
         start_epoch: The first epoch, from 0, at which to collect.
@@ -89,8 +80,8 @@ class SWAG(keras.callbacks.Callback):
         draws: int = 32,
         seed: int | None = None,
         *,
-        x: Any = None,
-        likelihood: Any = None,
+        x: Data | None = None,
+        likelihood: LikelihoodArgument | None = None,
         batch_size: int = 256,
     ) -> Draws:
         """Draws whose covariance is half the iterates' diagonal and half their low-rank part.
@@ -108,16 +99,19 @@ class SWAG(keras.callbacks.Callback):
                 "SWAG needs at least 2 iterates: train past `start_epoch`, or lower `every`. "
                 f"Received: {self._count}"
             )
-        net, likelihood = common.prepare(self.model, likelihood, split_statistics=True)
-        means = network.mean_weights(net)
-        keys, rank = [key for key in means if key in self._mean], len(self._recent)
-        means |= {key: tf.cast(self._mean[key], means[key].dtype) for key in keys}
-        scales = {key: np.float32(np.sqrt(self._squares[key] / (2 * self._count))) for key in keys}
-        factors = {
-            key: np.array([w[key] - self._mean[key] for w in self._recent], "float32")
-            / math.sqrt(2 * (rank - 1))
-            for key in keys
-        }
+        subject = common.prepare(self.model, likelihood, common.with_normalizations)
+        program, rank = Program.of(subject.network), len(self._recent)
+        collected = {key: subject.sources.get(key, key) for key in program.whole}
+        collected = {key: source for key, source in collected.items() if source in self._mean}
+        momenta = _momenta(program)
+        entries = program.table_for([*collected, *momenta])
+        means, scales, factors = table.means(entries), {}, {}
+        for key, source in collected.items():
+            mean = self._mean[source]
+            means[key] = tf.cast(tf.constant(mean), means[key].dtype)
+            scales[key] = np.float32(np.sqrt(self._squares[source] / (2 * self._count)))
+            recent = np.array([iterate[source] - mean for iterate in self._recent], "float32")
+            factors[key] = recent / math.sqrt(2 * (rank - 1))
 
         def deviations(noise_of: Callable[[str], Noise]) -> Params:
             shared = noise_of("low rank").normal([rank])
@@ -127,45 +121,76 @@ class SWAG(keras.callbacks.Callback):
                 for key, scale in scales.items()
             }
 
-        source = common.gaussian_draws(net, means, deviations, draws, seed)
-        return common.as_draws(net, _with_statistics(net, source, x, batch_size), likelihood)
+        drawn = common.gaussian_draws(entries, means, deviations, draws, seed)
+        if momenta:
+            drawn = _with_statistics(program, entries, momenta, drawn, x, batch_size)
+        return subject.draws(program, drawn)
 
 
-def _with_statistics(net: Layer, source: WeightSource, x: Any, batch_size: int) -> WeightSource:
-    """`source` with each draw's batch statistics measured on `x`."""
-    found: dict[str, RandomLayer] = structure.random_layers(net)
-    trained = {place: layer for place, layer in structure.walk(net).items() if layer.trainable}
-    if stock := [
-        n.name for n in trained.values() if isinstance(n, keras.layers.BatchNormalization)
-    ]:
-        raise ValueError(
-            "Each SWAG draw needs its own batch statistics, so the network must use "
-            f"`bayesconv.layers.BatchNormalization`. Received: the stock layers {stock}"
-        )
-    norms = {
-        place: layer for place, layer in trained.items() if isinstance(layer, BatchNormalization)
+def _momenta(program: Program) -> dict[str, float]:
+    """The momentum of each batch statistic that training moves, by key."""
+    return {
+        place + name: layer.momentum
+        for layer, place in structure.walk(program.net).items()
+        if isinstance(layer, BatchNormalization | keras.layers.BatchNormalization)
+        and layer.built
+        and layer.trainable
+        and layer.momentum < 1
+        for name in STATISTICS
     }
-    if not norms:
-        return source
+
+
+def _with_statistics(
+    program: Program,
+    entries: Table,
+    momenta: dict[str, float],
+    source: WeightSource,
+    x: Data | None,
+    batch_size: int,
+) -> WeightSource:
+    """`source` with each draw's batch statistics measured on `x`."""
     if x is None:
         raise checks.refuse("x", "hold training inputs for a network with batch normalisation", x)
     x = data.concatenate(list(data.blocks(x)))
 
     @tf.function(autograph=False, reduce_retracing=True)
-    def measure(batch: Any, weights: Params) -> dict[str, tf.Tensor]:
-        current = Pass(structure.by_layer(found, weights), 1)
-        passes.run(net, batch, current, training=True)
-        return {place: tf.concat(current.statistics[layer], 0) for place, layer in norms.items()}
+    def measure(batch: Tensors, weights: Params, seed: tf.Tensor) -> Params:
+        """A batch's statistics, read off from how far it would move the stored ones."""
+        current = Pass(passes.by_weight(entries, weights), 1, needs_gradients=False)
+        passes.one_draw(program.net, batch, current, seed=seed, training=True)
+        stored = {key: weights[key][0] for key in momenta}
+        return {
+            key: stored[key] + (current.written[entries[key]] - stored[key]) / (1 - momentum)
+            for key, momentum in momenta.items()
+            # A layer that the model pins to inference keeps its statistics.
+            if entries[key] in current.written
+        }
 
     spans, measured = data.spans(data.count(x), batch_size), collections.defaultdict(list)
+    sizes = [count for _, count in spans]
     for index in range(source.size):
         weights = source.take(index, 1)
-        parts = [measure(data.take(x, slice(a, a + n)), weights) for a, n in spans]
-        for place in norms:
-            means, variances = np.stack([part[place] for part in parts], 1)
-            mean = np.average(means, 0, [n for _, n in spans])
-            variance = np.average(variances + (means - mean) ** 2, 0, [n for _, n in spans])
+        parts = [
+            measure(
+                data.take(x, slice(start, start + count)),
+                weights,
+                tf.constant([index, start], tf.int64),
+            )
+            for start, count in spans
+        ]
+        for place in {
+            key.removesuffix(STATISTICS[0]) for key in parts[0] if key.endswith(STATISTICS[0])
+        }:
+            means, variances = (
+                np.stack([part[place + name] for part in parts]) for name in STATISTICS
+            )
+            mean = np.average(means, 0, sizes)
+            variance = np.average(np.maximum(variances, 0) + (means - mean) ** 2, 0, sizes)
             for name, value in zip(STATISTICS, (mean, variance), strict=True):
                 measured[place + name].append(value.astype(means.dtype))
-    own = WeightSource.holding({key: tf.stack(values) for key, values in measured.items()})
-    return replace(source, take=lambda *span: source.take(*span) | own.take(*span))
+    own = {key: tf.stack(values) for key, values in measured.items()}
+
+    def take(start: int, count: int) -> Params:
+        return source.take(start, count) | data.take(own, slice(start, start + count))
+
+    return replace(source, take=take)

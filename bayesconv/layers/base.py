@@ -1,4 +1,4 @@
-"""What all our layers share: weights that are drawn, a KL in `losses`, and saving."""
+"""What all our layers share: they run under the draws of the pass in progress, all at once."""
 
 import math
 from collections.abc import Sequence
@@ -7,15 +7,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bayesconv.layers.owner import WeightOwner
 from bayesconv.ops.axes import Size, shape_of
-from bayesconv.utils import checks, config
-from bayesconv.weights import current_pass as context
-from bayesconv.weights.current_pass import Pass
-from bayesconv.weights.kl_scale import KLScale
-from bayesconv.weights.noise import as_seed, hash_name
+from bayesconv.utils import checks
+from bayesconv.weights.current_pass import Pass, current_pass
+from bayesconv.weights.noise import as_seed
 from bayesconv.weights.posteriors import Posterior
-from bayesconv.weights.priors import FromTFP, Prior
-from bayesconv.weights.random_weight import RandomWeight
+from bayesconv.weights.priors import Prior
+from bayesconv.weights.random_weight import RandomWeight, initial_values
 from bayesconv.weights.spec import Params, WeightSpec
 
 # Keras's `<weight>_initializer`, `<weight>_regularizer` and `<weight>_constraint` arguments.
@@ -34,14 +33,12 @@ def batch_shape(shape: Any) -> list[int]:
     return [int(size) for size in sizes]
 
 
-class RandomLayer(keras.layers.Layer):
+class RandomLayer(WeightOwner):
     """A layer whose weights come from the pass in progress, or else from a fresh draw."""
 
-    def __init__(
-        self, *, members: int | None = None, seed: int | None = None, **kwargs: Any
-    ) -> None:
-        config.check_format(kwargs.pop("format_version", config.FORMAT_VERSION))
-        scaling = kwargs.pop("kl_scaling", None)
+    option_names: tuple[str, ...] = ()
+
+    def __init__(self, **kwargs: Any) -> None:
         options = {
             name: _OPTIONS[name.rpartition("_")[2]].get(kwargs.pop(name))
             for name in self.option_names
@@ -49,22 +46,6 @@ class RandomLayer(keras.layers.Layer):
         super().__init__(**kwargs)
         for name, value in options.items():
             setattr(self, name, value)
-        self.members = checks.optional_integer(members, "members")
-        self.seed = checks.optional_integer(seed, "seed", 0)
-        self.seed_generator = keras.random.SeedGenerator(None if seed is None else seed % 2**31)
-        self.random_weights: dict[str, RandomWeight] = {}
-        self.kl_scale = KLScale()
-        self.place = ""
-        self._prior_variables: list[keras.Variable] = []
-        if scaling is not None:
-            self.set_scaling(**scaling)
-
-    option_names: tuple[str, ...] = ()
-
-    def set_scaling(self, dataset_size: int, elements_per_example: int, place: str) -> None:
-        """Readies the layer for plain Keras training. `place` parts layers with equal seeds."""
-        self.kl_scale.set(dataset_size, elements_per_example)
-        self.place = place
 
     def option_prefix(self, name: str) -> str:
         """How the arguments that belong to weight `name` begin."""
@@ -85,31 +66,17 @@ class RandomLayer(keras.layers.Layer):
         initializer, regularizer, constraint = (
             getattr(self, f"{self.option_prefix(name)}_{option}", None) for option in _OPTIONS
         )
-        weight = self.random_weights[name] = RandomWeight(spec, posterior, prior, self.members)
-        weight.create(self.add_weight, initializer, trainable)
-        mean = weight.variables["mean"]
-        if regularizer is not None or prior is not None:
-            mean.regularizer = _Penalty(self, weight, regularizer)
-        if constraint is not None:
-            mean.constraint = _PerMember(constraint) if self.members else constraint
-        if isinstance(prior, FromTFP):
-            known = self._prior_variables
-            known.extend([v for v in prior.variables if not any(v is k for k in known)])
+        weight = RandomWeight(spec, posterior, prior, self.members)
+        starts = initial_values(initializer, spec, self.members or 1)
+        weight.create(self.add_weight, starts, trainable)
+        self.hold(name, weight, regularizer, constraint)
 
-    def next_seed(self, place: str | None = None) -> tf.Tensor:
-        """A new seed, which differs by replica and by the layer's place in its network."""
-        base, count = tf.unstack(tf.cast(self.seed_generator.next(), tf.int64))
-        replica = tf.distribute.get_replica_context()
-        if replica is not None:
-            base += tf.cast(replica.replica_id_in_sync_group, tf.int64) * 1_000_003
-        return tf.bitwise.bitwise_xor(base * 2**32 + count, hash_name(place or self.place))
+    def _draw(self, seed: tf.Tensor, count: Size) -> Params:
+        return {name: w.draw(seed, name, 0, count) for name, w in self.random_weights.items()}
 
-    def draw(self, seed: tf.Tensor, place: str, start: Size, count: Size) -> Params:
-        """Draws `start` to `start + count` of each weight, for the layer at `place`."""
-        return {
-            name: weight.draw(seed, place + name, start, count)
-            for name, weight in self.random_weights.items()
-        }
+    def weights_in(self, current: Pass) -> Params:
+        """This layer's weights in a pass, by name."""
+        return {name: current.read(weight) for name, weight in self.random_weights.items()}
 
     def require_built(self) -> None:
         if not self.built:
@@ -122,7 +89,7 @@ class RandomLayer(keras.layers.Layer):
         self.require_built()
         sizes = batch_shape(shape)
         seed = self.next_seed() if seed is None else as_seed(seed)
-        drawn = self.draw(seed, "", 0, math.prod(sizes))
+        drawn = self._draw(seed, math.prod(sizes))
         return {name: tf.reshape(w, [*sizes, *w.shape[1:]]) for name, w in drawn.items()}
 
     @property
@@ -155,25 +122,28 @@ class RandomLayer(keras.layers.Layer):
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         return self.run_in_pass(inputs, bool(training))
 
+    def rematerialized_call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        """Opts out of a `keras.RematScope`, which would run the layer again under another draw."""
+        return fn
+
     def run_in_pass(self, x: tf.Tensor, training: bool, **kwargs: Any) -> tf.Tensor:
-        current = context.current_pass.get()
+        current, own = current_pass.get(), self.random_weights.values()
         if current is None:
             seed, count = self.next_seed(), self.members or 1
-            seeds = {self: seed} if training else {}
-            current = Pass({self: self.draw(seed, "", 0, count)}, count, seeds, updates=True)
+            drawn = dict(zip(own, self._draw(seed, count).values(), strict=True))
+            seeds = dict.fromkeys(own, seed) if training else {}
+            current = Pass(drawn, count, seeds=seeds, updates=True, needs_gradients=training)
             if count > 1:
                 return self._run_interleaved(x, current, training)
-        elif self not in current.weights:
+        elif not all(weight in current.weights for weight in own):
             raise ValueError(
                 f"Layer '{self.name}' was called but has no weights in this pass. Build it first, "
                 "and keep it in an attribute of its parent (a list or dict will do)."
             )
-        if current.inputs is not None:
-            current.inputs.setdefault(self, []).append(x)
         return self.run(x, current, training, **kwargs)
 
     def _run_interleaved(self, x: tf.Tensor, current: Pass, training: bool) -> tf.Tensor:
-        """Gives example `j` to member `j mod E`: the one rule on which lone layers all agree."""
+        """Gives example `j` to member `j mod E`: so that layers with no pass agree."""
 
         def swap(values: tf.Tensor, outer: Size, inner: Size) -> tf.Tensor:
             rest = shape_of(values)[1:]
@@ -186,76 +156,12 @@ class RandomLayer(keras.layers.Layer):
         x = tf.pad(x, [(0, rows * members - n)] + [(0, 0)] * (x.shape.rank - 1))
         return swap(self.run(swap(x, rows, members), current, training), members, rows)[:n]
 
-    def variables_by_name(self) -> dict[str, keras.Variable]:
-        own = [v for v in self.weights if not any(v is p for p in self._prior_variables)]
-        shared = {f"tfp_prior_{i}": v for i, v in enumerate(self._prior_variables)}
-        return {variable.name: variable for variable in own} | shared
-
-    def save_own_variables(self, store: Any) -> None:
-        # By name, so that the order in which variables are made is no part of the format.
-        for name, variable in self.variables_by_name().items():
-            store[name] = variable
-
-    def load_own_variables(self, store: Any) -> None:
-        variables, saved = self.variables_by_name(), sorted(store.keys())
-        if sorted(variables) != saved:
-            raise ValueError(
-                f"Layer '{self.name}' has the variables {sorted(variables)}, and the file must "
-                f"have the same: is the layer built, with the same posterior? Received: {saved}"
-            )
-        for name, variable in variables.items():
-            variable.assign(store[name])
-
     def get_config(self) -> dict[str, Any]:
         settings = {
             name: _OPTIONS[name.rpartition("_")[2]].serialize(getattr(self, name))
             for name in self.option_names
         }
-        if self.kl_scale.dataset_size is not None:
-            settings["kl_scaling"] = {
-                "dataset_size": self.kl_scale.dataset_size,
-                "elements_per_example": self.kl_scale.elements_per_example,
-                "place": self.place,
-            }
-        settings |= {"members": self.members, "seed": self.seed}
-        return super().get_config() | settings | {"format_version": config.FORMAT_VERSION}
-
-
-class _Penalty(keras.regularizers.Regularizer):
-    """A weight's scaled KL, plus the user's regulariser on its mean.
-
-    Unlike `add_loss`, a regulariser counts once for a shared layer and runs outside autocasting.
-    """
-
-    def __init__(self, layer: RandomLayer, weight: RandomWeight, regularizer: Any) -> None:
-        self._layer, self._weight, self._regularizer = layer, weight, regularizer
-
-    def __call__(self, mean: Any) -> tf.Tensor:
-        layer, weight = self._layer, self._weight
-        total = tf.zeros([], weight.spec.dtype)
-        if self._regularizer is not None:
-            means = tf.unstack(tf.convert_to_tensor(mean)) if weight.members else [mean]
-            total += tf.cast(sum(map(self._regularizer, means)), total.dtype) / len(means)
-        if weight.prior is None or not context.kl_in_losses.get():
-            return total
-        if layer.kl_scale.dataset_size is None:
-            raise ValueError(
-                f"The KL of layer '{layer.name}' cannot enter a loss before the size of the "
-                "training data is known. Call `bayesconv.set_dataset_size(network, n)`, or train "
-                "through `bayesconv.BayesianModel`."
-            )
-        kl = weight.kl(layer.next_seed(), weight.spec.name)
-        return total + layer.kl_scale.warmed(layer.kl_scale.per_example(kl))
-
-
-class _PerMember(keras.constraints.Constraint):
-    """Applies a constraint, whose axes refer to one weight, to each member's."""
-
-    def __init__(self, constraint: Any) -> None:
-        self._constraint = constraint
-
-    def __call__(self, means: Any) -> tf.Tensor:
-        return tf.stack([self._constraint(m) for m in tf.unstack(tf.convert_to_tensor(means))])
+        return super().get_config() | settings | self.owner_config()
 
 
 def option_names(*weights: str) -> tuple[str, ...]:

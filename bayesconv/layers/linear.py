@@ -1,6 +1,7 @@
 """The base of the dense and convolutional layers: kernels, then a bias, then an activation."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +9,11 @@ import keras
 import tensorflow as tf
 
 from bayesconv.layers.base import RandomLayer, fold, unfold
+from bayesconv.layers.owner import serialize_part
 from bayesconv.ops.axes import shape_of
 from bayesconv.ops.geometry import LAYOUTS
 from bayesconv.utils import checks
+from bayesconv.utils.types import Array
 from bayesconv.weights import estimators, posteriors, priors
 from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.estimators import Moments
@@ -44,10 +47,10 @@ class LinearLayer(RandomLayer):
         *,
         activation: Any,
         use_bias: bool,
-        posterior: Any = None,
-        prior: Any = None,
-        bias_posterior: Any = None,
-        bias_prior: Any = None,
+        posterior: posteriors.PosteriorArgument = None,
+        prior: priors.PriorArgument = None,
+        bias_posterior: posteriors.PosteriorArgument = None,
+        bias_prior: priors.PriorArgument = None,
         estimator: str = "reparameterization",
         **kwargs: Any,
     ) -> None:
@@ -123,18 +126,43 @@ class LinearLayer(RandomLayer):
         between = {"NHWBC": 0, "NBHWC": self.rank, "BNHWC": x.shape.rank - len(batch) - 1}
         return x + tf.reshape(bias, [*batch, *[1] * between[data_format], depth])
 
-    def _under(self, x: tf.Tensor, weights: Params, data_format: str) -> tf.Tensor:
-        """The layer before its activation. The bias goes with the last kernel."""
+    def pre_activation(
+        self, x: tf.Tensor, weights: Params, data_format: str = "BNHWC"
+    ) -> tf.Tensor:
+        """The output before the activation, channels last. The bias goes with the last kernel."""
         for name in self.kernel_names:
             bias = weights.get("bias") if name == self.kernel_names[-1] else None
             x = self._affine(name, data_format, x, weights[name], bias)
         return x
 
+    def as_matrix(self, kernel: tf.Tensor) -> tf.Tensor:
+        """A kernel, with any batch shape, as `[..., patch size, outputs]`; see `patches`."""
+        batch = shape_of(kernel)[: -len(self.random_weights["kernel"].spec.shape)]
+        return tf.reshape(kernel, [*batch, -1, self.output_depth(self.input_depth)])
+
+    def as_kernel(self, matrix: tf.Tensor) -> tf.Tensor:
+        """The inverse of `as_matrix`."""
+        shape = self.random_weights["kernel"].spec.shape
+        return tf.reshape(matrix, [*shape_of(matrix)[:-2], *shape])
+
+    def patches(self, x: tf.Tensor) -> tf.Tensor:
+        """What each output position sees of `x`: the op is `patches(x) @ as_matrix(kernel)`.
+
+        It serves a layer with one kernel and no groups. Both `x` and the result are channels last.
+        """
+        return self.linear("kernel", x, self._identity_kernel(x.dtype), "BNHWC")
+
+    def _identity_kernel(self, dtype: tf.DType) -> tf.Tensor:
+        """A kernel with one output for each entry of a patch."""
+        patch = self.random_weights["kernel"].spec.shape[:-1]
+        return tf.reshape(tf.eye(math.prod(patch), dtype=dtype), [*patch, -1])
+
     def _moments(self, name: str, current: Pass) -> Moments:
-        weight, draw = self.random_weights[name], current.weights[self][name]
+        weight = self.random_weights[name]
+        draw = current.read(weight)
         if not weight.posterior.factorized:
             return Moments(draw)
-        params = weight.posterior.per_draw(weight.params(), 0, current.draws or 1)
+        params = weight.posterior.per_draw(weight.params(), current.index, current.draws or 1)
         leading = [] if current.draws is None else [current.draws if self.members else 1]
         mean, variance = (
             tf.reshape(moment(params), [*leading, *weight.spec.shape])
@@ -142,10 +170,10 @@ class LinearLayer(RandomLayer):
         )
         return Moments(mean, variance, draw - mean)
 
-    def _decorrelated(self, x: tf.Tensor, current: Pass) -> tf.Tensor:
-        """`_under`, with noise of its own for each example."""
+    def _decorrelated(self, x: tf.Tensor, current: Pass, seed: tf.Tensor) -> tf.Tensor:
+        """`pre_activation`, with noise of its own for each example."""
         estimator = estimators.DECORRELATING[self.estimator]
-        noise = Noise(current.seeds[self], "estimator", 0, 1)
+        noise = Noise(seed, "estimator", current.index, 1)
         example_axes = 1 if current.draws is None else 2
         for name in self.kernel_names:
             biased = self.use_bias and name == self.kernel_names[-1]
@@ -155,16 +183,17 @@ class LinearLayer(RandomLayer):
         return x
 
     def run(self, x: tf.Tensor, current: Pass, training: bool, **kwargs: Any) -> tf.Tensor:
-        decorrelates = self in current.seeds and self.estimator in estimators.DECORRELATING
+        seed = current.seeds.get(self.random_weights[self.kernel_names[0]])
+        decorrelates = seed is not None and self.estimator in estimators.DECORRELATING
         # A first layer convolves its one input with all the draws' kernels.
         shared = None if decorrelates else current.untiled.get(x.ref())
         x = self.to_channels_last(tf.cast(x if shared is None else shared, self.compute_dtype))
         if current.draws is not None:
             x = unfold(x, current.draws if shared is None else 1)
         if decorrelates:
-            y = self._decorrelated(x, current)
+            y = self._decorrelated(x, current, seed)
         else:
-            y = self._under(x, current.weights[self], "BNHWC")
+            y = self.pre_activation(x, self.weights_in(current))
         if current.draws is not None:
             y = fold(y)
         if self.channels_first:
@@ -175,7 +204,7 @@ class LinearLayer(RandomLayer):
         return tf.transpose(x, [0, *range(2, self.rank + 2), 1]) if self.channels_first else x
 
     @tf.autograph.experimental.do_not_convert
-    def apply(self, x: Any, weights: Params, data_format: str = "NHWBC") -> tf.Tensor:
+    def apply(self, x: Array, weights: Params, data_format: str = "NHWBC") -> tf.Tensor:
         """Runs the layer, activation included, under a batch of weights.
 
         Args:
@@ -191,16 +220,11 @@ class LinearLayer(RandomLayer):
                 f"`x` must have {self.input_depth} channels, last. Received: x.shape={x.shape}"
             )
         weights, _ = check_weights(weights, self.random_weights)
-        return self.activation(self._under(x, weights, data_format))
+        return self.activation(self.pre_activation(x, weights, data_format))
 
     def get_config(self) -> dict[str, Any]:
         parts = ("posterior", "prior", "bias_posterior", "bias_prior")
-        settings = {p: keras.saving.serialize_keras_object(getattr(self, f"_{p}")) for p in parts}
-        for part in parts:
-            value = getattr(self, f"_{part}")
-            if isinstance(value, priors.FromTFP) and value.variables:
-                # Keras marks shared layers like this, but not objects nested in their configs.
-                settings[part]["shared_object_id"] = id(value)
+        settings: dict[str, Any] = {p: serialize_part(getattr(self, f"_{p}")) for p in parts}
         settings["activation"] = keras.activations.serialize(self.activation)
         settings |= {"use_bias": self.use_bias, "estimator": self.estimator}
         return super().get_config() | settings

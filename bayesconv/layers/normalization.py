@@ -75,16 +75,14 @@ class BatchNormalization(RandomLayer):
         return super()._run_interleaved(x, current, training)
 
     def run(self, x: tf.Tensor, current: Pass, training: bool, **kwargs: Any) -> tf.Tensor:
-        weights, mask = current.weights[self], kwargs.get("mask")
+        weights, mask = self.weights_in(current), kwargs.get("mask")
         if training and current.draws is None and mask is None and self._can_fuse(x):
             y, statistics = self._fused(x, weights)
         else:
             count = 1 if current.draws is None else current.draws
             y, statistics = self._per_draw(x, weights, count, training, mask)
         if training:
-            current.statistics[self] = statistics
-            if current.updates:
-                self._update(statistics)
+            self._update(current, statistics)
         return tf.cast(y, self.compute_dtype)
 
     def _can_fuse(self, x: tf.Tensor) -> bool:
@@ -126,11 +124,17 @@ class BatchNormalization(RandomLayer):
         y = tf.nn.batch_normalization(y, mean, variance, beta, gamma, self.epsilon)
         return fold(y), (tf.squeeze(mean, axes), tf.squeeze(variance, axes))
 
-    def _update(self, statistics: Statistics) -> None:
-        for name, per_draw in zip(STATISTICS, statistics, strict=True):
-            variable = self.random_weights[name].variables["mean"]
-            batch = tf.reduce_mean(tf.reshape(per_draw, [-1, *variable.shape]), 0)
-            variable.assign(self.momentum * variable + (1 - self.momentum) * batch)
+    def _update(self, current: Pass, statistics: Statistics) -> None:
+        for name, batch in zip(STATISTICS, statistics, strict=True):
+            weight = self.random_weights[name]
+            if current.updates:
+                stored = weight.variables["mean"]
+                batch = tf.reshape(batch, [-1, *stored.shape])
+                weight.store(self.momentum * stored + (1 - self.momentum) * batch)
+            else:
+                before = current.weights[weight]
+                batch = tf.reshape(batch, shape_of(before))
+                current.written[weight] = self.momentum * before + (1 - self.momentum) * batch
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
         return input_shape

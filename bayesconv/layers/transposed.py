@@ -10,6 +10,7 @@ from bayesconv import ops
 from bayesconv.layers.base import arguments, option_names
 from bayesconv.layers.convolution import ConvLayer
 from bayesconv.ops.args import Ints
+from bayesconv.ops.axes import shape_of
 from bayesconv.ops.operands import Operands
 from bayesconv.utils import checks, config
 
@@ -54,6 +55,18 @@ class ConvTranspose(ConvLayer):
         geometry = (self.rank, self.strides, self.padding, data_format, self.dilation_rate)
         extra = self.output_padding
         return ops.convolution_transpose_batch(x, kernel, *geometry, output_padding=extra)
+
+    def as_matrix(self, kernel: tf.Tensor) -> tf.Tensor:
+        return super().as_matrix(tf.linalg.matrix_transpose(kernel))
+
+    def as_kernel(self, matrix: tf.Tensor) -> tf.Tensor:
+        shape = [*shape_of(matrix)[:-2], *self.kernel_size, self.input_depth, self.filters]
+        return tf.linalg.matrix_transpose(tf.reshape(matrix, shape))
+
+    def _identity_kernel(self, dtype: tf.DType) -> tf.Tensor:
+        patch = (*self.kernel_size, self.input_depth)
+        identity = tf.reshape(tf.eye(math.prod(patch), dtype=dtype), [*patch, -1])
+        return tf.linalg.matrix_transpose(identity)
 
     def output_sizes(self, operands: Operands) -> list[int | None]:
         sizes = operands.transposed_sizes(operands.input.spatial, self.output_padding)

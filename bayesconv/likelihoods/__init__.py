@@ -1,6 +1,6 @@
 """Observation models: what a network's outputs say about the targets."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bayesconv.likelihoods.base import Likelihood
@@ -18,6 +18,10 @@ __all__ = [
     "StudentT",
 ]
 
+# One likelihood, or a dict or list of them for a network with several outputs.
+Likelihoods = Likelihood | Mapping[str, Likelihood] | Sequence[Likelihood]
+# The same, where each may be given by its name.
+LikelihoodArgument = str | Likelihood | Mapping[str, str | Likelihood] | Sequence[str | Likelihood]
 
 _NAMED = {
     "categorical": Categorical,

@@ -9,8 +9,10 @@ import tensorflow as tf
 
 from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.classification import Bernoulli, Categorical, Classification
+from bayesconv.prediction import summaries
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.utils import data
+from bayesconv.utils.types import Array
 
 # Numbers per step of the arithmetic, so that its float64 temporaries stay in the cache.
 _BLOCK = 2**16
@@ -18,12 +20,8 @@ _BLOCK = 2**16
 _SMALLEST = 1e-290
 
 
-class Summary:
-    """Running float64 statistics of one block of examples.
-
-    Each is `[values, elements]`, with one value per class or else just one. NumPy is slow along a
-    short last axis, so the classes come first until `finish`.
-    """
+class Accumulator:
+    """Running float64 statistics of one block of examples, each `[values, elements]`."""
 
     def __init__(
         self, likelihood: Likelihood, draws: int, examples: int, keep: bool | None
@@ -38,7 +36,7 @@ class Summary:
             self._sums[name] = np.full((len(like), math.prod(self._elements)), start)
         return self._sums[name][:, part]
 
-    def add(self, draws: slice, rows: slice, params: tf.Tensor) -> None:
+    def add(self, draws: slice, rows: slice, params: Array) -> None:
         """Takes in `params`. For any one example, the draws must come in order."""
         array = np.asarray(params)
         if not np.isfinite(array).all():
@@ -69,30 +67,24 @@ class Summary:
 
     def _add_moments(self, draws: slice, part: slice, moments: np.ndarray) -> None:
         """Merges means and variances, `[2, draws, elements]`."""
-        self._merge(draws, part, moments[:1], moments[1])
+        self._merge(draws, part, summaries.moments(moments[:1], moments[1]))
 
     def _add_logits(self, draws: slice, part: slice, logits: np.ndarray) -> None:
         """Merges `[classes, draws, elements]`, which it overwrites."""
-        logits -= logits.max(0)
-        probs = np.exp(logits)
-        total = probs.sum(0)
-        probs *= 1 / total
-        log_total = np.log(total)
-        entropy = log_total - np.einsum("kde,kde->de", probs, logits)
-        if self._merge(draws, part, probs, entropy).min() < 2 * _SMALLEST * self._draws:
+        new = summaries.moments(*summaries.softmax(logits))
+        self._merge(draws, part, new)
+        if new.mean.min() < 2 * _SMALLEST * self._draws:
+            logits -= np.logaddexp.reduce(logits, 0)
             tiny = self._running("tiny", part, logits, -np.inf)
-            np.logaddexp(tiny, np.logaddexp.reduce(logits - log_total, 1), out=tiny)
+            np.logaddexp(tiny, np.logaddexp.reduce(logits, 1), out=tiny)
 
-    def _merge(self, draws: slice, part: slice, values: Any, noise: np.ndarray) -> np.ndarray:
-        """Chan's update, which loses no precision. Overwrites `values`, and returns their mean."""
-        self._running("noise", part, noise[None])[...] += noise.sum(0)
-        mean, spread = self._running("mean", part, values), self._running("spread", part, values)
-        centre, share = values.mean(1), len(noise) / draws.stop
-        values -= centre[:, None]
-        shift = centre - mean
-        spread += np.einsum("kde,kde->ke", values, values) + shift**2 * (draws.start * share)
+    def _merge(self, draws: slice, part: slice, new: summaries.Moments) -> None:
+        """Chan's update, which loses no precision."""
+        self._running("noise", part, new.noise)[...] += new.noise
+        mean, spread = (self._running(name, part, new.mean) for name in ("mean", "spread"))
+        shift, share = new.mean - mean, (draws.stop - draws.start) / draws.stop
+        spread += new.squares + shift**2 * (draws.start * share)
         mean += shift * share
-        return centre
 
     def finish(self) -> tuple[dict[str, np.ndarray], Any]:
         """The statistics, each `elements` or `elements + [classes]`, and the draws if kept."""
@@ -104,8 +96,9 @@ class Summary:
             if "tiny" in sums:
                 exact = sums.pop("tiny") - math.log(self._draws)
                 np.copyto(logs, exact, where=sums["mean"] < _SMALLEST)
-            sums["entropy"] = np.maximum(-np.einsum("ke,ke->e", sums["mean"], logs)[None], 0)
-            sums["information"] = np.maximum(sums["entropy"] - sums["noise"], 0)
+            sums["entropy"], sums["information"] = summaries.information(
+                sums["mean"], logs, sums["noise"]
+            )
             if isinstance(likelihood, Bernoulli):
                 sums |= {name: sums[name][1:] for name in ("mean", "spread")}
         return {name: self._laid_out(sums.pop(name)) for name in [*sums]}, self._params
@@ -124,8 +117,16 @@ def _logits(likelihood: Classification, params: np.ndarray) -> np.ndarray:
     return np.asarray(likelihood.class_log_probs(tf.constant(params, tf.float64)))
 
 
+def summarize(likelihood: Likelihood, params: Array, keep: bool | None = None) -> Prediction:
+    """The prediction of parameters `[draws, n] + elements + [p]`, wherever they came from."""
+    draws, examples = params.shape[:2]
+    accumulator = Accumulator(likelihood, draws, examples, keep)
+    accumulator.add(slice(0, draws), slice(0, examples), params)
+    return join(likelihood, draws, [accumulator.finish()])
+
+
 def join(likelihood: Likelihood, draws: int, blocks: list[tuple[Any, Any]]) -> Prediction:
-    """One prediction from the finished summaries of consecutive blocks."""
+    """One prediction from the finished accumulators of consecutive blocks."""
     sums, params = zip(*blocks, strict=True)
     kept = None if params[0] is None else data.concatenate(list(params), axis=1)
     return Prediction(likelihood, draws, data.concatenate(list(sums)), kept)

@@ -1,104 +1,121 @@
 """A network, a fixed batch of weights and a likelihood: what every inference method yields."""
 
-import os
+import copy
+import io
+import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
 
+import h5py
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
+from tqdm import tqdm
 
 from bayesconv import likelihoods
+from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.ops.args import Ints
-from bayesconv.prediction import accumulator as summary
-from bayesconv.prediction import draws_file
-from bayesconv.prediction import export as serving
-from bayesconv.prediction.outputs import Heads
+from bayesconv.prediction import accumulator, draws_file
+from bayesconv.prediction.export import export
+from bayesconv.prediction.outputs import Outputs
+from bayesconv.prediction.prediction import Predictions
 from bayesconv.runtime import structure, tiling
-from bayesconv.runtime.executor import Engine
-from bayesconv.runtime.snapshot import Chunk, Snapshot, gather
-from bayesconv.runtime.structure import Layer
+from bayesconv.runtime.copying import Copier
+from bayesconv.runtime.functions import program_for
+from bayesconv.runtime.snapshot import Piece, Snapshot, gather
 from bayesconv.runtime.weight_source import DEFAULT_BUDGET, WeightSource
 from bayesconv.utils import checks, data
+from bayesconv.utils.cache import TRACING
+from bayesconv.utils.types import Arrays, Data, FilePath, Network, Tensors
 from bayesconv.weights.noise import as_seed
 from bayesconv.weights.random_weight import check_weights
 from bayesconv.weights.spec import Params
 
-Path = str | os.PathLike[str]
-
 
 class Draws:
-    """A snapshot of a network under a batch of weights. Later training does not change it.
+    """A snapshot of a network under a batch of weights.
+
+    No later training or change of the network reaches it. It can be pickled, and any number of
+    threads may predict from it at once.
 
     Args:
-        network: A network that holds our layers.
+        network: A built network.
         weights: Each key's `[draws] + weight shape`, or `[draws, chains] + weight shape`.
+            Beside the keys of the network's random weights, any stock variable's may be given.
         likelihood: As for `BayesianModel`.
         origin: For each draw, the chain or member that it came from.
         memory_budget: The bytes that weights and chunks of work may take.
 
     Attributes:
         diagnostics: Numbers that the inference method reports, such as `"r_hat"`.
+        likelihood: A copy of the one that was given.
     """
 
     def __init__(
         self,
-        network: Layer,
+        network: Network,
         weights: Params | Snapshot,
-        likelihood: Any = "categorical",
+        likelihood: LikelihoodArgument = "categorical",
         *,
-        origin: Any = None,
+        origin: ArrayLike | None = None,
         memory_budget: int = DEFAULT_BUDGET,
     ) -> None:
-        self.network = structure.unwrap(network)
-        self.likelihood = likelihoods.get(likelihood)
-        self.diagnostics: dict[str, float] = {}
-        self._heads = Heads(self.network, self.likelihood)
         chains = 1
         if not isinstance(weights, Snapshot):
-            engine = Engine.of(self.network)
-            weights, shape = check_weights(weights, engine.weights)
+            program, table = program_for(network, weights)
+            weights, shape = check_weights(weights, table)
             chains = shape[-1] if len(shape) > 1 else 1
             flat = {k: tf.reshape(w, [-1, *w.shape[len(shape) :]]) for k, w in weights.items()}
-            budget = checks.integer(memory_budget, "memory_budget")
-            weights = Snapshot(engine, WeightSource.holding(flat), engine.stock_values(), budget)
-        self._fixed = weights.kept()
-        self._noise = [
-            (variable, tf.convert_to_tensor(variable))
-            for likelihood in self._heads.likelihoods
-            for variable in likelihood.weights
-        ]
+            weights = Snapshot.take(program, WeightSource.holding(flat), budget=memory_budget)
+        self._snapshot = weights.kept()
+        self.likelihood = Copier()(likelihoods.get(likelihood))
+        self.diagnostics: dict[str, float] = {}
+        self._outputs = Outputs(self._snapshot.layout, self.likelihood)
         self.origin = np.arange(len(self)) % chains if origin is None else np.asarray(origin)
         if self.origin.shape != (len(self),):
             raise checks.refuse("origin", f"have one entry for each of {len(self)} draws", origin)
 
     def __len__(self) -> int:
-        return self._fixed.source.size
+        return self._snapshot.source.size
 
     def __repr__(self) -> str:
-        return f"<Draws: {len(self)} of '{self.network.name}'>"
+        return f"<Draws: {len(self)} of '{self._snapshot.layout.name}'>"
+
+    @cached_property
+    def network(self) -> Network:
+        """A copy of the network as it was when the draws were made."""
+        with TRACING:
+            return self._snapshot.network()
 
     @property
     def weights(self) -> Params:
         """All the weights, `[draws] + weight shape`, whether or not they fit the budget."""
-        return dict(self._fixed.source.take(0, len(self)))
+        return dict(self._snapshot.source.take(0, len(self)))
 
-    def _parameters(self, outputs: Any, temperature: float = 1.0) -> list[tf.Tensor]:
-        with keras.StatelessScope(self._noise):
-            outputs = keras.tree.map_structure(tf.convert_to_tensor, outputs)
-            return self._heads.parameters(outputs, temperature)
+    def _parameters(self, outputs: Arrays, temperature: float = 1.0) -> list[tf.Tensor]:
+        outputs = keras.tree.map_structure(tf.convert_to_tensor, outputs)
+        return self._outputs.parameters(outputs, temperature)
 
-    def _chunks(
-        self, fixed: Snapshot, x: Any, batch_size: int | None, tile: Any, margin: Ints, bar: Any
-    ) -> Iterator[Chunk]:
+    def _pieces(
+        self,
+        snapshot: Snapshot,
+        x: Arrays,
+        batch_size: int | None,
+        tile: Ints | None,
+        margin: Ints,
+        bar: tqdm,
+    ) -> Iterator[Piece]:
         if tile is None:
-            return fixed.chunks(x, batch_size, bar)
-        return tiling.tiled_chunks(fixed, x, tile, margin, self._heads.likelihoods[0].axis, bar)
+            return snapshot.pieces(x, batch_size, bar)
+        axis = self._outputs.likelihoods[0].axis
+        return tiling.tiled_pieces(snapshot, x, tile, margin, axis, bar)
 
     def predict_distribution(
         self,
-        x: Any,
+        x: Data,
         *,
         batch_size: int | None = None,
         keep_draws: bool | None = None,
@@ -106,7 +123,7 @@ class Draws:
         tile: Ints | None = None,
         margin: Ints = 0,
         verbose: bool = True,
-    ) -> Any:
+    ) -> Predictions:
         """The `Prediction` for `x`; a dict of them for a dict of likelihoods.
 
         Args:
@@ -120,36 +137,31 @@ class Draws:
                 covers the receptive field, and tiles start at multiples of the network's stride.
             verbose: Show a progress bar once a run has taken two seconds.
         """
-        heads = self._heads.likelihoods
-        done: list[list[Any]] = [[] for _ in heads]
-        with self._fixed.bar(x, verbose) as bar:
+        each, snapshot = self._outputs.likelihoods, self._snapshot
+        done: list[list[Any]] = [[] for _ in each]
+        with snapshot.bar(x, verbose) as bar:
             for block in data.blocks(x):
-                self._heads.check(tiling.first_tile(block, tile, heads[0].axis))
-                sums = [summary.Summary(h, len(self), data.count(block), keep_draws) for h in heads]
-                for draws, rows, y in self._chunks(
-                    self._fixed, block, batch_size, tile, margin, bar
-                ):
+                self._outputs.check(snapshot.trace(tiling.first_tile(block, tile, each[0].axis)))
+                shape = len(self), data.count(block)
+                sums = [accumulator.Accumulator(one, *shape, keep_draws) for one in each]
+                for draws, rows, y in self._pieces(snapshot, block, batch_size, tile, margin, bar):
                     for total, params in zip(sums, self._parameters(y, temperature), strict=True):
                         total.add(draws, rows, params)
                 for finished, total in zip(done, sums, strict=True):
                     finished.append(total.finish())
-        return self._heads.pack(
-            [
-                summary.join(head, len(self), blocks)
-                for head, blocks in zip(heads, done, strict=True)
-            ]
-        )
+        pairs = zip(each, done, strict=True)
+        return self._outputs.pack([accumulator.join(one, len(self), parts) for one, parts in pairs])
 
     def map(
         self,
-        fn: Callable[[Any], Any],
-        x: Any,
+        fn: Callable[[Arrays], Arrays],
+        x: Data,
         *,
         batch_size: int | None = None,
         tile: Ints | None = None,
         margin: Ints = 0,
         verbose: bool = True,
-    ) -> Any:
+    ) -> Arrays:
         """The posterior of any quantity: `fn` of each draw's outputs, stacked as `[draws, ...]`.
 
         `fn` gets one draw's raw outputs for all of `x`, `[n, ...]`, as NumPy arrays. The other
@@ -158,21 +170,21 @@ class Draws:
         x = data.concatenate(list(data.blocks(x)))
         results: list[Any] = []
         size = 1
-        with self._fixed.bar(x, verbose) as bar:
+        with self._snapshot.bar(x, verbose) as bar:
             while len(results) < len(self):
                 count = min(size, len(self) - len(results))
-                part = replace(self._fixed, source=self._fixed.source.part(len(results), count))
+                part = self._snapshot.part(len(results), count)
                 y = gather(
-                    self._chunks(part, x, batch_size, tile, margin, bar), count, data.count(x)
+                    self._pieces(part, x, batch_size, tile, margin, bar), count, data.count(x)
                 )
                 results += [data.map_arrays(np.array, fn(data.take(y, i))) for i in range(count)]
                 used = sum(a.nbytes for a in keras.tree.flatten(y)) // count
-                size = max(1, self._fixed.budget // (8 * used))
+                size = max(1, self._snapshot.budget // (8 * used))
         return keras.tree.map_structure(lambda *values: np.stack(values), *results)
 
     def rollout(
         self,
-        x: Any,
+        x: ArrayLike,
         steps: int,
         *,
         seed: int | None = None,
@@ -193,45 +205,77 @@ class Draws:
         Returns:
             `[draws, n, steps, k]`.
         """
-        likelihood, fixed = self.likelihood, self._fixed
+        likelihood, snapshot = self.likelihood, self._snapshot
         if not isinstance(likelihood, likelihoods.Likelihood) or likelihood.axis != -1:
             raise checks.refuse("likelihood", "be a single one, channels last", likelihood)
-        x, steps = data.as_arrays(x), checks.integer(steps, "steps")
-        self._heads.check(x)
-        dtype = np.result_type(x.dtype, "float32")
+        first, steps = data.as_arrays(x), checks.integer(steps, "steps")
+        self._outputs.check(snapshot.trace(first))
+        dtype = np.result_type(first.dtype, "float32")
         random, paths = np.random.default_rng(int(as_seed(seed))), []
-        size = fixed.engine.plan(x, fixed.source, len(x), fixed.budget)[0]
-        for start, count in data.spans(len(self), size):
-            weights, windows = fixed.source.take(start, count), np.stack([x] * count).astype(dtype)
+        for start, count in data.spans(len(self), snapshot.plan(first, len(first))[0]):
+            chunk, windows = snapshot.chunk(start, count), np.stack([first] * count).astype(dtype)
             path = []
             for step in range(steps):
-                y = fixed.engine(windows, weights, fixed.stock, fixed.centre, True)
+                y = snapshot.run(windows, chunk, own_inputs=True)
                 (params,) = self._parameters(y[:, :, -1] if y.shape.rank == 4 else y)
                 values = likelihood.mean(params)
                 if noise:
                     key = random.integers(2**31, size=2, dtype="int32")
                     values = likelihood.distribution(params).sample(seed=key)
-                path.append(np.reshape(values, (count, len(x), -1)))
+                path.append(np.reshape(values, (count, len(first), -1)))
                 windows = np.asarray((advance or _shift)(windows, path[-1], step), dtype)
             paths.append(np.stack(path, 2))
         return np.concatenate(paths)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: FilePath) -> None:
         """Writes one HDF5 file. An existing file is replaced only once the new one is whole."""
-        extras = draws_file.Extras(self.likelihood, self._noise, self.origin, self.diagnostics)
-        draws_file.write(path, self._fixed, extras)
+        extras = draws_file.Extras(self.likelihood, self.origin, self.diagnostics)
+        draws_file.write(path, self._snapshot, extras)
 
     @classmethod
     def load(
-        cls, path: Path, *, custom_objects: Any = None, memory_budget: int = DEFAULT_BUDGET
-    ) -> "Draws":
-        """Reads what `save` wrote. Weights beyond the budget stay in the file until needed."""
-        fixed, extras = draws_file.read(path, custom_objects, memory_budget)
-        draws = cls(fixed.engine.net, fixed, extras.likelihood, origin=extras.origin)
+        cls,
+        path: FilePath,
+        *,
+        custom_objects: dict[str, Any] | None = None,
+        memory_budget: int = DEFAULT_BUDGET,
+        safe_mode: bool = True,
+    ) -> Self:
+        """Reads what `save` wrote. Weights beyond the budget stay in the file until needed.
+
+        `custom_objects` and `safe_mode` are Keras's. Turn the latter off only for a file that you
+        trust, since a `Lambda` layer in it can then run any code.
+        """
+        file = draws_file.open_file(path)
+        return cls._from_file(file, custom_objects, memory_budget, safe_mode)
+
+    @classmethod
+    def _from_file(cls, file: h5py.File, custom_objects: Any, budget: int, safe_mode: bool) -> Self:
+        snapshot, extras = draws_file.read(file, custom_objects, budget, safe_mode)
+        draws = cls(snapshot.layout, snapshot, extras.likelihood, origin=extras.origin)
         draws.diagnostics = extras.diagnostics
         return draws
 
-    def export(self, path: Path, input_signature: Any = None, *, temperature: float = 1.0) -> None:
+    def __reduce__(self) -> tuple[Any, ...]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(path := Path(folder, "draws.h5"))
+            custom = structure.custom_objects([self._snapshot.layout, *self._outputs.likelihoods])
+            return _unpickle, (type(self), path.read_bytes(), custom, self._snapshot.budget)
+
+    def __copy__(self) -> Self:
+        new = object.__new__(type(self))
+        vars(new).update(vars(self))
+        return new
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # The snapshot never changes, so the two can share it.
+        new = type(self)(self._snapshot.layout, self._snapshot, self.likelihood)
+        new.origin, new.diagnostics = copy.deepcopy((self.origin, self.diagnostics), memo)
+        return new
+
+    def export(
+        self, path: FilePath, input_signature: Tensors | None = None, *, temperature: float = 1.0
+    ) -> None:
         """Writes a SavedModel that needs only TensorFlow, and that converts to TFLite.
 
         Its function `serve(x)`, also the default signature, returns `mean`, `total`, `aleatoric`
@@ -242,7 +286,12 @@ class Draws:
             input_signature: `TensorSpec`s in the structure of `x`; by default the network's inputs.
             temperature: As for `predict_distribution`.
         """
-        serving.export(path, self._fixed, self._heads, self._noise, input_signature, temperature)
+        export(path, self._snapshot, self._outputs, input_signature, temperature)
+
+
+def _unpickle(cls: type[Draws], file: bytes, custom: dict[str, Any], budget: int) -> Draws:
+    # A pickle can run any code as it is, so safe mode would guard nothing.
+    return cls._from_file(h5py.File(io.BytesIO(file)), custom, budget, safe_mode=False)
 
 
 def _shift(windows: np.ndarray, values: np.ndarray, step: int) -> np.ndarray:

@@ -1,7 +1,6 @@
 """The file that holds a `Draws`. `docs/saving.md` states its format."""
 
 import json
-import os
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,80 +11,108 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv import likelihoods
-from bayesconv.prediction.outputs import Heads
-from bayesconv.runtime.executor import Engine
+from bayesconv.prediction.outputs import Outputs
+from bayesconv.runtime.program import Program
 from bayesconv.runtime.snapshot import Snapshot
-from bayesconv.runtime.weight_source import WeightSource, bytes_per_draw
+from bayesconv.runtime.table import bytes_per_draw
+from bayesconv.runtime.weight_source import WeightSource
 from bayesconv.utils import checks, config, data, files
+from bayesconv.utils.cache import TRACING
+from bayesconv.utils.types import FilePath, Network
 from bayesconv.weights.spec import Params
 
 _KIND = "bayesconv.Draws"
 
 
 class Extras(NamedTuple):
-    """What a `Draws` holds beside its snapshot. `noise` pairs likelihood variables with values."""
+    """What a `Draws` holds beside its snapshot."""
 
-    likelihood: Any
-    noise: list[tuple[Any, Any]]
+    likelihood: likelihoods.Likelihoods
     origin: np.ndarray
     diagnostics: dict[str, float]
 
 
-def write(path: str | os.PathLike[str], fixed: Snapshot, extras: Extras) -> None:
-    engine, source = fixed.engine, fixed.source
+def _likelihood_variables(net: Network, likelihood: likelihoods.Likelihoods) -> dict[str, Any]:
+    found = (v for each in Outputs(net, likelihood).likelihoods for v in each.weights)
+    return {f"likelihood_weights/{index}": variable for index, variable in enumerate(found)}
+
+
+def write(path: FilePath, snapshot: Snapshot, extras: Extras) -> None:
+    source = snapshot.source
     with files.replacing(path) as draft, h5py.File(draft, "w") as file:
         network = draft.with_name(f"{draft.name}.keras")
-        with engine.scope(fixed.stock):
-            keras.saving.save_model(engine.net, network)
+        with TRACING:
+            keras.saving.save_model(snapshot.network(), network)
         file["network"] = np.fromfile(network, "uint8")
         file.attrs["kind"], file.attrs["format_version"] = _KIND, config.FORMAT_VERSION
         serialize = keras.saving.serialize_keras_object
         file["likelihood"] = json.dumps(keras.tree.map_structure(serialize, extras.likelihood))
         file["diagnostics"] = json.dumps(extras.diagnostics)
         file["origin"] = extras.origin
-        for index, (_, value) in enumerate(extras.noise):
-            file[f"likelihood_weights/{index}"] = np.asarray(value)
-        for key, weight in engine.weights.items():
+        file["masks"] = json.dumps({"seed": snapshot.seed, "dropout": sorted(snapshot.dropout)})
+        for name, variable in _likelihood_variables(snapshot.layout, extras.likelihood).items():
+            file[name] = variable.numpy()
+        for key, weight in snapshot.table.items():
             spec = weight.spec
             file.create_dataset(f"weights/{key}", (source.size, *spec.shape), spec.dtype)
-            if fixed.centre is not None:
-                file[f"centre/{key}"] = np.asarray(fixed.centre[key])
-        for start, count in data.spans(source.size, source.chunk_size(fixed.budget)):
+        for key, value in snapshot.centre.items():
+            file[f"centre/{key}"] = np.asarray(value)
+        for start, count in data.spans(source.size, source.chunk_size(snapshot.budget)):
             for key, value in source.take(start, count).items():
                 file[f"weights/{key}"][start : start + count] = value
 
 
-def read(path: str | os.PathLike[str], custom_objects: Any, budget: int) -> tuple[Snapshot, Extras]:
+def open_file(path: FilePath) -> h5py.File:
+    """It stays open while weights may still be read from it, so replacing it changes nothing."""
     wrong = checks.refuse("path", "be a whole file that `Draws.save` wrote", str(path))
     if Path(path).stat().st_size == 0 or not h5py.is_hdf5(path):
         raise wrong
     try:
-        # It stays open while weights may still be read from it, so replacing it changes nothing.
         file = h5py.File(path, "r")
     except OSError as error:
         raise wrong from error
     if file.attrs.get("kind") != _KIND:
         raise wrong
+    return file
+
+
+def read(
+    file: h5py.File, custom_objects: Any, budget: int, safe_mode: bool
+) -> tuple[Snapshot, Extras]:
     config.check_format(file.attrs["format_version"])
     with tempfile.TemporaryDirectory() as folder, keras.saving.custom_object_scope(custom_objects):
-        file["network"][()].tofile(Path(folder, "network.keras"))
-        net = keras.saving.load_model(Path(folder, "network.keras"), compile=False)
+        file["network"][()].tofile(path := Path(folder, "network.keras"))
+        net = keras.saving.load_model(path, compile=False, safe_mode=safe_mode)
         likelihood = likelihoods.get(json.loads(file["likelihood"][()]))
-    variables = [v for head in Heads(net, likelihood).likelihoods for v in head.weights]
-    for index, variable in enumerate(variables):
-        variable.assign(file[f"likelihood_weights/{index}"][()])
-    engine, origin = Engine.of(net), file["origin"][()]
+    for name, variable in _likelihood_variables(net, likelihood).items():
+        variable.assign(file[name][()])
+    # Version 1 has no masks.
+    masks: Any = json.loads(file["masks"][()]) if "masks" in file else {"seed": 0, "dropout": []}
+    program, origin = Program.of(net, frozenset(masks["dropout"])), file["origin"][()]
+    keys: list[str] = []
+    if "weights" in file:
+        file["weights"].visititems(
+            lambda key, item: keys.append(key) if isinstance(item, h5py.Dataset) else None
+        )
+    table = program.table_for(keys)
+    if set(table) != set(keys):
+        raise ValueError(
+            f"The file must hold draws of its network's weights, {sorted(table)}. Received: "
+            f"'{file.filename}', with draws of {sorted(keys)}"
+        )
 
     def group(name: str, rows: Any) -> Params:
-        return {key: tf.constant(file[f"{name}/{key}"][rows]) for key in engine.weights}
+        return {key: tf.constant(file[f"{name}/{key}"][rows]) for key in table}
 
     def take(start: int, count: int) -> Params:
         return group("weights", slice(start, start + count))
 
-    source = WeightSource(len(origin), take, bytes_per_draw(engine.weights))
+    source = WeightSource(tuple(table), len(origin), take, bytes_per_draw(table.values()))
     centre = group("centre", ()) if "centre" in file else None
-    fixed = Snapshot(engine, source, engine.stock_values(), budget, centre).kept()
-    extras = Extras(likelihood, [], origin, json.loads(file["diagnostics"][()]))
-    if fixed.source.in_memory:
+    snapshot = Snapshot.take(
+        program, source, budget=budget, centre=centre, seed=masks["seed"]
+    ).kept()
+    extras = Extras(likelihood, origin, json.loads(file["diagnostics"][()]))
+    if snapshot.source.in_memory or not table:
         file.close()
-    return fixed, extras
+    return snapshot, extras

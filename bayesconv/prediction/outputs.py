@@ -12,15 +12,15 @@ from bayesconv.likelihoods import Categorical, Likelihood
 from bayesconv.likelihoods.base import Observed
 from bayesconv.likelihoods.classification import Classification
 from bayesconv.ops.axes import shape_of
-from bayesconv.runtime import tracing as inspection
-from bayesconv.runtime.structure import Layer
+from bayesconv.runtime.tracing import Trace, example_bytes
 from bayesconv.utils import checks
+from bayesconv.utils.types import Network
 
 
-class Heads:
-    """One likelihood, or a dict or list of them, seen as a flat list."""
+class Outputs:
+    """A network's likelihood, or its dict or list of them, seen as a flat list."""
 
-    def __init__(self, net: Layer, likelihood: Any) -> None:
+    def __init__(self, net: Network, likelihood: Any) -> None:
         self._net = net
         self.single = isinstance(likelihood, Likelihood)
         self._names = list(likelihood) if isinstance(likelihood, Mapping) else None
@@ -59,17 +59,15 @@ class Heads:
             return dict(zip(self._names, values, strict=True))
         return values[0] if self.single else values
 
-    def check(self, x: Any) -> inspection.Facts:
+    def check(self, trace: Trace) -> None:
         """Refuses a network that ends in a softmax, or the like, where logits are expected."""
-        facts = inspection.inspect(self._net, x)
-        for likelihood, op in zip(self.likelihoods, self.flat(facts.last_ops), strict=True):
+        for likelihood, op in zip(self.likelihoods, self.flat(trace.last_ops), strict=True):
             if op in likelihood.refused_ops:
                 raise ValueError(
                     f"The {type(likelihood).__name__} likelihood applies its own link, so the "
                     "network must end in logits: drop its last activation, or use `convert(model, "
                     f"logits=True)`. Received: a network that ends in {op.lower()}"
                 )
-        return facts
 
     def parameters(self, outputs: Any, temperature: float = 1.0) -> list[tf.Tensor]:
         """Outputs `[draws, n, ...]` as each likelihood's `[draws, n] + elements + [p]`."""
@@ -124,14 +122,15 @@ class Heads:
             total += tf.reduce_sum(terms, list(range(2, terms.shape.rank)))
         return total
 
-    def check_targets(self, x: Any, y: Any, sample_weight: Any = None) -> None:
+    def check_targets(self, trace: Trace, y: Any, sample_weight: Any = None) -> None:
         """Refuses arrays of targets that have the wrong shape or impossible values."""
-        specs = self.flat(self.check(x).outputs)
+        self.check(trace)
+        specs = self.flat(trace.outputs)
         given = self.flat(y, "the targets `y`"), self.flat(sample_weight, "sample_weight")
         for likelihood, spec, target, weight in zip(self.likelihoods, specs, *given, strict=True):
             if None in spec.shape[1:]:
                 continue
-            step = max(1, 2**24 // inspection.example_bytes(spec))
+            step = max(1, 2**24 // example_bytes(spec))
             for start in range(0, len(target), step):
                 part = np.asarray(target[start : start + step])
                 params = likelihood.parameters(tf.zeros([len(part), *spec.shape[1:]]))

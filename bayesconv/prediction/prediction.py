@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.base import Observed
 from bayesconv.likelihoods.classification import Classification
-from bayesconv.prediction import outputs as heads
+from bayesconv.prediction.outputs import checked
 from bayesconv.utils import checks, lazy
 
 _BISECTIONS = 50
@@ -128,15 +129,17 @@ class Prediction:
     def _wide_draws(self) -> tf.Tensor:
         return tf.constant(self.draws, tf.float64)
 
-    def observe(self, y: Any, mask: Any = None) -> Observed:
+    def observe(self, y: ArrayLike, mask: ArrayLike | None = None) -> Observed:
         """Targets in any accepted spelling, checked and laid out by element, as arrays."""
         elements = self._sums["noise"].shape
         width = self._sums["mean"].shape[len(elements) :] or (1,)
         like = np.broadcast_to(0.0, elements + width)
-        observed = heads.checked(self.likelihood, y, tf.constant(like), mask)
+        observed = checked(self.likelihood, y, tf.constant(like), mask)
         return Observed(*map(np.asarray, observed))
 
-    def log_prob(self, y: Any, *, joint: bool = False, mask: Any = None) -> np.ndarray:
+    def log_prob(
+        self, y: ArrayLike, *, joint: bool = False, mask: ArrayLike | None = None
+    ) -> np.ndarray:
         """The log predictive probability of the targets; 0 for an ignored or masked one.
 
         Args:
@@ -153,7 +156,7 @@ class Prediction:
             terms = terms.reshape(*terms.shape[:2], -1).sum(-1)
         return np.logaddexp.reduce(terms, 0) - np.log(self.num_draws)
 
-    def cdf(self, y: Any) -> np.ndarray:
+    def cdf(self, y: ArrayLike) -> np.ndarray:
         """The mixture's probability of at most `y`, which broadcasts against `mean`."""
         if self.is_classification:
             raise ValueError("Classes have no order: use `calibration.ConformalSets` for sets.")
@@ -184,6 +187,10 @@ class Prediction:
         params = tf.constant(np.moveaxis(self.draws, 0, -2))
         equal = tfd.Categorical(logits=tf.zeros(self.num_draws, params.dtype))
         return tfd.MixtureSameFamily(equal, self.likelihood.distribution(params))
+
+
+# For a network with several outputs, one per likelihood, in the likelihoods' structure.
+Predictions = Prediction | dict[str, Prediction] | list[Prediction]
 
 
 def _bisect(above: Callable[[np.ndarray], np.ndarray], low: Any, high: Any) -> np.ndarray:

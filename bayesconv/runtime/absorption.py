@@ -3,16 +3,14 @@
 What is left is a convolution, a bias and an activation, which TensorFlow runs as one kernel.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from bayesconv import layers
-from bayesconv.runtime.structure import Layer
-from bayesconv.weights import current_pass as context
-from bayesconv.weights.current_pass import Pass
+from bayesconv.layers.convolution import Conv
+from bayesconv.weights.current_pass import Pass, current_pass
 
 # Exact classes, since a subclass may compute something else.
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
@@ -31,13 +29,13 @@ def possible(conv: Any, norm: Any) -> bool:
     )
 
 
-def run(conv: Layer, norm: Layer, x: tf.Tensor) -> tf.Tensor:
+def run(conv: Conv, norm: keras.Layer, x: tf.Tensor) -> tf.Tensor:
     """`norm(conv(x))` at inference, under the pass in progress."""
-    current: Any = context.current_pass.get()
+    current: Any = current_pass.get()
     if current.draws is not None:
         # Folded draws have few examples, so their kernels may well outweigh their outputs.
         return norm(conv(x), training=False)
-    weights = current.weights[conv]
+    weights = conv.weights_in(current)
     gamma, beta, mean, variance = (
         tf.cast(tf.convert_to_tensor(value), weights["kernel"].dtype)
         for value in _values(norm, current)
@@ -47,11 +45,13 @@ def run(conv: Layer, norm: Layer, x: tf.Tensor) -> tf.Tensor:
         "kernel": weights["kernel"] * scale,
         "bias": (weights.get("bias", 0.0) - mean) * scale + beta,
     }
-    with context.setting(context.current_pass, replace(current, weights={conv: absorbed})):
-        return conv(x)
+    return conv.pre_activation(tf.cast(x, conv.compute_dtype), absorbed)
 
 
-def _values(norm: Layer, current: Pass) -> list[Any]:
+def _values(norm: keras.Layer, current: Pass) -> list[Any]:
     neutral = {"gamma": 1.0, "beta": 0.0, "moving_mean": 0.0, "moving_variance": 1.0}
-    found = current.weights.get(norm) or {name: getattr(norm, name) for name in neutral}
+    if isinstance(norm, layers.BatchNormalization):
+        found = norm.weights_in(current)
+    else:
+        found = {name: getattr(norm, name) for name in neutral}
     return [value if found.get(name) is None else found[name] for name, value in neutral.items()]

@@ -1,75 +1,86 @@
-"""Functions over any Keras model that holds our layers."""
+"""The public functions over any Keras model that has random weights."""
 
 import math
 import warnings
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import keras
 import tensorflow as tf
 
 from bayesconv.layers.base import batch_shape
 from bayesconv.ops.axes import product, shape_of, static
-from bayesconv.runtime import passes, structure
-from bayesconv.runtime.executor import Engine
+from bayesconv.runtime import passes, structure, table
+from bayesconv.runtime.program import Program, built_program
 from bayesconv.runtime.snapshot import Snapshot
-from bayesconv.runtime.structure import Layer
 from bayesconv.runtime.weight_source import DEFAULT_BUDGET, WeightSource
 from bayesconv.utils import checks, data
+from bayesconv.utils.types import Arrays, Data, Network, Tensors
 from bayesconv.weights.noise import as_seed
-from bayesconv.weights.random_weight import check_weights
+from bayesconv.weights.random_weight import Table, check_weights
 from bayesconv.weights.spec import Params
 
 no_autograph = tf.autograph.experimental.do_not_convert
 
 
-def _weights(net: Layer) -> dict[str, Any]:
-    return structure.random_weights(structure.random_layers(net))
-
-
 @no_autograph
-def draw_weights(net: Layer, shape: Any, seed: int | None = None) -> Params:
+def draw_weights(net: Network, shape: int | Sequence[int], seed: int | None = None) -> Params:
     """Draws from the posterior: a flat dict from key to `shape + weight shape`.
 
     A key, such as `"2/conv/kernel"`, names a weight by its place in the network. Draw `i` depends
     only on the seed, the key and `i`. With `members=E` it comes from member `i mod E`.
     """
     sizes = batch_shape(shape)
-    structure.members(structure.random_layers(net))
-    drawn = WeightSource.drawing(_weights(net), math.prod(sizes), seed).take(0, math.prod(sizes))
+    owners, count = table.require_owners(net), math.prod(sizes)
+    table.members(owners)
+    drawn = WeightSource.drawing(table.entries(owners), count, seed).take(0, count)
     return {key: tf.reshape(value, [*sizes, *value.shape[1:]]) for key, value in drawn.items()}
 
 
 @no_autograph
-def mean_weights(net: Layer, member: int | None = None) -> Params:
+def mean_weights(net: Network, member: int | None = None) -> Params:
     """The posterior means, with no batch shape. An ensemble needs a `member`."""
-    count = structure.members(structure.random_layers(net))
+    owners = table.require_owners(net)
+    count, entries = table.members(owners), table.entries(owners)
     if count is None and member is not None:
         raise checks.refuse("member", "be None for a network without members", member)
     if count is not None and not (checks.is_integer(member) and member in range(count)):
         raise checks.refuse("member", f"be one of the {count} members, from 0", member)
-    means = {key: (w, w.posterior.mean(w.params())) for key, w in _weights(net).items()}
-    return {key: mean[member] if w.members else mean for key, (w, mean) in means.items()}
+    means = table.means(entries).items()
+    return {key: mean[member] if entries[key].members else mean for key, mean in means}
+
+
+def program_for(net: Network, weights: Params) -> tuple[Program, Table]:
+    """The program of `net`, and its entries for a user's `weights`, which may name any variable."""
+    net = structure.unwrap(net)
+    keys = list(weights) if isinstance(weights, Mapping) else []
+    if table.owners(net) or not keys:
+        table.require_owners(net)
+    program = Program.of(net)
+    entries = program.table_for(keys)
+    if not entries:
+        table.require_owners(net)
+    return program, entries
 
 
 @no_autograph
 def apply(
-    net: Layer, x: Any, weights: Params, *, training: bool = False, per_draw: bool = False
-) -> Any:
-    """Runs `net` under a batch of weights in one pass; differentiable in `x` and `weights`.
+    net: Network, x: Arrays, weights: Params, *, training: bool = False, per_draw: bool = False
+) -> Tensors:
+    """Runs `net` under a batch of weights; differentiable in `x` and `weights`.
 
     Args:
         net: The network.
         x: Its inputs, `[n, ...]`.
         weights: Each key's `shape + weight shape`, as from `draw_weights` or `mean_weights`.
+            Further keys may name stock variables, as in the weights of a sampler's `Draws`.
         training: Keras's flag, for dropout and batch statistics.
         per_draw: `x` is `shape + [n, ...]`: each draw has its own inputs.
 
     Returns:
         `shape + [n, ...]`, in the structure of the network's outputs.
     """
-    net = structure.unwrap(net)
-    layers = structure.random_layers(net)
-    weights, shape = check_weights(weights, structure.random_weights(layers))
+    program, entries = program_for(net, weights)
+    weights, shape = check_weights(weights, entries)
     x = data.map_arrays(tf.convert_to_tensor, x)
     for a in keras.tree.flatten(x) if per_draw else []:
         if not a.shape[: len(shape)].is_compatible_with(static(shape)):
@@ -84,28 +95,28 @@ def apply(
 
     x = keras.tree.map_structure(merge, x) if per_draw else x
     weights = keras.tree.map_structure(merge, weights)
-    y = passes.run_folded(net, layers, x, weights, draws, per_draw=per_draw, training=training)
+    y = passes.run(program, entries, x, weights, draws, per_draw=per_draw, training=training)
     return keras.tree.map_structure(lambda a: tf.reshape(a, [*shape, *shape_of(a)[1:]]), y)
 
 
-def snapshot(net: Layer, draws: int, seed: int | None, budget: int) -> Snapshot:
-    """`draws` draws of a built network as it is now."""
-    engine = Engine.of(net)
-    structure.members(engine.layers)
-    source = WeightSource.drawing(engine.weights, checks.integer(draws, "draws"), seed)
-    return Snapshot(engine, source, engine.stock_values(), checks.integer(budget, "memory_budget"))
+def posterior_snapshot(program: Program, draws: int, seed: int | None, budget: int) -> Snapshot:
+    """`draws` draws of a program's own table."""
+    table.members(program.owners)
+    seed = int(as_seed(seed))
+    source = WeightSource.drawing(program.own, checks.integer(draws, "draws"), seed)
+    return Snapshot.take(program, source, budget=budget, seed=seed)
 
 
 def sample_outputs(
-    net: Layer,
-    x: Any,
+    net: Network,
+    x: Data,
     draws: int,
     seed: int | None = None,
     batch_size: int | None = None,
     *,
     memory_budget: int = DEFAULT_BUDGET,
     verbose: bool = True,
-) -> Any:
+) -> Tensors:
     """`apply(net, x, draw_weights(net, draws, seed))`, worked out in chunks: `[draws, n, ...]`.
 
     Args:
@@ -118,40 +129,30 @@ def sample_outputs(
         verbose: Show a progress bar once a run has taken two seconds.
     """
     net = structure.unwrap(net)
+    table.require_owners(net, built=False)
     if not tf.executing_eagerly():
-        structure.ensure_built(net, x)
+        built_program(net, x)
         return apply(net, x, draw_weights(net, checks.integer(draws, "draws"), seed))
     first, x = data.peek(x)
-    structure.ensure_built(net, first)
-    fixed = snapshot(net, draws, seed, memory_budget)
+    snapshot = posterior_snapshot(built_program(net, first), draws, seed, memory_budget)
     if data.is_stream(x):
-        fixed = fixed.kept()
-    with fixed.bar(x, verbose) as bar:
-        parts = [fixed.outputs(b, batch_size, bar) for b in data.blocks(x)]
+        snapshot = snapshot.kept()
+    with snapshot.bar(x, verbose) as bar:
+        parts = [snapshot.outputs(block, batch_size, bar) for block in data.blocks(x)]
     return keras.tree.map_structure(tf.convert_to_tensor, data.concatenate(parts, axis=1))
 
 
-def total_kl(layers: dict[str, Any], seed: tf.Tensor | None = None) -> tf.Tensor:
-    """The KL of `layers`. Without a `seed`, each uses its own generator for any estimate."""
-    terms = []
-    for place, layer in layers.items():
-        own = layer.next_seed(place) if seed is None else seed
-        terms += [weight.kl(own, place + name) for name, weight in layer.random_weights.items()]
-    widest = max((term.dtype for term in terms), key=lambda dtype: dtype.size)
-    return tf.add_n([tf.cast(term, widest) for term in terms])
-
-
 @no_autograph
-def kl_divergence(net: Layer, seed: int | None = None) -> tf.Tensor:
+def kl_divergence(net: Network, seed: int | None = None) -> tf.Tensor:
     """The KL from posterior to prior: a scalar, unscaled, that counts each weight once.
 
     Where there is no closed form it is an unbiased estimate from one draw, which `seed` fixes.
     For an ensemble it is the mean over the members.
     """
-    return total_kl(structure.random_layers(net), None if seed is None else as_seed(seed))
+    return table.total_kl(table.require_owners(net), None if seed is None else as_seed(seed))
 
 
-def set_dataset_size(net: Layer, n: int, elements_per_example: int = 1) -> None:
+def set_dataset_size(net: Network, n: int, elements_per_example: int = 1) -> None:
     """Readies a network for plain `compile` and `fit`: `net.losses` gains `KL / (n * elements)`.
 
     Args:
@@ -162,7 +163,7 @@ def set_dataset_size(net: Layer, n: int, elements_per_example: int = 1) -> None:
     """
     n = checks.integer(n, "n")
     elements = checks.integer(elements_per_example, "elements_per_example")
-    for place, layer in structure.random_layers(net, built=False).items():
+    for place, layer in table.require_owners(net, built=False):
         layer.set_scaling(n, elements, place)
         if not isinstance(net, structure.NetworkWrapper):
             _warn_if_unsaveable(layer)
@@ -170,7 +171,7 @@ def set_dataset_size(net: Layer, n: int, elements_per_example: int = 1) -> None:
         net.set_dataset_size(n)
 
 
-def _warn_if_unsaveable(layer: Layer) -> None:
+def _warn_if_unsaveable(layer: Network) -> None:
     try:
         layer.get_config()
     except ValueError as error:

@@ -1,68 +1,181 @@
 """A network under a fixed batch of weights, before any likelihood reads its outputs."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 import keras
 import numpy as np
 import tensorflow as tf
+from tqdm import tqdm
 
-from bayesconv.runtime.executor import Engine, progress
-from bayesconv.runtime.weight_source import WeightSource
-from bayesconv.utils import data
+from bayesconv.ops import support
+from bayesconv.runtime import executor, tracing
+from bayesconv.runtime.copying import Copier
+from bayesconv.runtime.executor import Chunk, Executor, State
+from bayesconv.runtime.program import Program
+from bayesconv.runtime.weight_source import DEFAULT_BUDGET, WeightSource
+from bayesconv.utils import checks, data
+from bayesconv.utils.progress import progress
+from bayesconv.utils.types import Arrays, Data, Network, Tensors
+from bayesconv.weights.random_weight import Table
 from bayesconv.weights.spec import Params
 
-Chunk = tuple[slice, slice, Any]
+# Which draws, which examples, and their outputs `[draws, examples, ...]`.
+Piece = tuple[slice, slice, Arrays]
+
+# The largest activation of a batch: enough to spread the cost of reading each draw's weights.
+_ACTIVATION_BYTES = {"CPU": 2**25, "GPU": 2**27}
+_MAX_BATCH = 4096
+# Summarising takes float64 copies of a piece's outputs, so pieces stay well under budget.
+_OUTPUT_SHARE = 128
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """
+    """All that prediction needs of a network. No later change to the network reaches it.
+
     Attributes:
-        engine: Runs the network.
         source: The drawn weights.
-        stock: The values of the network's other variables.
-        budget: The bytes that weights and chunks of work may take.
-        centre: If set, the network is linearised about these weights.
+        budget: The bytes that weights and pieces of work may take.
+        seed: Fixes any randomness in the network itself, such as dropout, draw by draw.
+        first: The number of the first draw, which is not 0 in a `part`.
     """
 
-    engine: Engine
+    _executor: Executor
+    _state: State
+    # Of all the variables, the posteriors' included.
+    _values: list[tuple[keras.Variable, tf.Tensor]] = field(repr=False)
     source: WeightSource
-    stock: list[tf.Tensor]
     budget: int
-    centre: Params | None = None
+    seed: int
+    first: int = 0
+
+    @classmethod
+    def take(
+        cls,
+        program: Program,
+        source: WeightSource,
+        *,
+        budget: int = DEFAULT_BUDGET,
+        centre: Params | None = None,
+        seed: int = 0,
+    ) -> "Snapshot":
+        """The program under `source`, with its other variables as they are now.
+
+        With a `centre`, the network is linearised about those weights.
+        """
+        runner = Executor(program, program.table_for(source.keys))
+        values = [(variable, tf.convert_to_tensor(variable)) for variable in program.variables]
+        by_id = {id(variable): value for variable, value in values}
+        state = State([by_id[id(variable)] for variable in runner.stock], centre or {})
+        return cls(runner, state, values, source, checks.integer(budget, "memory_budget"), seed)
+
+    @property
+    def table(self) -> Table:
+        """The entries that `source` has weights for."""
+        return self._executor.table
+
+    @property
+    def centre(self) -> Params:
+        """The weights about which the network is linearised; empty if it is not."""
+        return self._state.centre
+
+    @property
+    def dropout(self) -> frozenset[str]:
+        """The places of the layers whose dropout stays on."""
+        return self._executor.program.dropout
+
+    @property
+    def layout(self) -> Network:
+        """The network's layers, to be read and not changed. Its variables may have moved on."""
+        return self._executor.program.net
+
+    def network(self) -> Network:
+        """A new network, equal to the one that was snapshotted."""
+        return Copier(values=self._values)(self.layout)
+
+    def trace(self, x: Arrays) -> tracing.Trace:
+        return self._executor.trace(x)
 
     def kept(self) -> "Snapshot":
         """The same snapshot, with its weights in memory if they fit."""
         return replace(self, source=self.source.kept(self.budget))
 
-    def chunks(self, x: Any, batch_size: int | None, bar: Any) -> Iterator[Chunk]:
-        """Yields which draws, which examples, and their outputs `[draws, examples, ...]`."""
-        work = (self.source, self.stock, self.centre, batch_size, self.budget)
-        for draws, rows, outputs in self.engine.chunks(x, *work):
-            yield draws, rows, outputs
-            bar.update((draws.stop - draws.start) * (rows.stop - rows.start))
+    def part(self, start: int, count: int) -> "Snapshot":
+        """Draws `start` to `start + count`."""
+        return replace(self, source=self.source.part(start, count), first=self.first + start)
 
-    def bar(self, x: Any, verbose: bool) -> Any:
+    def chunk(self, start: int, count: int) -> Chunk:
+        """The weights and seeds of draws `start` to `start + count`."""
+        numbers = np.arange(count, dtype="int64") + self.first + start
+        seeds = np.stack([np.full_like(numbers, self.seed), numbers], 1)
+        return Chunk(self.source.take(start, count), tf.constant(seeds))
+
+    def run(self, x: Arrays, chunk: Chunk, own_inputs: bool = False) -> Tensors:
+        """`[draws, n, ...]` in one call. With `own_inputs`, `x` is `[draws, n, ...]` too."""
+        return self._executor(x, self._state, chunk, own_inputs)
+
+    def portable(self) -> tuple[list[tf.Tensor], Callable[[Tensors, list[tf.Tensor]], Tensors]]:
+        """All the numbers that a run needs, and the run as a function of inputs and of those.
+
+        Its graph has one branch per draw and no loop, which lets TFLite freeze it.
+        """
+        draws = [data.take(self.chunk(i, 1), 0) for i in range(self.source.size)]
+        numbers = (self._state, [draw.weights for draw in draws])
+
+        def function(x: Tensors, flat: list[tf.Tensor]) -> Tensors:
+            state, weights = keras.tree.pack_sequence_as(numbers, flat)
+            one = self._executor.per_draw(x, state)
+            seeds = [tf.constant(draw.seeds.numpy()) for draw in draws]
+            outputs = [one(Chunk(*each)) for each in zip(weights, seeds, strict=True)]
+            return keras.tree.map_structure(lambda *each: tf.stack(each), *outputs)
+
+        return keras.tree.flatten(numbers), function
+
+    def plan(self, x: Arrays, batch_size: int | None) -> tuple[int, int]:
+        """How many draws and how many examples go into one call."""
+        trace = self.trace(x)
+        room = min(_ACTIVATION_BYTES[support.default_device()], self.budget // 16)
+        fitting = min(max(1, room // trace.activation_bytes), _MAX_BATCH)
+        examples = min(checks.optional_integer(batch_size, "batch_size") or fitting, data.count(x))
+        output_bytes = sum(map(tracing.example_bytes, keras.tree.flatten(trace.outputs)))
+        draws = self.budget // (_OUTPUT_SHARE * examples * output_bytes)
+        if self._executor.always_folds(trace):
+            draws = min(draws, room // (self._executor.folded_bytes(trace) * examples))
+        draws = min(draws, self.source.chunk_size(self.budget))
+        if draws < self.source.size:
+            draws -= draws % executor.DRAWS_PER_STEP
+        return max(1, draws), examples
+
+    def pieces(self, x: Arrays, batch_size: int | None, bar: tqdm) -> Iterator[Piece]:
+        """The outputs for `x`, piece by piece. Each draw is made once."""
+        draws, examples = self.plan(x, batch_size)
+        for start, count in data.spans(self.source.size, draws):
+            chunk = self.chunk(start, count)
+            for first, size in data.spans(data.count(x), examples):
+                rows = slice(first, first + size)
+                yield slice(start, start + count), rows, self.run(data.take(x, rows), chunk)
+                bar.update(count * size)
+
+    def bar(self, x: Data, verbose: bool) -> tqdm:
         """A progress bar over draws × examples."""
         known = None if data.is_stream(x) else data.count(data.map_arrays(np.asarray, x))
         return progress(known and known * self.source.size, "Predicting", verbose)
 
-    def outputs(self, x: Any, batch_size: int | None, bar: Any) -> Any:
+    def outputs(self, x: Arrays, batch_size: int | None, bar: tqdm) -> Arrays:
         """All the outputs for arrays `x`, as NumPy arrays `[draws, n, ...]`."""
-        return gather(self.chunks(x, batch_size, bar), self.source.size, data.count(x))
+        return gather(self.pieces(x, batch_size, bar), self.source.size, data.count(x))
 
 
-def gather(chunks: Iterator[Chunk], draws: int, examples: int) -> Any:
-    """The chunks put together, as NumPy arrays `[draws, examples, ...]`."""
+def gather(pieces: Iterator[Piece], draws: int, examples: int) -> Arrays:
+    """The pieces put together, as NumPy arrays `[draws, examples, ...]`."""
     whole = None
-    for which, rows, chunk in chunks:
-        chunk = keras.tree.map_structure(np.asarray, chunk)
+    for which, rows, piece in pieces:
+        piece = keras.tree.map_structure(np.asarray, piece)
         if whole is None:
             whole = keras.tree.map_structure(
-                lambda a: np.empty((draws, examples, *a.shape[2:]), a.dtype), chunk
+                lambda a: np.empty((draws, examples, *a.shape[2:]), a.dtype), piece
             )
-        for target, part in zip(*map(keras.tree.flatten, (whole, chunk)), strict=True):
+        for target, part in zip(*map(keras.tree.flatten, (whole, piece)), strict=True):
             target[which, rows] = part
     return whole

@@ -1,148 +1,197 @@
-"""Finds the layers of a Keras model, and names each by its place."""
+"""Finds the layers and variables of a Keras model, and names each by its place.
+
+A *place* is the path to a layer, such as `"2/conv/"`: an index inside a Sequential or Functional
+model, and an attribute's name inside any other layer. A *key* is a place and a variable's name.
+"""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
 
 from bayesconv.layers.base import RandomLayer
 from bayesconv.utils import checks
-from bayesconv.weights.random_weight import RandomWeight
+from bayesconv.utils.types import Network, Tensors
 
-Layer = Any
+# The attribute in which a network keeps its `Program`.
+PROGRAMS = "_bayesconv_programs"
 
 
 class NetworkWrapper(keras.Model):
     """A model that stands for its `network` wherever a network is expected."""
 
-    network: Layer
+    network: Network
 
 
-def unwrap(net: Layer) -> Layer:
+class Transparent(keras.Model):
+    """A model around a `base` model that adds nothing to the places of the layers inside."""
+
+    base: Network
+
+    @property
+    def output_names(self) -> list[str] | None:
+        return getattr(self.base, "output_names", None)
+
+    def compute_mask(self, inputs: Tensors, previous_mask: Any) -> None:
+        """The outputs keep the masks that `base` gave them."""
+
+    def get_build_config(self) -> None:
+        """There is none: `base` is built before it is wrapped."""
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "base": keras.saving.serialize_keras_object(self.base)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        base = keras.saving.deserialize_keras_object(config["base"], custom_objects)
+        if (specs := input_specs(base)) is not None:
+            ensure_built(base, specs)
+        return cls(**config | {"base": base})
+
+
+def unwrap(net: Network) -> Network:
     """The network that an argument stands for."""
     if not isinstance(net, keras.layers.Layer):
         raise checks.refuse("network", "be a Keras 3 model or layer", net)
     return net.network if isinstance(net, NetworkWrapper) else net
 
 
-def is_graph(net: Layer) -> bool:
-    """Whether `net` is a Sequential or Functional model whose `call` is Keras's own."""
-    return isinstance(net, keras.Sequential | keras.Function) and (
-        type(net).call.__module__.startswith("keras.")
+def innermost(net: Network) -> Network:
+    """`net` without the transparent models around it."""
+    return innermost(net.base) if isinstance(net, Transparent) else net
+
+
+def is_graph(net: Network) -> bool:
+    """Whether `net` is a built Sequential or Functional model that runs as Keras's own do."""
+    return (
+        isinstance(net, keras.Sequential | keras.Function)
+        and all(
+            getattr(type(net), method).__module__.startswith("keras.")
+            for method in ("call", "__call__")
+        )
+        # A Sequential model with a layer of unknown output shape has no graph to read.
+        and hasattr(net, "outputs")
     )
 
 
 @functools.cache
 def _keras_attributes() -> frozenset[str]:
-    return frozenset(vars(keras.Model(name="empty")))
+    return frozenset([*vars(keras.Model(name="empty")), PROGRAMS])
 
 
-def _inside(name: str, value: Any) -> Iterator[tuple[str, Layer]]:
-    if isinstance(value, keras.layers.Layer):
-        yield name, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _inside(f"{name}/{key}", item)
+def attributes(layer: Any) -> dict[str, Any]:
+    """What a layer holds beside the bookkeeping of Keras and TensorFlow."""
+    skipped = _keras_attributes()
+    return {
+        name: value
+        for name, value in vars(layer).items()
+        if name not in skipped and not name.startswith("_self_")
+    }
 
 
-def children(net: Layer) -> list[tuple[str, Layer]]:
-    """The layers directly inside `net`: by index in a graph model, else by attribute."""
-    if isinstance(net, keras.Sequential | keras.Function):
-        layers = [layer for layer in net.layers if not isinstance(layer, keras.layers.InputLayer)]
-        return [(str(index), layer) for index, layer in enumerate(layers)]
-    names = sorted(set(vars(net)) - _keras_attributes())
-    # TensorFlow's own lists of what an object holds begin with "_self_".
-    own = (name for name in names if not name.startswith("_self_"))
-    return [found for name in own for found in _inside(name, vars(net)[name])]
+def _held(layer: Network, kind: type) -> list[tuple[str, Any]]:
+    """Each instance of `kind` in the attributes of `layer`, with the path to it."""
+
+    def search(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, kind):
+            yield path, value
+        elif isinstance(value, Mapping | list | tuple):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from search(f"{path}/{key}", item)
+
+    own = attributes(layer)
+    return [found for name in sorted(own) for found in search(name, own[name])]
 
 
-def walk(net: Layer) -> dict[str, Layer]:
-    """`net` and every layer in it, each once, by its first place: `""`, `"0/"`, `"2/conv/"`."""
-    places: dict[Layer, str] = {}
+def children(net: Network) -> list[tuple[str, Network]]:
+    """The layers directly inside `net`, each with the part of its place that `net` adds."""
+    if isinstance(net, Transparent):
+        return [("", net.base)]
+    if isinstance(net, RandomLayer):
+        return []
+    held = [(f"{path}/", layer) for path, layer in _held(net, keras.layers.Layer)]
+    if not isinstance(net, keras.Sequential | keras.Function):
+        return held
+    layers = [layer for layer in net.layers if not isinstance(layer, keras.layers.InputLayer)]
+    # A subclass may hold layers beside its graph. Keras's own attributes begin with "_".
+    beside = [(path, layer) for path, layer in held if not path.startswith("_")]
+    return [(f"{index}/", layer) for index, layer in enumerate(layers)] + beside
 
-    def visit(place: str, layer: Layer) -> None:
+
+def walk(net: Network) -> dict[Network, str]:
+    """`net` and every layer in it, each with its first place: `""`, `"0/"`, `"2/conv/"`."""
+    places: dict[Network, str] = {}
+
+    def visit(place: str, layer: Network) -> None:
         if layer not in places:
             places[layer] = place
-            if not isinstance(layer, RandomLayer):
-                for name, child in children(layer):
-                    visit(f"{place}{name}/", child)
+            for name, child in children(layer):
+                visit(place + name, child)
 
     visit("", net)
-    return {place: layer for layer, place in places.items()}
+    return places
 
 
-def holds_random_layers(net: Layer) -> bool:
-    return any(isinstance(layer, RandomLayer) for layer in walk(net).values())
+def direct_variables(layer: Network) -> dict[str, keras.Variable]:
+    """A stock layer's variables by name, without those of the layers in it.
+
+    The name is that of the attribute, since Keras numbers unnamed variables anew in each process.
+    """
+    inner = {id(variable) for _, child in children(layer) for variable in child.weights}
+    own = [variable for variable in layer.weights if id(variable) not in inner]
+    names = {id(v): path.lstrip("_") for path, v in reversed(_held(layer, keras.Variable))}
+    found: dict[str, keras.Variable] = {}
+    for index, variable in enumerate(own):
+        name = names.get(id(variable))
+        found[str(index) if name is None or name in found else name] = variable
+    return found
 
 
-def random_layers(net: Layer, built: bool = True) -> dict[str, RandomLayer]:
-    """Our layers by place. With `built`, only those that have weights."""
-    net = unwrap(net)
-    found = {place: layer for place, layer in walk(net).items() if isinstance(layer, RandomLayer)}
-    if not found:
-        raise ValueError(
-            "`network` must hold a layer from `bayesconv.layers`; `bayesconv.convert` turns a "
-            f"stock model into one that does. Received: '{net.name}', which holds none"
-        )
-    if built and not (net.built and any(layer.built for layer in found.values())):
-        raise ValueError(
-            "`network` must be built: give it a `keras.Input`, or call it on some data. "
-            f"Received: '{net.name}', which has no weights yet"
-        )
-    return {place: layer for place, layer in found.items() if layer.built or not built}
-
-
-def random_weights(layers: Mapping[str, RandomLayer]) -> dict[str, RandomWeight]:
-    """The layers' weights by key."""
+def custom_objects(nets: Iterable[Network]) -> dict[str, Any]:
+    """The user's own classes and activations, by the names under which Keras saves them."""
+    layers = [layer for net in nets for layer in walk(net)]
+    found: list[Any] = [*map(type, layers), *(vars(layer).get("activation") for layer in layers)]
     return {
-        place + name: weight
-        for place, layer in layers.items()
-        for name, weight in layer.random_weights.items()
+        keras.saving.get_registered_name(item): item
+        for item in found
+        if getattr(item, "__name__", "<").isidentifier()
+        and not item.__module__.startswith(("keras.", "bayesconv."))
     }
 
 
-def by_layer(layers: Mapping[str, RandomLayer], weights: Mapping[str, Any]) -> dict[Any, Any]:
-    """A flat dict of weights, grouped as a `Pass` wants it."""
-    return {
-        layer: {name: weights[place + name] for name in layer.random_weights}
-        for place, layer in layers.items()
-    }
+def input_shapes(net: Network) -> Any:
+    """The shapes of the inputs for which a subclassed model was built, or None."""
+    built_for = net.get_build_config() or {}
+    # After loading, Keras nests the shapes of a model's first argument once more.
+    while isinstance(built_for, Mapping) and {"input_shape", "shapes_dict"} & set(built_for):
+        built_for = built_for.get("input_shape") or next(iter(built_for["shapes_dict"].values()))
+    return built_for or None
 
 
-def members(layers: Mapping[str, RandomLayer]) -> int | None:
-    """The number of ensemble members, on which the layers that have any must agree."""
-    counts = {layer.members: layer.name for layer in layers.values() if layer.members}
-    if len(counts) > 1:
-        raise checks.refuse("members", "be the same in every layer that has it", counts)
-    return next(iter(counts), None)
+def input_specs(net: Network) -> Tensors | None:
+    """Specs for the inputs of a built network, as far as Keras has recorded them."""
+    net = innermost(net)
+    if getattr(net, "inputs", None):
+        inputs = net.inputs[0] if isinstance(net, keras.Sequential) else net.input
+        return keras.tree.map_structure(
+            lambda a: tf.TensorSpec([None, *a.shape[1:]], a.dtype), inputs
+        )
+    shapes = input_shapes(net)
+    if shapes is None:
+        return None
+    return keras.tree.map_shape_structure(
+        lambda shape: tf.TensorSpec([None, *shape[1:]], net.variable_dtype), shapes
+    )
 
 
-def ensure_built(net: Layer, x: Any) -> None:
+def ensure_built(net: Network, x: Tensors) -> None:
     """Builds `net` for inputs like `x`, without running it."""
-    if not (net.built and all(layer.built for layer in random_layers(net, False).values())):
+    # A subclass with a `build` of its own can count as built before its layers are.
+    if not net.built or not (is_graph(net) or all(layer.built for layer in walk(net))):
 
-        def symbolic(a: Any) -> Any:
+        def symbolic(a: Any) -> keras.KerasTensor:
             return keras.KerasTensor((None, *a.shape[1:]), tf.as_dtype(a.dtype).name)
 
         net(keras.tree.map_structure(symbolic, x))
-
-
-class _Cache:
-    """Hides its contents from Keras, which tracks and saves plain containers."""
-
-    def __init__(self, layers: list[Layer]) -> None:
-        self.layers = layers
-        self.values: dict[Any, Any] = {}
-
-
-def cached(net: Layer, key: Any, make: Callable[[], Any]) -> Any:
-    """`make()`, remembered for as long as `net` lives and keeps its direct layers."""
-    cache = getattr(net, "_bayesconv_cache", None)
-    layers = [layer for _, layer in children(net)]
-    if cache is None or cache.layers != layers:
-        cache = net._bayesconv_cache = _Cache(layers)
-    if key not in cache.values:
-        cache.values[key] = make()
-    return cache.values[key]

@@ -1,104 +1,155 @@
 """What one trace of a network tells about it, without running it."""
 
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from bayesconv.runtime import structure
-from bayesconv.runtime.structure import Layer
-from bayesconv.weights import current_pass as context
-from bayesconv.weights.current_pass import Pass
+from bayesconv.runtime.scope import Substitution
+from bayesconv.utils.types import Arrays, Network, Tensors
+from bayesconv.weights.current_pass import Pass, current_pass, setting
+from bayesconv.weights.random_weight import RandomWeight, Table
 
 _PASS_THROUGH = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "Transpose")
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_RANDOM = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial", "RngRead")
 
 
-class Facts(NamedTuple):
+class Trace(NamedTuple):
     """
     Attributes:
         outputs: The outputs' `TensorSpec`s, in their own structure.
         last_ops: The type of the op that makes each output, in that structure.
         activation_bytes: The size of the largest activation of one example.
-        varying_bytes: The same, among those that depend on our layers' weights or feed them.
-        repeated: Our layers that one pass calls more than once.
+        varying_bytes: The same, among those that depend on the random weights or feed them.
+        called: The place of each layer that was called, in the order of the calls.
+        repeated: The weights of those of our layers that one pass calls more than once.
+        is_random: Whether the outputs can vary under fixed weights, as with dropout that stays on.
+        batch_size: None, unless the network needs to know it before it runs.
     """
 
-    outputs: Any
+    outputs: Tensors
     last_ops: Any
     activation_bytes: int
     varying_bytes: int
-    repeated: frozenset[Layer]
+    called: list[str]
+    repeated: frozenset[RandomWeight]
+    is_random: bool
+    batch_size: int | None
 
 
-def spec_of(a: Any) -> tf.TensorSpec:
-    """The spec of batches like `a`, of any size."""
-    return tf.TensorSpec([None, *a.shape[1:]], a.dtype)
+def spec_of(a: Any, leading: Sequence[int | None] = (None,)) -> tf.TensorSpec:
+    """The spec of arrays like `a`, with `leading` in the place of their first axis."""
+    return tf.TensorSpec([*leading, *a.shape[1:]], a.dtype)
 
 
-def signature(x: Any) -> str:
-    """Equal for inputs that one trace can serve."""
-    return repr(keras.tree.map_structure(lambda a: (tuple(a.shape[1:]), str(a.dtype)), x))
+def signature(x: Arrays) -> str:
+    """Equal for inputs that differ only in their number of examples."""
+    return repr(keras.tree.map_structure(lambda a: (tuple(a.shape[1:]), tf.as_dtype(a.dtype)), x))
 
 
 def example_bytes(spec: Any) -> int:
     """The size of one example of a batch; unknown sizes count as 1."""
-    size = spec.dtype.size
-    for dim in spec.shape[1:]:
-        size *= dim or 1
-    return size
+    return spec.dtype.size * math.prod(size or 1 for size in spec.shape[1:])
 
 
-def _largest(tensors: list[tf.Tensor]) -> int:
-    """The bytes per example of the largest activation among `tensors`."""
-    batched = (t for t in tensors if t.dtype.is_floating and t.shape.rank and t.shape[0] is None)
-    return max(map(example_bytes, batched), default=4)
+def reached(graph: tf.Graph, sources: Iterable[tf.Tensor]) -> set[tf.Operation]:
+    """The ops that make `sources`, and all that depend on them."""
+    found = {tensor.op for tensor in sources}
+    for op in graph.get_operations():
+        if any(t.op in found for t in op.inputs) or any(c in found for c in op.control_inputs):
+            found.add(op)
+    return found
 
 
-def _last_op(tensor: tf.Tensor) -> str:
+def source_of(tensor: tf.Tensor) -> tf.Operation:
+    """The op that computes the values of `tensor`, looking past those that only rearrange them."""
     while tensor.op.type in _PASS_THROUGH:
         tensor = tensor.op.inputs[0]
-    return tensor.op.type
+    return tensor.op
 
 
-def inspect(net: Layer, x: Any) -> Facts:
-    """The facts about `net` on inputs like `x`. Builds it if need be."""
+def _largest(tensors: Iterable[tf.Tensor], batch_size: int | None) -> int:
+    """The bytes per example of the largest activation among `tensors`."""
+    floating = (t for t in tensors if t.dtype.is_floating and t.shape.rank)
+    return max((example_bytes(t) for t in floating if t.shape[0] == batch_size), default=4)
 
-    def make() -> Facts:
-        structure.ensure_built(net, x)
-        layers = structure.random_layers(net)
-        calls: dict[Any, list[tf.Tensor]] = {}
-        seen = []
 
-        def run(x: Any, weights: Any) -> Any:
-            current = Pass(structure.by_layer(layers, weights), None, inputs=calls)
-            with context.setting(context.current_pass, current):
-                seen.append(net(x, training=False))
-            return seen[-1]
+def _has_random_op(graph: tf.Graph) -> bool:
+    types = {op.type for op in graph.get_operations()}
+    if types & {"While", "If", "Case", *_CALLS}:
+        functions = graph.as_graph_def().library.function
+        types |= {node.op for function in functions for node in function.node_def}
+    # A call back into Python may do anything.
+    return any(name.startswith(_RANDOM) or name.endswith("PyFunc") for name in types)
 
-        weights = structure.random_weights(layers)
-        specs = {key: tf.TensorSpec(w.spec.shape, w.spec.dtype) for key, w in weights.items()}
-        function = tf.function(run, autograph=False)
-        graph = function.get_concrete_function(keras.tree.map_structure(spec_of, x), specs).graph
-        tensors = [tensor for op in graph.get_operations() for tensor in op.outputs]
-        first = len(keras.tree.flatten(x))
-        varying = {tensor.op for tensor in graph.inputs[first : first + len(specs)]}
-        for op in graph.get_operations():
-            if any(tensor.op in varying for tensor in op.inputs):
-                varying.add(op)
-        # Over a time axis of unknown length, `TimeDistributed` is traced as a single call.
-        wrapped = {
-            inner
-            for layer in structure.walk(net).values()
-            if isinstance(layer, keras.layers.TimeDistributed)
-            for inner in structure.walk(layer).values()
-        }
-        return Facts(
-            keras.tree.map_structure(spec_of, seen[-1]),
-            keras.tree.map_structure(_last_op, seen[-1]),
-            _largest(tensors),
-            _largest([t for op in varying for t in (*op.inputs, *op.outputs)]),
-            frozenset(layer for layer, xs in calls.items() if len(xs) > 1 or layer in wrapped),
+
+def _repeated(places: dict[Network, str], called: list[Network]) -> frozenset[RandomWeight]:
+    # Along a time axis, these call the layers in them many times, but are traced as one call.
+    loops = (
+        layer
+        for layer in places
+        if isinstance(layer, keras.layers.TimeDistributed | keras.layers.RNN)
+    )
+    again = {inner for layer in loops for inner in structure.walk(layer)}
+    seen: set[Network] = set()
+    for layer in called:
+        (again if layer in seen else seen).add(layer)
+    return frozenset(w for layer in again for w in getattr(layer, "random_weights", {}).values())
+
+
+def trace(net: Network, table: Table, x: Arrays, batch_size: int | None) -> Trace:
+    """Traces one draw of a copy that has its `Overrides`, on inputs like `x`."""
+    runs: list[tuple[Pass, Substitution, Tensors]] = []
+
+    def once(x: Tensors, weights: list[tf.Tensor]) -> None:
+        values = dict(zip(table.values(), weights, strict=True))
+        current = Pass(values, needs_gradients=False, calls=[])
+        scope = Substitution(current=current, seed=tf.zeros(2, tf.int64))
+        with setting(current_pass, current), scope:
+            runs.append((current, scope, net(x, training=False)))
+
+    def run(x: Tensors, weights: list[tf.Tensor]) -> None:
+        once(x, weights)
+        # A `tf.function` that ignores the second draw shows itself by not reading it.
+        if any(op.type in _CALLS for op in tf.compat.v1.get_default_graph().get_operations()):
+            once(x, weights)
+
+    inputs = keras.tree.map_structure(lambda a: spec_of(a, [batch_size]), x)
+    specs = [tf.TensorSpec(w.spec.shape, w.spec.dtype) for w in table.values()]
+    function = tf.function(run, autograph=False).get_concrete_function(inputs, specs)
+    (current, scope, outputs), graph = runs[0], function.graph
+    _refuse_old_traces(table, function.variables, current.used - runs[-1][0].used)
+    first = len(keras.tree.flatten(x))
+    varying = reached(graph, graph.inputs[first : first + len(specs)])
+    places, called = structure.walk(net), [layer for layer, _ in current.calls or []]
+    return Trace(
+        keras.tree.map_structure(spec_of, outputs),
+        keras.tree.map_structure(lambda output: source_of(output).type, outputs),
+        _largest((t for op in graph.get_operations() for t in op.outputs), batch_size),
+        _largest((t for op in varying for t in (*op.inputs, *op.outputs)), batch_size),
+        [places[layer] for layer in called],
+        _repeated(places, called),
+        scope.draws_seeds or _has_random_op(graph),
+        batch_size,
+    )
+
+
+def _refuse_old_traces(table: Table, captured: Iterable[tf.Variable], unread: set[Any]) -> None:
+    """Refuses a network in which a `tf.function` runs without the draw that it is given."""
+    stored = set(map(id, captured))
+
+    def is_captured(weight: RandomWeight) -> bool:
+        variable = weight.variables["mean"] if weight.target is None else weight.target
+        return id(variable.value) in stored
+
+    ignored = [key for key, weight in table.items() if weight in unread or is_captured(weight)]
+    if ignored:
+        raise ValueError(
+            "`network` must not use a random weight inside a `tf.function` of its own, whose trace "
+            "would ignore later draws: remove the decorator, or make the function a method of a "
+            f"layer. Received: a network that does so with {ignored}"
         )
-
-    with tf.init_scope():
-        return structure.cached(net, ("facts", signature(x)), make)

@@ -1,14 +1,15 @@
 """Batches of weights that can be read piece by piece."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
+from bayesconv.runtime.table import bytes_per_draw
 from bayesconv.runtime.tracing import example_bytes
 from bayesconv.utils import data
 from bayesconv.weights.noise import as_seed
-from bayesconv.weights.random_weight import RandomWeight
+from bayesconv.weights.random_weight import Table
 from bayesconv.weights.spec import Params
 
 DEFAULT_BUDGET = 2**30
@@ -16,8 +17,9 @@ DEFAULT_BUDGET = 2**30
 
 @dataclass(frozen=True)
 class WeightSource:
-    """`size` draws, of which `take(start, count)` gives some, the same ones on every call."""
+    """`size` draws of the weights `keys`. `take(start, count)` gives some, the same each time."""
 
+    keys: tuple[str, ...]
     size: int
     take: Callable[[int, int], Params]
     bytes_per_draw: int
@@ -32,21 +34,17 @@ class WeightSource:
                 return weights
             return {key: value[start : start + count] for key, value in weights.items()}
 
-        return cls(size, take, sum(map(example_bytes, weights.values())), True)
+        return cls(tuple(weights), size, take, sum(map(example_bytes, weights.values())), True)
 
     @classmethod
-    def drawing(
-        cls, weights: Mapping[str, RandomWeight], size: int, seed: int | None
-    ) -> "WeightSource":
+    def drawing(cls, table: Table, size: int, seed: int | tf.Tensor | None) -> "WeightSource":
         """Draws from the posteriors as they are now, whatever training does to them later."""
-        fixed, params = as_seed(seed), {key: weight.params() for key, weight in weights.items()}
+        seed, params = as_seed(seed), {key: weight.params() for key, weight in table.items()}
 
         def take(start: int, count: int) -> Params:
-            return {
-                key: w.draw(fixed, key, start, count, params[key]) for key, w in weights.items()
-            }
+            return {key: w.draw(seed, key, start, count, params[key]) for key, w in table.items()}
 
-        return cls(size, take, bytes_per_draw(weights))
+        return cls(tuple(table), size, take, bytes_per_draw(table.values()))
 
     def part(self, first: int, size: int) -> "WeightSource":
         """Draws `first` to `first + size`."""
@@ -58,15 +56,9 @@ class WeightSource:
 
     def kept(self, budget: int) -> "WeightSource":
         """The same draws, held in memory if they fit in half of `budget`."""
-        if self.in_memory or 2 * self.size * self.bytes_per_draw > budget:
+        if self.in_memory or not self.keys or 2 * self.size * self.bytes_per_draw > budget:
             return self
         chunks = [self.take(*span) for span in data.spans(self.size, self.chunk_size(budget))]
         return self.holding(
             {key: tf.concat([c.pop(key) for c in chunks], 0) for key in [*chunks[0]]}
         )
-
-
-def bytes_per_draw(weights: Mapping[str, RandomWeight]) -> int:
-    """The size of one value of every weight."""
-    specs = (tf.TensorSpec([1, *w.spec.shape], w.spec.dtype) for w in weights.values())
-    return sum(map(example_bytes, specs))

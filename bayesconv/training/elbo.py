@@ -3,30 +3,34 @@
 import contextlib
 import math
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from bayesconv import likelihoods
-from bayesconv.layers.base import unfold
-from bayesconv.likelihoods import targets
-from bayesconv.prediction.outputs import Heads
-from bayesconv.runtime import passes, structure
-from bayesconv.runtime.functions import total_kl
-from bayesconv.runtime.structure import Layer
-from bayesconv.runtime.tracing import Facts
-from bayesconv.training import guard
+from bayesconv.likelihoods import LikelihoodArgument, targets
+from bayesconv.prediction.outputs import Outputs
+from bayesconv.runtime import passes, structure, table
+from bayesconv.runtime.program import Program, built_program
+from bayesconv.training import guard, update
 from bayesconv.utils import checks
-from bayesconv.weights import current_pass as context
-from bayesconv.weights.current_pass import Pass
+from bayesconv.utils.types import Arrays, Network, Tensors
+from bayesconv.weights.current_pass import kl_in_losses, setting
 from bayesconv.weights.kl_scale import KLScale
+from bayesconv.weights.spec import Params
+
+# The network whose last call made the losses of a step, while that step collects them.
+_called: ContextVar[Network | None] = ContextVar("called", default=None)
 
 
 class _Terms(NamedTuple):
     """One batch's loss, already divided among the replicas, and what went into it."""
 
     loss: tf.Tensor
+    data_loss: tf.Tensor
+    kl_factor: tf.Tensor
     nll: tf.Tensor
     kl: tf.Tensor
     # What Keras's `compute_loss` and `compute_metrics` take: x, y, the mean and sample weights.
@@ -37,12 +41,14 @@ class _Terms(NamedTuple):
 class ElboSteps(structure.NetworkWrapper):
     """The part of `BayesianModel` that runs inside a compiled step."""
 
-    def __init__(self, network: Layer, likelihood: Any, draws: int, **kwargs: Any) -> None:
+    def __init__(
+        self, network: Network, likelihood: LikelihoodArgument, draws: int, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.network = structure.unwrap(network)
         self.likelihood = likelihoods.get(likelihood)
         self.draws = checks.integer(draws, "draws")
-        self._heads = Heads(self.network, self.likelihood)
+        self._outputs = Outputs(self.network, self.likelihood)
         self._kl_weight = self.add_weight(
             shape=(),
             dtype="float32",
@@ -59,37 +65,39 @@ class ElboSteps(structure.NetworkWrapper):
         self._kl_tracker = keras.metrics.Mean(name="kl")
 
     def _members(self) -> int:
-        return structure.members(structure.random_layers(self.network, built=False)) or 1
+        return table.members(table.require_owners(self.network, built=False)) or 1
 
     def build(self, input_shape: Any) -> None:
         if not self.network.built:
             self.network(keras.tree.map_shape_structure(keras.KerasTensor, input_shape))
 
-    def _check(self, x: Any) -> Facts:
+    def _program(self, x: Arrays) -> Program:
         """Builds the model for inputs like `x`, and checks the network against the likelihood."""
-        facts = self._heads.check(x)
+        program = built_program(self.network, x)
+        self._outputs.check(program.trace(x))
         if not self.built:
             self.build(None)
-        return facts
+        return program
 
-    def _parameters(self, x: Any, draws: int, training: bool) -> list[tf.Tensor]:
-        """Each likelihood's parameters under fresh draws, one for all the calls of a layer."""
-        repeated = self._check(x).repeated
-        current: dict[Any, Any] = {}
-        seeds = {}
-        for place, layer in structure.random_layers(self.network).items():
-            seed = layer.next_seed(place)
-            current[layer] = layer.draw(seed, place, 0, draws)
+    def _forward(
+        self, program: Program, x: Tensors, training: bool
+    ) -> tuple[Params, list[tf.Tensor]]:
+        """Fresh draws, one for all the calls of a layer, and the likelihoods' parameters."""
+        draws, repeated = self._whole_rounds(self.draws), program.trace(x).repeated
+        drawn, seeds = table.fresh_draws(program.owners, draws)
+        for _, owner in program.owners:
             # Noise drawn for a layer's outputs cannot be the same function in two calls.
-            if training and not (layer in repeated and getattr(layer, "estimator", "") == "local"):
-                seeds[layer] = seed
-        y = passes.run_shared(self.network, x, Pass(current, draws, seeds, True), training)
-        return self._heads.parameters(keras.tree.map_structure(lambda a: unfold(a, draws), y))
+            is_local = getattr(owner, "estimator", "") == "local"
+            for weight in owner.random_weights.values():
+                if not training or (is_local and weight in repeated):
+                    del seeds[weight]
+        y = passes.run(program, program.own, x, drawn, draws, training=training, seeds=seeds)
+        return drawn, self._outputs.parameters(y)
 
     def _mean(self, params: list[tf.Tensor]) -> Any:
-        pairs = zip(self._heads.likelihoods, params, strict=True)
-        return self._heads.pack(
-            [h.in_output_layout(tf.reduce_mean(h.mean(p), 0)) for h, p in pairs]
+        pairs = zip(self._outputs.likelihoods, params, strict=True)
+        return self._outputs.pack(
+            [each.in_output_layout(tf.reduce_mean(each.mean(p), 0)) for each, p in pairs]
         )
 
     def _whole_rounds(self, draws: int) -> int:
@@ -98,28 +106,31 @@ class ElboSteps(structure.NetworkWrapper):
     @property
     def losses(self) -> list[tf.Tensor]:
         """Keras's regularisation losses. The KL is not among them: the steps add it."""
-        with context.setting(context.kl_in_losses, False):
-            return [*self.network.losses, tf.zeros([], self.variable_dtype)]
+        with setting(kl_in_losses, False):
+            return [*(_called.get() or self.network).losses, tf.zeros([], self.variable_dtype)]
 
-    def _terms(self, batch: Any, training: bool) -> _Terms:
+    def _terms(self, program: Program, batch: Any, training: bool) -> tuple[Params, _Terms]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
         x = keras.tree.map_structure(tf.convert_to_tensor, x)
-        params = self._parameters(x, self._whole_rounds(self.draws), training)
-        observed = self._heads.observe(params, y, sample_weight)
+        drawn, params = self._forward(program, x, training)
+        observed = self._outputs.observe(params, y, sample_weight)
         class_weights = self._class_weights() if training and self._class_weights else None
-        terms = self._heads.log_likelihood(params, observed, class_weights)
+        terms = self._outputs.log_likelihood(params, observed, class_weights)
         # A replica may get no example of an epoch's last batch.
         nll = -tf.reduce_sum(terms) / tf.cast(tf.maximum(tf.size(terms), 1), terms.dtype)
-        kl = self.kl_scale.per_example(total_kl(structure.random_layers(self.network)))
-        penalty = tf.cast(self._kl_weight, kl.dtype) * (
-            self.kl_scale.warmed(kl) if training else kl
-        )
+        kl = self.kl_scale.per_example(table.total_kl(program.owners))
+        kl_weight = tf.cast(self._kl_weight, kl.dtype)
+        kl_weight = self.kl_scale.warmed(kl_weight) if training else kl_weight
         seen = (
-            self._heads.for_keras(y, observed) if self._heads.ignores_labels else (y, sample_weight)
+            self._outputs.for_keras(y, observed)
+            if self._outputs.ignores_labels
+            else (y, sample_weight)
         )
         scored = (x, seen[0], self._mean(params), seen[1])
-        loss = (nll + tf.cast(penalty, nll.dtype)) / self.distribute_strategy.num_replicas_in_sync
-        loss += tf.cast(self.compute_loss(*scored, training), loss.dtype)
+        replicas = self.distribute_strategy.num_replicas_in_sync
+        with setting(_called, program.live(x, program.own)):
+            data_loss = nll / replicas + tf.cast(self.compute_loss(*scored, training), nll.dtype)
+        loss = data_loss + tf.cast(kl_weight * kl, nll.dtype) / replicas
         passed = {
             "inputs": guard.all_finite(x),
             "sample_weight": guard.all_finite(sample_weight),
@@ -127,7 +138,8 @@ class ElboSteps(structure.NetworkWrapper):
             "kl": guard.all_finite(kl),
             "loss": guard.all_finite(loss),
         }
-        return _Terms(loss, nll, kl, scored, passed)
+        kl_factor = self.kl_scale.per_example(kl_weight)
+        return drawn, _Terms(loss, data_loss, kl_factor, nll, kl, scored, passed)
 
     def _log(self, terms: _Terms) -> dict[str, Any]:
         size = tf.shape(keras.tree.flatten(terms.scored[0])[0])[0]
@@ -138,13 +150,13 @@ class ElboSteps(structure.NetworkWrapper):
         return self.compute_metrics(*terms.scored)
 
     def train_step(self, batch: Any) -> dict[str, Any]:
-        self._check(batch[0] if isinstance(batch, tuple | list) else batch)
+        program = self._program(keras.utils.unpack_x_y_sample_weight(batch)[0])
         statistics = guard.read(_moving(self.network))
         with tf.GradientTape() as tape:
-            terms = self._terms(batch, training=True)
-            scaled = self.optimizer.scale_loss(terms.loss)
+            drawn, terms = self._terms(program, batch, training=True)
+        step = update.Step(tape, terms.loss, terms.data_loss, program.own, drawn, terms.kl_factor)
         variables = self.trainable_weights
-        gradients = tape.gradient(scaled, variables)
+        gradients = update.rule_of(self.optimizer).gradients(step, self.optimizer, variables)
         # Loss scaling overflows on purpose, and skips such steps itself.
         if not isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
             terms.passed["gradients"] = guard.all_finite(gradients)
@@ -155,12 +167,13 @@ class ElboSteps(structure.NetworkWrapper):
         return self._log(terms)
 
     def test_step(self, batch: Any) -> dict[str, Any]:
-        terms = self._terms(batch, training=False)
+        program = self._program(keras.utils.unpack_x_y_sample_weight(batch)[0])
+        _, terms = self._terms(program, batch, training=False)
         self._guard.record(batch[1], inputs=terms.passed["inputs"], targets=terms.passed["targets"])
         return self._log(terms)
 
     def _watched(self, step: Any, training: bool) -> Any:
-        support = " or ".join(dict.fromkeys(head.support for head in self._heads.likelihoods))
+        support = " or ".join(dict.fromkeys(each.support for each in self._outputs.likelihoods))
         return self._guard.watch(step, support, training)
 
     @contextlib.contextmanager
@@ -177,12 +190,7 @@ class ElboSteps(structure.NetworkWrapper):
             self._class_weights = self.train_function = None
 
 
-def _moving(net: Layer) -> list[Any]:
+def _moving(net: Network) -> list[Any]:
     """The variables that a forward pass in training mode may change."""
-    frozen = {
-        id(v)
-        for layer in structure.walk(net).values()
-        if not layer.trainable
-        for v in layer.weights
-    }
+    frozen = {id(v) for layer in structure.walk(net) if not layer.trainable for v in layer.weights}
     return [variable for variable in net.non_trainable_weights if id(variable) not in frozen]

@@ -9,15 +9,22 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
+from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.prediction.draws import Draws
-from bayesconv.runtime import structure, tiling
-from bayesconv.runtime.executor import Engine
-from bayesconv.runtime.functions import snapshot
-from bayesconv.runtime.structure import Layer
+from bayesconv.prediction.outputs import widen
+from bayesconv.prediction.prediction import Predictions
+from bayesconv.runtime import structure, table, tiling
+from bayesconv.runtime.executor import Chunk, Executor, State
+from bayesconv.runtime.fingerprint import Fingerprint
+from bayesconv.runtime.functions import posterior_snapshot
+from bayesconv.runtime.program import Program
 from bayesconv.runtime.weight_source import DEFAULT_BUDGET
 from bayesconv.training.elbo import ElboSteps
 from bayesconv.utils import checks, config, data, files
+from bayesconv.utils.types import Arrays, Data, FilePath, Network, Tensors
+from bayesconv.weights.current_pass import current_pass
 from bayesconv.weights.posteriors import Point
 
 DEFAULT_DRAWS = 32
@@ -32,7 +39,8 @@ class BayesianModel(ElboSteps):
     That `loss=`, and `metrics=`, see the predictive mean of the step's draws.
 
     Args:
-        network: Any Keras model that holds our layers, and that ends in logits for classes.
+        network: A Keras model that holds our layers or comes from `convert`. For classes it ends
+            in logits.
         likelihood: A name or a `Likelihood`; a dict of them for a network with several outputs.
         dataset_size: The number of training examples. `fit` infers it from arrays.
         draws: Weight draws per training step, rounded up to a multiple of the members.
@@ -44,8 +52,8 @@ class BayesianModel(ElboSteps):
 
     def __init__(
         self,
-        network: Layer,
-        likelihood: Any = "categorical",
+        network: Network,
+        likelihood: LikelihoodArgument = "categorical",
         dataset_size: int | None = None,
         draws: int = 1,
         kl_weight: float = 1.0,
@@ -55,6 +63,7 @@ class BayesianModel(ElboSteps):
         inferred = kwargs.pop("inferred_size", None)
         super().__init__(network, likelihood, draws, **kwargs)
         self.kl_weight = kl_weight
+        self._tested: Fingerprint | None = None
         self.set_dataset_size(dataset_size)
         if dataset_size is None and inferred is not None:
             self.kl_scale.set(inferred)
@@ -63,10 +72,13 @@ class BayesianModel(ElboSteps):
             self.build(None)
 
     def _warn_of_pooled_statistics(self) -> None:
+        own = {id(w.target) for w in table.entries(table.owners(self.network)).values()}
         pooled = [
             layer.name
-            for layer in structure.walk(self.network).values()
-            if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+            for layer in structure.walk(self.network)
+            if isinstance(layer, keras.layers.BatchNormalization)
+            and layer.trainable
+            and id(getattr(layer, "moving_mean", layer)) not in own
         ]
         if self._members() > 1 and pooled:
             warnings.warn(
@@ -102,8 +114,7 @@ class BayesianModel(ElboSteps):
 
     def _network_size(self) -> int | None:
         """The size that `set_dataset_size` gave the network, if any."""
-        layers = structure.random_layers(self.network, built=False).values()
-        return next(iter(layers)).kl_scale.dataset_size
+        return table.require_owners(self.network, built=False)[0][1].kl_scale.dataset_size
 
     def _require_size(self, size: int | None) -> None:
         size = size or self._network_size()
@@ -116,19 +127,29 @@ class BayesianModel(ElboSteps):
         if size != self.dataset_size:
             self.kl_scale.set(size)
 
-    def call(self, inputs: Any, training: bool | None = None) -> Any:
-        """The predictive mean: over the draws of one step in training, else over 32."""
+    def call(self, inputs: Tensors, training: bool | None = None) -> Tensors:
+        """The predictive mean: over the draws of one step in training, else over 32.
+
+        As a layer of another Bayesian network, it gives the mean under that network's draw.
+        """
+        if current_pass.get() is not None:
+            pairs = zip(
+                self._outputs.likelihoods, self._outputs.flat(self.network(inputs)), strict=True
+            )
+            means = [
+                each.in_output_layout(each.mean(each.parameters(widen(y)))) for each, y in pairs
+            ]
+            return self._outputs.pack(means)
+        program = self._program(inputs)
         if training:
-            return self._mean(self._parameters(inputs, self._whole_rounds(self.draws), True))
-        self._heads.check(inputs)
-        engine, count = Engine.of(self.network), self._default_draws()
-        weights = {
-            place + name: value
-            for place, layer in engine.layers.items()
-            for name, value in layer.draw(layer.next_seed(place), place, 0, count).items()
-        }
-        outputs = engine.forward(inputs, weights, engine.stock_values(), None)
-        return self._mean(self._heads.parameters(outputs))
+            return self._mean(self._forward(program, inputs, True)[1])
+        executor, count = Executor(program, program.own), self._default_draws(program, inputs)
+        weights, seeds = table.fresh_draws(program.owners, count)
+        numbers = tf.range(count, dtype=tf.int64)
+        mask_seeds = tf.stack([tf.fill([count], next(iter(seeds.values()))), numbers], 1)
+        state = State([tf.convert_to_tensor(variable) for variable in executor.stock], {})
+        outputs = executor.forward(inputs, state, Chunk(weights, mask_seeds))
+        return self._mean(self._outputs.parameters(outputs))
 
     def make_train_function(self, force: bool = False) -> None:
         self._require_size(self.dataset_size)
@@ -138,14 +159,16 @@ class BayesianModel(ElboSteps):
 
     def make_test_function(self, force: bool = False) -> None:
         self._require_size(self.dataset_size)
-        if force or self.test_function is None:  # type: ignore[has-type]
+        # Keras's own step outlives a change to the layers.
+        tested, self._tested = self._tested, Fingerprint(self.network)
+        if force or self.test_function is None or tested != self._tested:  # type: ignore[has-type]
             super().make_test_function(force=True)
             self.test_function: Any = self._watched(self.test_function, False)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Keras's `compile`. With an `ignore_label`, all metrics are weighted, to leave it out."""
         options = _by_name(keras.Model.compile, args, kwargs)
-        if self._heads.ignores_labels and options.get("metrics"):
+        if self._outputs.ignores_labels and options.get("metrics"):
             if options.get("weighted_metrics"):
                 rule = "be None beside `weighted_metrics` where labels are ignored"
                 raise checks.refuse("metrics", rule, options["metrics"])
@@ -168,7 +191,7 @@ class BayesianModel(ElboSteps):
                 raise ValueError("`y` must hold the targets of the arrays `x`. Received: y=None")
             y = data.map_arrays(np.asarray, y)
             data.count([x, y], "x` and `y")
-            self._heads.check_targets(x, y, options.get("sample_weight"))
+            self._outputs.check_targets(self._program(x).trace(x), y, options.get("sample_weight"))
             split = 0 if options.get("validation_data") else options.get("validation_split") or 0
             size = size or max(1, math.floor(data.count(x) * (1.0 - split)))
         self._require_size(size)
@@ -186,9 +209,12 @@ class BayesianModel(ElboSteps):
         with self._weighting(class_weight):
             return super().train_on_batch(x, y, sample_weight, **kwargs)
 
-    def _default_draws(self) -> int:
-        weights = Engine.of(self.network).weights.values()
-        points = all(isinstance(weight.posterior, Point) for weight in weights)
+    def _default_draws(self, program: Program, x: Arrays | None) -> int:
+        """One per member if a second could only repeat the first, on inputs like `x`."""
+        points = all(isinstance(weight.posterior, Point) for weight in program.own.values())
+        if points and not program.can_fold(program.own):
+            x = structure.input_specs(self.network) if x is None else x
+            points = x is not None and not program.trace(x).is_random
         return self._whole_rounds(1 if points else DEFAULT_DRAWS)
 
     def draw(
@@ -201,43 +227,46 @@ class BayesianModel(ElboSteps):
         """A snapshot of `draws` draws from the posterior.
 
         Args:
-            draws: By default 32, rounded up so that each member has as many; for points, one each.
+            draws: By default 32, rounded up so that each member has as many. Where nothing is
+                random, neither a weight nor any dropout that stays on, one each.
             seed: Gives the same draws as in `draw_weights` and `sample_outputs`.
             memory_budget: In bytes. Draws that do not fit in half of it are remade when needed.
         """
-        count = self._default_draws() if draws is None else draws
-        fixed = snapshot(self.network, count, seed, memory_budget)
-        return Draws(
-            self.network, fixed, self.likelihood, origin=np.arange(count) % self._members()
-        )
+        table.require_owners(self.network)
+        return self._draw(Program.of(self.network), None, draws, seed, memory_budget)
+
+    def _draw(
+        self, program: Program, x: Arrays | None, draws: int | None, seed: int | None, budget: int
+    ) -> Draws:
+        count = self._default_draws(program, x) if draws is None else draws
+        snapshot = posterior_snapshot(program, count, seed, budget)
+        origin = np.arange(count) % self._members()
+        return Draws(self.network, snapshot, self.likelihood, origin=origin)
 
     def predict_distribution(
         self,
-        x: Any,
+        x: Data,
         draws: int | None = None,
         seed: int | None = None,
         *,
         memory_budget: int = DEFAULT_BUDGET,
         **options: Any,
-    ) -> Any:
+    ) -> Predictions:
         """`self.draw(draws, seed).predict_distribution(x, **options)`."""
-        if not self.built:
-            first, x = data.peek(x)
-            axis = self._heads.likelihoods[0].axis
-            self._check(tiling.first_tile(first, options.get("tile"), axis))
-        return self.draw(draws, seed, memory_budget=memory_budget).predict_distribution(
-            x, **options
-        )
+        first, x = data.peek(x)
+        first = tiling.first_tile(first, options.get("tile"), self._outputs.likelihoods[0].axis)
+        made = self._draw(self._program(first), first, draws, seed, memory_budget)
+        return made.predict_distribution(x, **options)
 
     def predict(
         self,
-        x: Any,
+        x: Data,
         batch_size: int | None = None,
         verbose: Any = "auto",
         steps: int | None = None,
         callbacks: Any = None,
         **options: Any,
-    ) -> Any:
+    ) -> Arrays:
         """The predictive mean. Takes the options of `predict_distribution`, such as `seed`."""
         if callbacks:
             raise checks.refuse("callbacks", "be None: prediction does not run by steps", callbacks)
@@ -250,11 +279,11 @@ class BayesianModel(ElboSteps):
         } | options
         return keras.tree.map_structure(lambda p: p.mean, self.predict_distribution(x, **options))
 
-    def predict_on_batch(self, x: Any) -> Any:
+    def predict_on_batch(self, x: Arrays) -> Arrays:
         return self.predict(x, verbose=False)
 
     def save(
-        self, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
+        self, filepath: FilePath, overwrite: bool = True, zipped: Any = None, **kwargs: Any
     ) -> None:
         """Keras's `save`, except that a failure leaves an existing file whole."""
         local = isinstance(filepath, str | os.PathLike) and Path(filepath).is_file()
@@ -265,7 +294,7 @@ class BayesianModel(ElboSteps):
         with files.replacing(filepath) as draft:
             super().save(draft, True, zipped, **kwargs)
 
-    def export(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+    def export(self, filepath: FilePath, *args: Any, **kwargs: Any) -> None:
         """Refuses, since a served model should hold fixed draws: use `model.draw().export`."""
         raise ValueError(
             "A `BayesianModel` is served as a fixed set of draws. Call "
@@ -277,7 +306,7 @@ class BayesianModel(ElboSteps):
         return {
             "name": self.name,
             "network": serialize(self.network),
-            "likelihood": self._heads.pack(list(map(serialize, self._heads.likelihoods))),
+            "likelihood": self._outputs.pack(list(map(serialize, self._outputs.likelihoods))),
             "dataset_size": self._given_size,
             "inferred_size": self.dataset_size,
             "draws": self.draws,

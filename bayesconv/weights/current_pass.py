@@ -1,6 +1,7 @@
 """The weights of the pass in progress, which reach each layer without going through Keras."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -9,40 +10,66 @@ from typing import Any
 import tensorflow as tf
 
 from bayesconv.ops.axes import Size
-from bayesconv.weights.spec import Params
+from bayesconv.weights.random_weight import RandomWeight
 
 
 @dataclass
 class Pass:
-    """One run of a network. Layers are the keys of its dicts.
+    """One run of a network.
 
     Attributes:
-        weights: Each layer's weights, `[draws] + shape`.
+        weights: The value of each random weight, `[draws] + shape`.
         draws: How many draws are folded, draw-major, into the batch axis. None means one draw, and
             weights without the leading axis.
-        seeds: Present for a layer that is to apply its estimator.
-        updates: Whether batch normalisation moves its stored statistics.
+        index: The number of that one draw, which tells its member.
+        seeds: Present for a kernel whose layer is to apply its estimator.
+        updates: Whether our batch normalisation moves its stored statistics at once.
+        needs_gradients: False where the result will not be differentiated.
         untiled: For an input that only repeats one batch for every draw, that batch, by `ref()`.
-        inputs: Filled with each layer's inputs, one per call.
-        statistics: Filled with each batch normalisation's mean and variance, in training mode.
+        written: Filled with the new values of statistics that were not moved at once.
+        used: Filled with the weights that were read.
+        calls: If a list, filled with each layer that is called and its first input.
     """
 
-    weights: dict[Any, Params]
-    draws: Size
-    seeds: dict[Any, tf.Tensor] = field(default_factory=dict)
+    weights: dict[RandomWeight, tf.Tensor]
+    draws: Size = None
+    index: int = 0
+    seeds: dict[RandomWeight, tf.Tensor] = field(default_factory=dict)
     updates: bool = False
+    needs_gradients: bool = True
     untiled: dict[Any, tf.Tensor] = field(default_factory=dict)
-    inputs: dict[Any, list[tf.Tensor]] | None = None
-    statistics: dict[Any, tuple[tf.Tensor, tf.Tensor]] = field(default_factory=dict)
+    written: dict[RandomWeight, tf.Tensor] = field(default_factory=dict)
+    used: set[RandomWeight] = field(default_factory=set)
+    calls: list[tuple[Any, Any]] | None = None
 
     def __post_init__(self) -> None:
-        # A lone draw runs as a stock layer does, with no reshapes to stop ops from fusing.
+        # A single draw runs as a stock layer does, with no reshapes to stop ops from fusing.
         if isinstance(self.draws, int) and self.draws == 1:
             self.draws = None
-            self.weights = {
-                layer: {name: tf.squeeze(value, 0) for name, value in weights.items()}
-                for layer, weights in self.weights.items()
-            }
+            self.weights = {weight: tf.squeeze(value, 0) for weight, value in self.weights.items()}
+
+    def read(self, weight: RandomWeight) -> tf.Tensor:
+        """The value of `weight` in this pass."""
+        if self.needs_gradients:
+            refuse_recomputation(weight)
+        self.used.add(weight)
+        return self.weights[weight]
+
+
+def refuse_recomputation(weight: RandomWeight) -> None:
+    """Refuses a read inside `tf.custom_gradient`, on which `keras.remat` is built.
+
+    That passes no gradient to a draw, and runs the layer again once the draw is gone.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == tf.custom_gradient.__module__:
+            raise ValueError(
+                "A random weight must not be used inside `keras.remat`, `tf.recompute_grad` or "
+                "`tf.custom_gradient`, where its gradient would be wrong: call its layer directly. "
+                f"Received: such a use of a {weight.spec.name} of shape {weight.spec.shape}"
+            )
+        frame = frame.f_back
 
 
 current_pass: ContextVar[Pass | None] = ContextVar("current_pass", default=None)

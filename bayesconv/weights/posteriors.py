@@ -70,7 +70,7 @@ class Posterior(config.Configurable):
     def _distribution(self, params: Params, **methods: Any) -> Any:
         from bayesconv.weights.distributions import WeightDistribution
 
-        batch = params["mean"].shape[: -len(self.spec.shape)]
+        batch = params["mean"].shape[: params["mean"].shape.rank - len(self.spec.shape)]
         return WeightDistribution(
             self.spec,
             batch,
@@ -88,12 +88,13 @@ class Posterior(config.Configurable):
         members = params["mean"].shape[0]
         if isinstance(start, int) and isinstance(count, int) and (start, count) == (0, members):
             return params
-        if isinstance(start, int) and start == 0:
+        if isinstance(start, int):
             # Training comes this way: `gather` would hand the optimiser sparse gradients.
-            repeats = (count + members - 1) // members
+            first = start % members
+            repeats = (first + count + members - 1) // members
             return {
-                name: tf.tile(value, [repeats] + [1] * (value.shape.rank - 1))[:count]
-                for name, value in params.items()
+                name: tf.tile(v, [repeats] + [1] * (v.shape.rank - 1))[first : first + count]
+                for name, v in params.items()
             }
         index = tf.range(start, start + count) % members
         return {name: tf.gather(value, index) for name, value in params.items()}
@@ -323,6 +324,9 @@ class RankOne(Posterior):
     def for_bias(self) -> Posterior:
         return Point()
 
+
+# A posterior or its name; None is the default.
+PosteriorArgument = Posterior | str | None
 
 _NAMED = {"mean_field": MeanField, "low_rank": LowRank, "rank_one": RankOne, "point": Point}
 

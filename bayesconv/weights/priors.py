@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Union
 
 import keras
 import numpy as np
@@ -12,6 +12,9 @@ import tensorflow as tf
 from bayesconv.utils import checks, config, lazy
 from bayesconv.weights import tfp_config
 from bayesconv.weights.spec import Params, WeightSpec
+
+if TYPE_CHECKING:
+    import tensorflow_probability as tfp
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -292,6 +295,9 @@ class FromTFP(Prior):
     def from_config(cls, config: dict[str, Any]) -> "FromTFP":
         return cls(tfp_config.decode(config["source"]))
 
+
+# A prior, its name or a TFP distribution; None is the default.
+PriorArgument = Union[Prior, str, "tfp.distributions.Distribution", None]
 
 _NAMED = {
     "normal": Normal,

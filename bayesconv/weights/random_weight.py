@@ -1,4 +1,4 @@
-"""One weight of a layer: its posterior, its prior and their variables."""
+"""One random weight: its posterior, its prior and their variables."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -18,13 +18,22 @@ class RandomWeight:
     """Ties private copies of a posterior and a prior to variables of a layer.
 
     With `members`, every variable has a leading axis of that size. A weight with no prior, such as
-    a batch statistic, adds no KL and is left alone by the samplers.
+    a batch statistic, adds no KL.
+
+    Attributes:
+        target: The stock variable for which this weight's draws stand in. None for a weight of one
+            of our layers, which asks for its draws itself.
     """
 
     def __init__(
-        self, spec: WeightSpec, posterior: Posterior, prior: Prior | None, members: int | None
+        self,
+        spec: WeightSpec,
+        posterior: Posterior,
+        prior: Prior | None,
+        members: int | None = None,
+        target: keras.Variable | None = None,
     ) -> None:
-        self.spec, self.members = spec, members
+        self.spec, self.members, self.target = spec, members, target
         self.posterior, self.prior = copy.copy(posterior), copy.copy(prior)
         self.posterior.spec = spec
         self.variables: dict[str, keras.Variable] = {}
@@ -32,7 +41,7 @@ class RandomWeight:
             self.prior.spec, self.prior.params = spec, {}
 
     def _initial_values(self, part: Posterior | Prior, starts: list[tf.Tensor]) -> Params:
-        built = [part.build(start) for start in starts]
+        built = [part.build(tf.cast(start, self.spec.dtype)) for start in starts]
         values = {
             name: tf.stack([tf.convert_to_tensor(b[name], self.spec.dtype) for b in built])
             for name in built[0]
@@ -47,18 +56,21 @@ class RandomWeight:
         return list(parts)
 
     def create(
-        self, add_weight: Callable[..., keras.Variable], initializer: Any, trainable: bool
+        self, add_weight: Callable[..., keras.Variable], starts: list[Any], trainable: bool
     ) -> None:
-        """Makes the variables, through a layer's `add_weight`."""
+        """Makes the variables through a layer's `add_weight`, from one start per member.
+
+        Without members, the `target` itself serves as the mean.
+        """
         for prefix, part, variables in self._parts():
             with tf.init_scope():
-                if part is self.posterior:
-                    starts = [
-                        tf.cast(init(self.spec.shape, dtype=self.spec.dtype), self.spec.dtype)
-                        for init in _independent(initializer, self.members or 1)
-                    ]
                 values = self._initial_values(part, starts)
             for name, value in values.items():
+                is_mean = part is self.posterior and name == "mean"
+                if is_mean and self.target is not None and not self.members:
+                    self.target.assign(value)
+                    variables[name] = self.target
+                    continue
                 variables[name] = add_weight(
                     name=f"{prefix}_{name}",
                     shape=tuple(value.shape),
@@ -75,14 +87,38 @@ class RandomWeight:
 
     def restart(self, starts: list[Any]) -> None:
         """Sets all the variables as if the initialiser had given `starts`, one per member."""
-        starts = [tf.cast(start, self.spec.dtype) for start in starts]
         for _, part, variables in self._parts():
             for name, value in self._initial_values(part, starts).items():
                 variables[name].assign(value)
 
+    def own_variables(self) -> list[keras.Variable]:
+        """The variables that `create` made."""
+        made = (variable for _, _, variables in self._parts() for variable in variables.values())
+        return [variable for variable in made if variable is not self.target]
+
+    def set_trainable(self, trainable: bool) -> None:
+        """Frees or freezes all the variables that training may move."""
+        for _, part, variables in self._parts():
+            for name, variable in variables.items():
+                if variable.trainable != (wanted := trainable and name not in part.fixed):
+                    variable.trainable = wanted
+
+    def store(self, per_draw: tf.Tensor) -> None:
+        """Sets a statistic to the mean of its draws' values; each member's to that of its own."""
+        mean = self.variables["mean"]
+        if self.prior is not None:
+            raise ValueError(
+                "A layer must not assign to a variable that is random, as `SpectralNormalization` "
+                "does: leave that layer out, through `layers=` of `convert`. Received: an "
+                f"assignment to '{mean.path}'"
+            )
+        mean.assign(tf.reduce_mean(tf.reshape(per_draw, [-1, *mean.shape]), 0))
+
     def params(self) -> Params:
         """The posterior's current parameters. Later assignments do not change them."""
-        return {name: tf.convert_to_tensor(variable) for name, variable in self.variables.items()}
+        values = {name: tf.convert_to_tensor(v) for name, v in self.variables.items()}
+        # Only a target can be of a narrower type.
+        return values | {"mean": tf.cast(values["mean"], self.spec.dtype)}
 
     def noise(self, seed: tf.Tensor, key: str, start: Size, count: Size) -> Noise:
         return Noise(seed, key, start, count, self.spec.dtype)
@@ -102,19 +138,23 @@ class RandomWeight:
         return self.posterior.kl(self.params(), self.prior, noise) / count
 
 
-def _independent(initializer: Any, count: int) -> list[Any]:
-    """One initialiser per member. A Keras initialiser repeats itself, even without a seed."""
+# A network's random weights by key.
+Table = Mapping[str, RandomWeight]
+
+
+def initial_values(initializer: Any, spec: WeightSpec, count: int) -> list[tf.Tensor]:
+    """`count` independent starts. A Keras initialiser repeats itself, even without a seed."""
     settings = initializer.get_config() if hasattr(initializer, "get_config") else {}
-    if "seed" not in settings:
-        return [initializer] * count
-    seed = settings["seed"]
-    seeds = [seed + i if isinstance(seed, int) else None for i in range(1, count)]
-    return [initializer, *(type(initializer).from_config(settings | {"seed": s}) for s in seeds)]
+    each = [initializer] * count
+    if "seed" in settings:
+        seed = settings["seed"]
+        seeds = [seed + i if isinstance(seed, int) else None for i in range(1, count)]
+        each[1:] = (type(initializer).from_config(settings | {"seed": s}) for s in seeds)
+    with tf.init_scope():
+        return [initialize(spec.shape, dtype=spec.dtype) for initialize in each]
 
 
-def check_weights(
-    weights: Mapping[str, Any], expected: Mapping[str, RandomWeight]
-) -> tuple[Params, list[Size]]:
+def check_weights(weights: Mapping[str, Any], expected: Table) -> tuple[Params, list[Size]]:
     """A user's weights as tensors, and the batch shape that they share."""
     if not isinstance(weights, Mapping) or set(weights) != set(expected):
         got = sorted(weights) if isinstance(weights, Mapping) else type(weights).__name__
@@ -127,7 +167,7 @@ def check_weights(
             tf.convert_to_tensor(weights[key], dtype_hint=weight.spec.dtype), weight.spec.dtype
         )
         if not tensors:
-            batch = shape_of(value)[: -len(shape)]
+            batch = shape_of(value)[: max(value.shape.rank - len(shape), 0)]
         if not value.shape.is_compatible_with([*static(batch), *shape]):
             raise ValueError(
                 f"`weights[{key!r}]` must have the shape {shape} after a batch shape that all the "

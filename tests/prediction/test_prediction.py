@@ -6,7 +6,7 @@ from sklearn import metrics as sk
 
 import bayesconv as bc
 from bayesconv import likelihoods, metrics
-from bayesconv.prediction.accumulator import Summary, join
+from bayesconv.prediction.accumulator import Accumulator, join, summarize
 from tests.helpers import assert_same, assert_within_errors, normal
 
 
@@ -14,10 +14,7 @@ def predict(likelihood, outputs):
     """The prediction for `outputs`, `[draws, n, ...]`."""
     likelihood = likelihoods.get(likelihood)
     params = tf.stack([likelihood.parameters(tf.constant(y)) for y in outputs])
-    draws, examples = params.shape[:2]
-    summary = Summary(likelihood, draws, examples, True)
-    summary.add(slice(0, draws), slice(0, examples), params)
-    return join(likelihood, draws, [summary.finish()])
+    return summarize(likelihood, params, True)
 
 
 def test_class_summaries_and_scores():
@@ -168,7 +165,7 @@ def test_nan_targets_can_be_ignored():
 def test_chunks_keep_a_small_variance_beside_a_large_mean():
     likelihood = likelihoods.Gaussian(1.0)
     values = 1e9 + np.float64(normal(7, 2, 1))
-    summary = Summary(likelihood, 7, 2, False)
+    summary = Accumulator(likelihood, 7, 2, False)
     for draws in (slice(0, 3), slice(3, 4), slice(4, 7)):
         summary.add(draws, slice(0, 2), likelihood.parameters(tf.constant(values[draws])))
     p = join(likelihood, 7, [summary.finish()])
@@ -182,7 +179,7 @@ def test_chunks_and_blocks_of_pixels_merge_exactly():
     logits[:, 2, -1, :, 0] -= 900  # Underflows under every draw,
     logits[:2, 0, 0, :, 1] -= 900  # or only in the first chunk.
     likelihood = likelihoods.Categorical()
-    summary = Summary(likelihood, 5, 3, False)
+    summary = Accumulator(likelihood, 5, 3, False)
     for draws in (slice(0, 2), slice(2, 5)):
         for rows in (slice(0, 1), slice(1, 3)):
             summary.add(draws, rows, tf.constant(logits[draws, rows]))

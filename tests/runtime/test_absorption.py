@@ -22,7 +22,9 @@ def randomized(net):
 def absorbed(monkeypatch):
     """The convolutions that have taken in a normalisation."""
     seen, run = set(), absorption.run
-    monkeypatch.setattr(absorption, "run", lambda conv, *rest: seen.add(conv) or run(conv, *rest))
+    monkeypatch.setattr(
+        absorption, "run", lambda conv, *rest: seen.add(conv.name) or run(conv, *rest)
+    )
     return seen
 
 

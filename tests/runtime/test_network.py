@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import bayesconv as bc
-from bayesconv.runtime.executor import Engine
+from bayesconv.runtime import executor
 from tests.helpers import assert_same, cnn, compiled, images, normal
 
 WIDE = {"posterior": bc.posteriors.MeanField(0.2)}
@@ -55,10 +55,10 @@ def test_every_kind_of_model_fits_and_predicts(make):
 
 @pytest.mark.parametrize("make", NETWORKS)
 @pytest.mark.parametrize("folds", [False, True])
-def test_chunks_never_change_the_result(make, folds):
+def test_chunks_never_change_the_result(make, folds, monkeypatch):
     net, (x, _) = make(), images(7)
     net(x)
-    Engine.of(net).fold_limit = np.inf if folds else 0
+    monkeypatch.setitem(executor.FOLD_BYTES, "CPU", np.inf if folds else 0)
     weights = bc.draw_weights(net, 5, seed=1)
     expected = bc.apply(net, x, weights)
     assert_same(bc.sample_outputs(net, x, 4, seed=1), expected[:4], 1e-4)
@@ -102,12 +102,10 @@ def test_a_stock_trunk_runs_once_for_all_draws():
     assert net.get_config() == before
 
 
-@pytest.mark.parametrize("fold_limit", [0, np.inf])
-def test_dropout_that_stays_on_differs_between_draws(fold_limit):
+def test_dropout_that_stays_on_differs_between_draws():
     inputs = keras.Input((50,))
     dropped = keras.layers.Dropout(0.5)(inputs, training=True)
     net = keras.Model(inputs, bc.layers.Dense(1, posterior="point")(dropped))
-    Engine.of(net).fold_limit = fold_limit
     assert len(np.unique([bc.sample_outputs(net, np.ones((2, 50)), 4) for _ in range(2)])) == 16
 
 
@@ -124,7 +122,6 @@ def test_repeated_predictions_of_a_residual_network_agree():
     # Loop steps that overlapped would race in oneDNN's fused convolution and addition.
     net, (x, _) = Subclassed(), images(4)
     net(x)
-    Engine.of(net).fold_limit = 0
     draws = bc.BayesianModel(net).draw(16, seed=0)
     expected = bc.apply(net, x, draws.weights)
     for _ in range(200):

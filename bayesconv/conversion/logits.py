@@ -1,0 +1,62 @@
+"""Undoes a final softmax or sigmoid that a model applies in its own code."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesconv.runtime import structure
+from bayesconv.runtime.program import Program
+from bayesconv.utils import config
+from bayesconv.utils.types import Arrays, Network, Tensors
+
+_LINKS = ("Softmax", "Sigmoid")
+
+
+@config.register
+class Logits(structure.Transparent):
+    """A built model whose probabilities come out as logits. `convert(logits=True)` makes these.
+
+    Args:
+        base: The model.
+        links: For each of its outputs `"Softmax"`, `"Sigmoid"`, or None to leave it as it is.
+    """
+
+    def __init__(self, base: Network, links: Sequence[str | None], name: str | None = None) -> None:
+        super().__init__(name=name or base.name, dtype="float32", autocast=False)
+        self.base, self.links = base, tuple(links)
+        self.built = True
+
+    def call(self, inputs: Tensors) -> Tensors:
+        outputs = self.base(inputs)
+        pairs = zip(self.links, keras.tree.flatten(outputs), strict=True)
+        flat = [output if link is None else _inverse(link, output) for link, output in pairs]
+        return keras.tree.pack_sequence_as(outputs, flat)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"links": list(self.links)}
+
+
+def _inverse(link: str, probs: tf.Tensor) -> tf.Tensor:
+    """In a graph, the link's own input is at hand, which keeps the digits that `probs` has lost."""
+    source = probs
+    while tf.is_symbolic_tensor(source) and source.op.type in ("Identity", "Cast"):
+        source = source.op.inputs[0]
+    if tf.is_symbolic_tensor(source) and source.op.type == link:
+        logits = source.op.inputs[0]
+        return tf.cast(tf.nn.log_softmax(logits) if link == "Softmax" else logits, probs.dtype)
+    wide = probs if probs.dtype == tf.float64 else tf.cast(probs, tf.float32)
+    logs = [tf.math.log(tf.maximum(p, np.finfo("float32").tiny)) for p in (wide, 1 - wide)]
+    return tf.cast(logs[0] if link == "Softmax" else logs[0] - logs[1], probs.dtype)
+
+
+def with_logits(net: Network, x: Arrays | None = None) -> Network:
+    """`net`, inside `Logits` if a trace on inputs like `x` shows that it ends in a link."""
+    x = structure.input_specs(net) if x is None else x
+    if x is None:
+        return net
+    last_ops = keras.tree.flatten(Program.of(net).trace(x).last_ops)
+    links = [op if op in _LINKS else None for op in last_ops]
+    return Logits(net, links) if any(links) else net

@@ -1,0 +1,43 @@
+"""Turns one of Keras's layers into our layer of the same name, and back."""
+
+from typing import Any
+
+import keras
+
+from bayesconv import layers
+from bayesconv.layers.base import RandomLayer
+from bayesconv.utils.types import Network
+
+OURS = {getattr(keras.layers, name): getattr(layers, name) for name in layers.__all__}
+STOCK = {ours: stock for stock, ours in OURS.items()}
+# Keras's dense and convolutional layers.
+LINEAR = tuple(stock for stock in OURS if stock is not keras.layers.BatchNormalization)
+
+_OUR_SETTINGS = (
+    *("posterior", "prior", "bias_posterior", "bias_prior", "estimator"),
+    *("members", "seed", "kl_scaling", "format_version"),
+)
+_UNSUPPORTED = ("lora_enabled", "quantization_mode", "renorm", "synchronized")
+
+
+def _settings(layer: Network) -> dict[str, Any]:
+    """A layer's config, with the parts that a config loses or spells out."""
+    settings = layer.get_config() | {"activity_regularizer": layer.activity_regularizer}
+    return settings | ({"activation": layer.activation} if "activation" in settings else {})
+
+
+def has_namesake(layer: Network) -> bool:
+    """Whether one of our layers computes just what this stock one does."""
+    plain = "call" not in vars(layer) and not any(getattr(layer, name, 0) for name in _UNSUPPORTED)
+    return type(layer) in OURS and plain
+
+
+def ours(layer: Network, **options: Any) -> RandomLayer:
+    """Our unbuilt layer with the settings of a stock one."""
+    return OURS[type(layer)](**_settings(layer), **options)
+
+
+def stock(layer: RandomLayer) -> Network:
+    """The unbuilt stock layer with the settings of one of ours."""
+    settings = {name: v for name, v in _settings(layer).items() if name not in _OUR_SETTINGS}
+    return STOCK[type(layer)](**settings)

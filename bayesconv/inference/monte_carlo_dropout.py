@@ -1,0 +1,56 @@
+"""Monte Carlo dropout (Gal and Ghahramani 2016)."""
+
+import warnings
+
+import numpy as np
+
+from bayesconv.inference import common
+from bayesconv.likelihoods import LikelihoodArgument
+from bayesconv.prediction.draws import Draws
+from bayesconv.runtime import dropout as masks
+from bayesconv.runtime import structure, table
+from bayesconv.runtime.program import Program
+from bayesconv.runtime.weight_source import WeightSource
+from bayesconv.utils import checks
+from bayesconv.utils.types import Network
+from bayesconv.weights.noise import as_seed
+
+
+def dropout(
+    model: Network,
+    likelihood: LikelihoodArgument | None = None,
+    draws: int = 32,
+    seed: int | None = None,
+) -> Draws:
+    """Draws in which a trained model's own dropout stays on, with one set of masks each.
+
+    That covers Keras's dropout layers, and the dropout inside its recurrent and attention layers.
+    All else runs as at inference, so batch normalisation uses its stored statistics.
+
+    Args:
+        model: A trained stock model. A Bayesian one has its weights drawn too.
+        likelihood: Needed unless `model` is a `BayesianModel`. A noise scale is used as it is.
+        draws: How many draws.
+        seed: Fixes the masks.
+    """
+    count, seed = checks.integer(draws, "draws"), int(as_seed(seed))
+    subject = common.prepare(model, likelihood, lambda _: [], allow_members=True)
+    places = masks.places(subject.network)
+    program = Program.of(subject.network, places)
+    specs = structure.input_specs(subject.network)
+    trace = None if specs is None else program.trace(specs)
+    if not (places if trace is None else trace.is_random):
+        raise ValueError(
+            "`model` must call a dropout layer, or a recurrent or attention layer with dropout, "
+            f"whatever `training` is. Received: '{model.name}', whose draws would all be equal"
+        )
+    if trace is not None and (idle := places - set(trace.called)):
+        names = [x.name for x, place in structure.walk(subject.network).items() if place in idle]
+        warnings.warn(
+            f"The model does not call {names} at inference, so their dropout stays off. Call them "
+            "whatever `training` is, and hand them the flag.",
+            stacklevel=2,
+        )
+    result = subject.draws(program, WeightSource.drawing(program.own, count, seed), seed=seed)
+    result.origin = np.arange(count) % (table.members(program.owners) or 1)
+    return result

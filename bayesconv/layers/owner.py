@@ -1,0 +1,141 @@
+"""What every holder of random weights has: their variables, a KL in `losses`, and saving."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesconv.utils import checks, config
+from bayesconv.weights.current_pass import kl_in_losses
+from bayesconv.weights.kl_scale import KLScale
+from bayesconv.weights.noise import hash_name
+from bayesconv.weights.priors import FromTFP
+from bayesconv.weights.random_weight import RandomWeight
+
+
+class WeightOwner(keras.layers.Layer):
+    """A layer that adds entries to its network's table of random weights.
+
+    Attributes:
+        random_weights: The entries by name. A key is the owner's place and then that name.
+        prior_variables: Those of a TFP distribution given as a prior, which layers may share.
+    """
+
+    def __init__(
+        self, *, members: int | None = None, seed: int | None = None, **kwargs: Any
+    ) -> None:
+        config.check_format(kwargs.pop("format_version", config.FORMAT_VERSION))
+        scaling = kwargs.pop("kl_scaling", None)
+        super().__init__(**kwargs)
+        self.members = checks.optional_integer(members, "members")
+        self.seed = checks.optional_integer(seed, "seed", 0)
+        self.seed_generator = keras.random.SeedGenerator(None if seed is None else seed % 2**31)
+        self.random_weights: dict[str, RandomWeight] = {}
+        self.kl_scale = KLScale()
+        self.place = ""
+        self.prior_variables: list[keras.Variable] = []
+        if scaling is not None:
+            self.set_scaling(**scaling)
+
+    def set_scaling(self, dataset_size: int, elements_per_example: int, place: str) -> None:
+        """Readies the layer for plain Keras training. `place` parts layers with equal seeds."""
+        self.kl_scale.set(dataset_size, elements_per_example)
+        self.place = place
+
+    def hold(self, name: str, weight: RandomWeight, regularizer: Any, constraint: Any) -> None:
+        """Takes on a weight whose variables exist. The other arguments act on its mean."""
+        self.random_weights[name] = weight
+        mean = weight.variables["mean"]
+        if regularizer is not None or weight.prior is not None:
+            mean.regularizer = Penalty(self, weight, regularizer)
+        if constraint is not None:
+            mean.constraint = _PerMember(constraint) if self.members else constraint
+        if isinstance(weight.prior, FromTFP):
+            known = self.prior_variables
+            known.extend([v for v in weight.prior.variables if not any(v is k for k in known)])
+
+    def next_seed(self, place: str | None = None) -> tf.Tensor:
+        """A new seed, which differs by replica and by the layer's place in its network."""
+        base, count = tf.unstack(tf.cast(self.seed_generator.next(), tf.int64))
+        replica = tf.distribute.get_replica_context()
+        if replica is not None:
+            base += tf.cast(replica.replica_id_in_sync_group, tf.int64) * 1_000_003
+        return tf.bitwise.bitwise_xor(base * 2**32 + count, hash_name(place or self.place))
+
+    def variables_by_name(self) -> dict[str, keras.Variable]:
+        """The variables that this layer saves."""
+        own = [v for weight in self.random_weights.values() for v in weight.own_variables()]
+        shared = {f"tfp_prior_{i}": v for i, v in enumerate(self.prior_variables)}
+        return {variable.name: variable for variable in own} | shared
+
+    def save_own_variables(self, store: Any) -> None:
+        # By name, so that the order in which variables are made is no part of the format.
+        for name, variable in self.variables_by_name().items():
+            store[name] = variable
+
+    def load_own_variables(self, store: Any) -> None:
+        variables, saved = self.variables_by_name(), sorted(store.keys())
+        if sorted(variables) != saved:
+            raise ValueError(
+                f"Layer '{self.name}' has the variables {sorted(variables)}, and the file must "
+                f"have the same: is the layer built, with the same posterior? Received: {saved}"
+            )
+        for name, variable in variables.items():
+            variable.assign(store[name])
+
+    def owner_config(self) -> dict[str, Any]:
+        """The part of `get_config` that this class reads back."""
+        settings: dict[str, Any] = {"members": self.members, "seed": self.seed}
+        if self.kl_scale.dataset_size is not None:
+            settings["kl_scaling"] = {
+                "dataset_size": self.kl_scale.dataset_size,
+                "elements_per_example": self.kl_scale.elements_per_example,
+                "place": self.place,
+            }
+        return settings | {"format_version": config.FORMAT_VERSION}
+
+
+def serialize_part(part: Any) -> dict[str, Any]:
+    """The config of a prior or a posterior."""
+    settings = keras.saving.serialize_keras_object(part)
+    if isinstance(part, FromTFP) and part.variables:
+        # Keras marks shared layers like this, but not objects nested in their configs.
+        settings["shared_object_id"] = id(part)
+    return settings
+
+
+class Penalty(keras.regularizers.Regularizer):
+    """A weight's scaled KL, plus the user's `regularizer` on its mean.
+
+    Unlike `add_loss`, a regulariser counts once for a shared layer and runs outside autocasting.
+    """
+
+    def __init__(self, owner: WeightOwner, weight: RandomWeight, regularizer: Any) -> None:
+        self._owner, self._weight, self.regularizer = owner, weight, regularizer
+
+    def __call__(self, mean: Any) -> tf.Tensor:
+        owner, weight = self._owner, self._weight
+        total = tf.zeros([], weight.spec.dtype)
+        if self.regularizer is not None:
+            means = tf.unstack(tf.convert_to_tensor(mean)) if weight.members else [mean]
+            total += tf.cast(sum(map(self.regularizer, means)), total.dtype) / len(means)
+        if weight.prior is None or not kl_in_losses.get():
+            return total
+        if owner.kl_scale.dataset_size is None:
+            raise ValueError(
+                f"The KL of layer '{owner.name}' cannot enter a loss before the size of the "
+                "training data is known. Call `bayesconv.set_dataset_size(network, n)`, or train "
+                "through `bayesconv.BayesianModel`."
+            )
+        kl = weight.kl(owner.next_seed(), weight.spec.name)
+        return total + owner.kl_scale.warmed(owner.kl_scale.per_example(kl))
+
+
+class _PerMember(keras.constraints.Constraint):
+    """Applies a constraint, whose axes refer to one weight, to each member's."""
+
+    def __init__(self, constraint: Any) -> None:
+        self._constraint = constraint
+
+    def __call__(self, means: Any) -> tf.Tensor:
+        return tf.stack([self._constraint(m) for m in tf.unstack(tf.convert_to_tensor(means))])

@@ -1,0 +1,56 @@
+"""The formulas behind a prediction's summaries, for NumPy arrays and for tensors in an export.
+
+An array is `[values, draws, elements]`, with one value per class or else just one. NumPy is slow
+along a short last axis, so the classes come first. NumPy arguments are overwritten.
+"""
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesconv.utils.types import Array
+
+
+class Moments(NamedTuple):
+    """Over some draws: the mean, and the sums of squared deviations from it and of the noise."""
+
+    mean: Array
+    squares: Array
+    noise: Array
+
+
+def _math(like: Array) -> Any:
+    return np if isinstance(like, np.ndarray) else keras.ops
+
+
+def _dot(a: Array, b: Array, axis: int) -> Array:
+    if isinstance(a, np.ndarray):
+        return np.einsum("kde,kde->" + ("de", "ke")[axis], a, b)
+    return tf.reduce_sum(a * b, axis)
+
+
+def softmax(logits: Array) -> tuple[Array, Array]:
+    """Each draw's probabilities, and their entropy, `[draws, elements]`."""
+    math = _math(logits)
+    logits -= math.max(logits, 0)
+    probs = math.exp(logits)
+    total = math.sum(probs, 0)
+    probs *= 1 / total
+    return probs, math.log(total) - _dot(probs, logits, 0)
+
+
+def moments(values: Array, noise: Array) -> Moments:
+    """`values` are the draws' means; `noise` their entropies or variances, `[draws, elements]`."""
+    math = _math(values)
+    mean = math.mean(values, 1)
+    values -= mean[:, None]
+    return Moments(mean, _dot(values, values, 1), math.sum(noise, 0)[None])
+
+
+def information(mean: Array, log_mean: Array, noise: Array) -> tuple[Array, Array]:
+    """The entropy of the mean probabilities, and its excess over the draws' own mean entropy."""
+    math = _math(mean)
+    entropy = math.maximum(-_dot(mean[:, None], log_mean[:, None], 0), 0)
+    return entropy, math.maximum(entropy - noise, 0)

@@ -1,0 +1,47 @@
+"""Keeps oneDNN from fusing a convolution with a residual addition, in a graph that threads share.
+
+That fused kernel keeps its state between calls, so two calls at once give wrong values or crash.
+In this process a lock keeps calls apart. An exported graph has no lock, so it must not be fused.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TypeVar
+
+import keras
+import tensorflow as tf
+
+T = TypeVar("T")
+
+# True while a graph is being made that will run without our lock.
+exporting: ContextVar[bool] = ContextVar("exporting", default=False)
+
+
+def guarded(function: Callable[[], T]) -> T:
+    """`function()`, with the same values. In an export, none of its additions can be fused.
+
+    Only a tensor with a single reader is fused away. So each operand gets a second one, which makes
+    a zero that is added to the outputs.
+    """
+    if not exporting.get():
+        return function()
+    graph = tf.compat.v1.get_default_graph()
+    before = len(graph.get_operations())
+    outputs = function()
+    operands = [
+        tensor
+        for op in graph.get_operations()[before:]
+        if op.type in ("Add", "AddV2", "AddN") and all((t.shape.rank or 0) >= 4 for t in op.inputs)
+        for tensor in op.inputs
+        if tensor.dtype.is_floating
+    ]
+    if not operands:
+        return outputs
+    firsts = [tf.cast(tf.reshape(tensor, [-1])[:1], tf.float32) for tensor in operands]
+    zero = tf.reduce_sum(tf.minimum(tf.abs(tf.concat(firsts, 0)), 0))
+
+    def tied(output: tf.Tensor) -> tf.Tensor:
+        floating = output is not None and output.dtype.is_floating
+        return output - tf.cast(zero, output.dtype) if floating else output
+
+    return keras.tree.map_structure(tied, outputs)

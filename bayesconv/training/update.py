@@ -1,0 +1,51 @@
+"""How a training step turns what it has computed into a change of the variables."""
+
+from dataclasses import dataclass
+
+import keras
+import tensorflow as tf
+
+from bayesconv.weights.random_weight import Table
+from bayesconv.weights.spec import Params
+
+
+@dataclass(frozen=True)
+class Step:
+    """One batch's forward pass, on a tape that can be differentiated once.
+
+    Attributes:
+        tape: It has recorded the pass, from the trainable variables through `drawn` to the losses.
+        loss: The whole loss, divided among the replicas.
+        data_loss: The same without the KL: the mean NLL, and Keras's losses and regularisers.
+        table: The random weights, with their priors and posteriors.
+        drawn: The draws that the batch saw, `[draws] + shape` by key.
+        kl_factor: What the summed KL is multiplied by: its weight over the size of the dataset.
+    """
+
+    tape: tf.GradientTape
+    loss: tf.Tensor
+    data_loss: tf.Tensor
+    table: Table
+    drawn: Params
+    kl_factor: tf.Tensor
+
+
+class UpdateRule:
+    """The default rule: the optimiser gets the gradient of the whole loss.
+
+    An optimiser that needs more of the step inherits from this class too, and overrides it.
+    """
+
+    def gradients(
+        self, step: Step, optimizer: keras.Optimizer, variables: list[keras.Variable]
+    ) -> list[tf.Tensor | None]:
+        """What `optimizer.apply` is to get for each of `variables`."""
+        with step.tape:
+            scaled = optimizer.scale_loss(step.loss)
+        return step.tape.gradient(scaled, variables)
+
+
+def rule_of(optimizer: keras.Optimizer) -> UpdateRule:
+    """The rule of an optimiser, which may be wrapped for loss scaling."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return inner if isinstance(inner, UpdateRule) else UpdateRule()

@@ -1,0 +1,36 @@
+"""A cache of traces, which are large and slow to make."""
+
+import collections
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+T = TypeVar("T")
+
+# Keras layers keep state between the steps of a call, so only one thread may trace at a time.
+TRACING = threading.RLock()
+_LIMIT = 16
+
+
+class TraceCache:
+    """Keeps the entries that were used last. Any number of threads may ask at once."""
+
+    def __init__(self) -> None:
+        self._entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The entry for `key`. A new one is made outside any trace in progress, to outlive it."""
+        with TRACING:
+            if key not in self._entries:
+                with tf.init_scope():
+                    self._entries[key] = make()
+            self._entries.move_to_end(key)
+            entry = self._entries[key]
+            if len(self._entries) > _LIMIT:
+                self._entries.popitem(last=False)
+            return entry
