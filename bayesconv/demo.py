@@ -5,7 +5,7 @@ import importlib.util
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     model.fit(x[train], y[train], batch_size=batch_size, epochs=epochs, verbose=2)
 
     draws = model.draw(32, seed=options.seed)
-    p = draws.predict_distribution(x_test)
+    p = cast(bc.Prediction, draws.predict_distribution(x_test))
     scores = bc.metrics.report(p, np.where(known, y_test, 0), mask=known)
     scores["auroc"] = bc.metrics.auroc(p.mutual_information[known], p.mutual_information[~known])
     print(f"\nOn {known.sum()} test images of the {KNOWN_CLASSES} known classes:")

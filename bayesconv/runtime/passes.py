@@ -96,7 +96,8 @@ def unrolled(
     for key, (variable, _) in scopes[0].written_variables().items():
         variable.assign(tf.add_n([scope.written[key][1] for scope in scopes]) / len(scopes))
     for scope in scopes:
-        net.add_loss([loss / len(scopes) for loss in scope.losses])
+        # A Functional model refuses this method of its own.
+        keras.Layer.add_loss(net, [loss / len(scopes) for loss in scope.losses])
     return stack(outputs)
 
 

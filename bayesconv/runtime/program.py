@@ -1,5 +1,6 @@
 """A network as it is at one moment, with all that has been worked out about it."""
 
+import contextlib
 from collections.abc import Callable, Collection, Hashable
 from functools import cached_property
 from typing import Any, TypeVar
@@ -17,6 +18,11 @@ from bayesconv.weights.current_pass import current_pass, setting
 from bayesconv.weights.random_weight import RandomWeight, Table
 
 T = TypeVar("T")
+
+
+def _eagerly() -> contextlib.AbstractContextManager[None]:
+    """Leaves any trace in progress. `init_scope` alone would also stop a layer's own tapes."""
+    return contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope()
 
 
 class _Programs:
@@ -59,7 +65,7 @@ class Program:
     @classmethod
     def of(cls, net: Network, dropout: frozenset[str] = frozenset()) -> "Program":
         """The program of a built network as it is now."""
-        with TRACING, tf.init_scope(), setting(current_pass, None):
+        with TRACING, _eagerly(), setting(current_pass, None):
             home, now = vars(net).get(structure.PROGRAMS), _Programs(net)
             if home is None or home.fingerprint != now.fingerprint:
                 home = vars(net)[structure.PROGRAMS] = now
@@ -135,6 +141,6 @@ class Program:
 
 def built_program(net: Network, x: Arrays) -> Program:
     """The program of `net`, which is first built for inputs like `x` if need be."""
-    with TRACING, tf.init_scope():
+    with TRACING, _eagerly():
         structure.ensure_built(net, x)
     return Program.of(net)

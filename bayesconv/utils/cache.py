@@ -5,8 +5,6 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-import tensorflow as tf
-
 T = TypeVar("T")
 
 # Keras layers keep state between the steps of a call, so only one thread may trace at a time.
@@ -24,11 +22,10 @@ class TraceCache:
         return len(self._entries)
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        """The entry for `key`. A new one is made outside any trace in progress, to outlive it."""
+        """The entry for `key`, which is made if it is missing."""
         with TRACING:
             if key not in self._entries:
-                with tf.init_scope():
-                    self._entries[key] = make()
+                self._entries[key] = make()
             self._entries.move_to_end(key)
             entry = self._entries[key]
             if len(self._entries) > _LIMIT:

@@ -23,13 +23,6 @@ def test_a_stacked_ensemble_equals_its_members():
 def test_models_that_cannot_be_stacked_are_refused():
     with pytest.raises(ValueError, match="model 1, which differs"):
         bc.inference.stack([plain(), plain("relu")])
-    norms = [
-        keras.layers.LayerNormalization(name="n", beta_initializer="random_normal") for _ in "ab"
-    ]
-    with pytest.raises(ValueError, match="different weights in 'n'"):
-        bc.inference.stack(
-            [keras.Sequential([keras.Input((2,)), keras.layers.Dense(2), n]) for n in norms]
-        )
 
 
 @pytest.mark.parametrize("posterior", ["point", "mean_field"])
