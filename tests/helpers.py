@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import bayesconv as bc
+from bayesconv.runtime import table
 
 ROOT = Path(__file__).parents[1]
 
@@ -63,6 +64,17 @@ def assert_same(actual, expected, tolerance=1e-5):
     for a, b in zip(*map(keras.tree.flatten, (actual, expected)), strict=True):
         assert np.shape(a) == np.shape(b)
         np.testing.assert_allclose(a, b, tolerance, tolerance)
+
+
+def plain_loop(model, x, weights, training=False):
+    """A stock model's outputs with each draw assigned to its variables in turn, and then undone."""
+    variables, before, outputs = table.stock_variables(model), model.get_weights(), []
+    for index in range(len(next(iter(weights.values())))):
+        for key, value in weights.items():
+            variables[key].assign(value[index])
+        outputs.append(model(x, training=training))
+        model.set_weights(before)
+    return keras.tree.map_structure(lambda *each: np.stack(each), *outputs)
 
 
 def assert_within_errors(estimate, truth, standard_error, errors=4.5):

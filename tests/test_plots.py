@@ -4,7 +4,7 @@ from matplotlib import pyplot
 
 from bayesconv import metrics, plots
 from tests.helpers import assert_same, cnn, normal
-from tests.test_prediction import predict
+from tests.prediction.test_prediction import predict
 
 
 @pytest.fixture(autouse=True)

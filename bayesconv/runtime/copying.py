@@ -18,7 +18,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.layers.owner import WeightOwner
+from bayesconv.layers.owner import Penalty, WeightOwner
 from bayesconv.runtime import structure
 from bayesconv.utils.types import Network
 from bayesconv.weights.kl_scale import KLScale
@@ -115,6 +115,8 @@ class Copier:
         self._shared = (keras.Variable, RandomWeight, KLScale) if share_variables else ()
         self._values = {id(variable): value for variable, value in values}
         self._copies: dict[int, tuple[Any, Any]] = {}
+        self._depth = 0
+        self._penalised: list[tuple[keras.Variable, Penalty]] = []
 
     def register(self, old: Any, new: T) -> T:
         """Makes `new` the counterpart of `old` in all that is copied from now on."""
@@ -130,7 +132,14 @@ class Copier:
             return old
         if old in self:
             return self._copies[id(old)][1]
-        return self.register(old, self._copy(old))
+        self._depth += 1
+        new = self.register(old, self._copy(old))
+        # A penalty leads from a variable back to its layers, so it waits until those are whole.
+        while self._depth == 1 and self._penalised:
+            variable, penalty = self._penalised.pop()
+            variable.regularizer = self(penalty)
+        self._depth -= 1
+        return new
 
     def _copy(self, old: Any) -> Any:
         if isinstance(old, keras.layers.InputLayer):
@@ -172,7 +181,11 @@ class Copier:
         return new
 
     def _variable(self, old: keras.Variable) -> keras.Variable:
-        new = self._fill(old, object.__new__(type(old)))
+        penalties = [name for name, value in vars(old).items() if isinstance(value, Penalty)]
+        new = self._fill(old, object.__new__(type(old)), penalties)
+        if penalties:
+            new.regularizer = None
+            self._penalised.append((new, old.regularizer))
         if id(old) in self._values:
             new.assign(self._values[id(old)])
         return new

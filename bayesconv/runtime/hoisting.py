@@ -45,6 +45,8 @@ def hoist(
     read = [t for op in operations if op in varying for t in op.inputs] + whole.outputs
     border = list({t.ref(): t for t in read if t.op in fixed}.values())
     trunk, rest = whole.prune(common, border), whole.prune(border + own, whole.outputs)
+    # The first cut keeps the ops above the border, with nothing to feed them.
+    rest = rest.prune(rest.inputs[: len(border + own)], rest.outputs)
 
     def start(shared: Any) -> PerDraw:
         features = trunk(*keras.tree.flatten(shared)) if border else []

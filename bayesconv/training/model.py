@@ -151,14 +151,21 @@ class BayesianModel(ElboSteps):
         outputs = executor.forward(inputs, state, Chunk(weights, mask_seeds))
         return self._mean(self._outputs.parameters(outputs))
 
+    def _prepare_program(self) -> None:
+        """Makes it before a step is traced, where a layer's own gradient tape would not record."""
+        if self.network.built:
+            Program.of(self.network)
+
     def make_train_function(self, force: bool = False) -> None:
         self._require_size(self.dataset_size)
+        self._prepare_program()
         if force or self.train_function is None:  # type: ignore[has-type]
             super().make_train_function(force=True)
             self.train_function: Any = self._watched(self.train_function, True)
 
     def make_test_function(self, force: bool = False) -> None:
         self._require_size(self.dataset_size)
+        self._prepare_program()
         # Keras's own step outlives a change to the layers.
         tested, self._tested = self._tested, Fingerprint(self.network)
         if force or self.test_function is None or tested != self._tested:  # type: ignore[has-type]

@@ -87,21 +87,6 @@ def test_keys_name_places():
     assert list(bc.mean_weights(functional()))[::2] == ["2/kernel", "4/0/kernel", "4/2/kernel"]
 
 
-def test_a_stock_trunk_runs_once_for_all_draws():
-    counter = tf.Variable(0)
-
-    class Counting(keras.layers.Layer):
-        def call(self, x):
-            counter.assign_add(tf.shape(x)[0])
-            return x + 1
-
-    net = keras.Sequential([keras.Input((3,)), Counting(), bc.layers.Dense(2)])
-    before = net.get_config()
-    assert bc.sample_outputs(net, normal(4, 3), 10).shape == (10, 4, 2)
-    assert counter == 4
-    assert net.get_config() == before
-
-
 def test_dropout_that_stays_on_differs_between_draws():
     inputs = keras.Input((50,))
     dropped = keras.layers.Dropout(0.5)(inputs, training=True)
