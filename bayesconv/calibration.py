@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from bayesconv.metrics import scored
 from bayesconv.prediction.prediction import Prediction
@@ -19,7 +20,7 @@ from bayesconv.utils import checks
 __all__ = ["ConformalIntervals", "ConformalSets", "fit_temperature"]
 
 
-def fit_temperature(p: Prediction, y: Any, *, mask: Any = None) -> float:
+def fit_temperature(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
     """The divisor of every draw's logits that minimises the mixture's NLL on held-out data.
 
     `p` needs `keep_draws=True`. Pass the result as `temperature=` to `predict_distribution`.
@@ -57,7 +58,9 @@ class ConformalSets:
     from the same draws, at the same temperature.
     """
 
-    def __init__(self, p: Prediction, y: Any, level: float = 0.9, *, mask: Any = None) -> None:
+    def __init__(
+        self, p: Prediction, y: ArrayLike, level: float = 0.9, *, mask: ArrayLike | None = None
+    ) -> None:
         rows, counted = scored(p, y, mask, classes=True)
         true = np.take_along_axis(p.class_log_probs, rows.argmax(-1)[..., None], -1)[..., 0]
         self.level, self._log_threshold = level, -_threshold(-true[counted], level)
@@ -75,7 +78,9 @@ class ConformalIntervals:
     wider where the model is less sure. Fit on held-out `p` and `y`, then call on new predictions.
     """
 
-    def __init__(self, p: Prediction, y: Any, level: float = 0.9, *, mask: Any = None) -> None:
+    def __init__(
+        self, p: Prediction, y: ArrayLike, level: float = 0.9, *, mask: ArrayLike | None = None
+    ) -> None:
         values, counted = scored(p, y, mask, classes=False)
         scores = np.abs(values - p.mean) / np.sqrt(p.variance)
         self.level, self.threshold = level, _threshold(scores[counted], level)

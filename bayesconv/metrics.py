@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bayesconv import likelihoods
 from bayesconv.prediction.prediction import Prediction
@@ -33,7 +34,9 @@ __all__ = [
 KINDS = ("epistemic", "total", "aleatoric")
 
 
-def scored(p: Prediction, y: Any, mask: Any = None, classes: bool | None = None) -> tuple[Any, Any]:
+def scored(
+    p: Prediction, y: ArrayLike, mask: ArrayLike | None = None, classes: bool | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """The targets, and which elements count. `classes` says which kind `p` has to be."""
     if not isinstance(p, Prediction):
         raise checks.refuse("p", "be a Prediction, as from `predict_distribution`", type(p))
@@ -45,25 +48,25 @@ def scored(p: Prediction, y: Any, mask: Any = None, classes: bool | None = None)
     return values, weights > 0
 
 
-def _hits(p: Prediction, y: Any, mask: Any) -> tuple[np.ndarray, np.ndarray]:
+def _hits(p: Prediction, y: ArrayLike, mask: ArrayLike | None) -> tuple[np.ndarray, np.ndarray]:
     """Whether each counted element's top class is right, and that class's probability."""
     rows, counted = scored(p, y, mask, classes=True)
     confidence = np.exp(np.float64(p.class_log_probs[counted].max(-1)))
     return (rows.argmax(-1) == p.labels)[counted], confidence
 
 
-def accuracy(p: Prediction, y: Any, *, mask: Any = None) -> float:
+def accuracy(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
     """The share of elements whose most probable class is right."""
     return float(_hits(p, y, mask)[0].mean())
 
 
-def nll(p: Prediction, y: Any, *, mask: Any = None) -> float:
+def nll(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
     """The negative log predictive probability per element, in nats."""
     _, counted = scored(p, y, mask)
     return float(-p.log_prob(y, mask=mask)[counted].mean())
 
 
-def brier(p: Prediction, y: Any, *, mask: Any = None) -> float:
+def brier(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
     """The squared error of the probabilities: summed over classes, or of the one for Bernoulli."""
     rows, counted = scored(p, y, mask, classes=True)
     total = np.square(np.exp(np.float64(p.class_log_probs)) - rows).sum(-1)[counted].mean()
@@ -71,7 +74,7 @@ def brier(p: Prediction, y: Any, *, mask: Any = None) -> float:
 
 
 def reliability(
-    p: Prediction, y: Any, bins: int = 15, *, mask: Any = None
+    p: Prediction, y: ArrayLike, bins: int = 15, *, mask: ArrayLike | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The mean confidence, accuracy and count of each non-empty, equal-width bin of confidence."""
     bins = checks.integer(bins, "bins")
@@ -83,20 +86,22 @@ def reliability(
     return means[0], means[1], counts[used]
 
 
-def ece(p: Prediction, y: Any, bins: int = 15, *, mask: Any = None) -> float:
+def ece(p: Prediction, y: ArrayLike, bins: int = 15, *, mask: ArrayLike | None = None) -> float:
     """The expected calibration error of the top class."""
     confidence, hits, counts = reliability(p, y, bins, mask=mask)
     return float(np.average(np.abs(confidence - hits), weights=counts))
 
 
-def uncertainty(p: Any, kind: str) -> np.ndarray:
+def uncertainty(p: Prediction | ArrayLike, kind: str) -> np.ndarray:
     """One uncertainty per example: the mean over its elements. Arrays pass through."""
     checks.one_of(kind, "kind", KINDS)
     values = getattr(p, kind) if isinstance(p, Prediction) else np.asarray(p)
     return values.reshape(len(values), -1).mean(-1)
 
 
-def auroc(familiar: Any, unfamiliar: Any, kind: str = "epistemic") -> float:
+def auroc(
+    familiar: Prediction | ArrayLike, unfamiliar: Prediction | ArrayLike, kind: str = "epistemic"
+) -> float:
     """The chance that an unfamiliar example is more uncertain than a familiar one.
 
     Args:
@@ -111,7 +116,7 @@ def auroc(familiar: Any, unfamiliar: Any, kind: str = "epistemic") -> float:
 
 
 def risk_coverage(
-    p: Prediction, y: Any, kind: str = "total", *, mask: Any = None
+    p: Prediction, y: ArrayLike, kind: str = "total", *, mask: ArrayLike | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The share of elements kept, surest first, and their error rate or mean squared error."""
     checks.one_of(kind, "kind", KINDS)
@@ -122,20 +127,22 @@ def risk_coverage(
     return kept / len(errors), np.cumsum(errors) / kept
 
 
-def rmse(p: Prediction, y: Any, *, mask: Any = None) -> float:
+def rmse(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
     """The root mean squared error of the predictive mean."""
     values, counted = scored(p, y, mask, classes=False)
     return float(np.sqrt(np.square(values - p.mean)[counted].mean()))
 
 
-def coverage(p: Prediction, y: Any, level: float = 0.9, *, mask: Any = None) -> float:
+def coverage(
+    p: Prediction, y: ArrayLike, level: float = 0.9, *, mask: ArrayLike | None = None
+) -> float:
     """The share of targets inside the central `level` interval."""
     values, counted = scored(p, y, mask, classes=False)
     low, high = p.interval(level)
     return float(((low <= values) & (values <= high))[counted].mean())
 
 
-def crps(p: Prediction, y: Any, *, mask: Any = None) -> float:
+def crps(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
     """The continuous ranked probability score of the mixture, in the target's units."""
     values, counted = scored(p, y, mask, classes=False)
     gaussian = isinstance(p.likelihood, likelihoods.Gaussian | likelihoods.Heteroscedastic)
@@ -176,15 +183,24 @@ def _integrated_crps(p: Prediction, y: np.ndarray, pieces: int = 64) -> np.ndarr
     return total
 
 
-def report(p: Any, y: Any, *, mask: Any = None) -> dict[str, Any]:
+def report(
+    p: Prediction | Mapping[str, Prediction],
+    y: ArrayLike | Mapping[str, ArrayLike],
+    *,
+    mask: ArrayLike | Mapping[str, ArrayLike] | None = None,
+) -> dict[str, Any]:
     """The usual scores by name; for a dict of predictions, a dict of reports.
 
     Classification gives `accuracy`, `nll`, `ece` and `brier`. Regression gives `rmse`, `nll`,
     `crps` and `coverage`, that of the 90% interval.
     """
     if isinstance(p, Mapping):
+        if not isinstance(y, Mapping):
+            raise checks.refuse("y", f"be a dict with the keys of `p`, {list(p)}", type(y))
         masks = mask if isinstance(mask, Mapping) else dict.fromkeys(p, mask)
         return {name: report(p[name], y[name], mask=masks.get(name)) for name in p}
+    if isinstance(y, Mapping) or isinstance(mask, Mapping):
+        raise checks.refuse("p", "be a dict of predictions where `y` or `mask` is a dict", p)
     scored(p, y, mask)
     scores: Any = (
         (accuracy, nll, ece, brier) if p.is_classification else (rmse, nll, crps, coverage)

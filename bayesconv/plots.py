@@ -1,13 +1,20 @@
 """Figures of predictions and posteriors. Each draws on `ax`, or on new axes, and returns them."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bayesconv import metrics
 from bayesconv.conversion import pruning
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.utils import checks
+from bayesconv.utils.types import Network
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 __all__ = [
     "regression_band",
@@ -19,7 +26,7 @@ __all__ = [
 ]
 
 
-def _axes(ax: Any) -> Any:
+def _axes(ax: Axes | None) -> Axes:
     if ax is not None:
         return ax
     try:
@@ -34,8 +41,8 @@ def _label(p: Prediction, kind: str) -> str:
 
 
 def reliability_diagram(
-    p: Prediction, y: Any, bins: int = 15, *, label: str = "model", ax: Any = None
-) -> Any:
+    p: Prediction, y: ArrayLike, bins: int = 15, *, label: str = "model", ax: Axes | None = None
+) -> Axes:
     """Accuracy against confidence, with each bin's standard error."""
     confidence, accuracy, counts = metrics.reliability(p, y, bins)
     ax = _axes(ax)
@@ -52,23 +59,28 @@ def reliability_diagram(
 
 
 def uncertainty_histogram(
-    familiar: Prediction, unfamiliar: Prediction, kind: str = "epistemic", *, ax: Any = None
-) -> Any:
+    familiar: Prediction, unfamiliar: Prediction, kind: str = "epistemic", *, ax: Axes | None = None
+) -> Axes:
     """How far an uncertainty sets unfamiliar inputs apart from familiar ones."""
     scores = {"familiar": familiar, "unfamiliar": unfamiliar}
     values = {name: metrics.uncertainty(p, kind) for name, p in scores.items()}
     edges = np.histogram_bin_edges(np.concatenate(list(values.values())), 40)
     ax = _axes(ax)
     for name, each in values.items():
-        ax.hist(each, edges, weights=np.full(len(each), 1 / len(each)), alpha=0.6, label=name)
+        ax.hist(each, list(edges), weights=np.full(len(each), 1 / len(each)), alpha=0.6, label=name)
     ax.set(xlabel=_label(familiar, kind), ylabel="Share of inputs")
     ax.legend(title=f"AUROC {metrics.auroc(familiar, unfamiliar, kind):.3f}")
     return ax
 
 
 def risk_coverage(
-    p: Prediction, y: Any, kind: str = "total", *, label: str | None = None, ax: Any = None
-) -> Any:
+    p: Prediction,
+    y: ArrayLike,
+    kind: str = "total",
+    *,
+    label: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
     """The error that is left when the least sure cases are handed on."""
     kept, risk = metrics.risk_coverage(p, y, kind)
     ax = _axes(ax)
@@ -86,8 +98,8 @@ def uncertainty_map(
     kind: str = "epistemic",
     *,
     plane: int | None = None,
-    ax: Any = None,
-) -> Any:
+    ax: Axes | None = None,
+) -> Axes:
     """The uncertainty of each pixel of example `index`, averaged over any channels.
 
     For a volume, `plane` picks along its first axis; the default is the middle. A signal is drawn
@@ -112,8 +124,13 @@ def uncertainty_map(
 
 
 def regression_band(
-    p: Prediction, x: Any = None, y: Any = None, level: float = 0.9, *, ax: Any = None
-) -> Any:
+    p: Prediction,
+    x: ArrayLike | None = None,
+    y: ArrayLike | None = None,
+    level: float = 0.9,
+    *,
+    ax: Axes | None = None,
+) -> Axes:
     """The mean and the `level` interval against `x`, which has one value per element of `p`."""
     low, high = p.interval(level)
     x = np.arange(p.mean.size) if x is None else np.ravel(x)
@@ -131,7 +148,7 @@ def regression_band(
     return ax
 
 
-def signal_to_noise(net: Any, *, ax: Any = None) -> Any:
+def signal_to_noise(net: Network, *, ax: Axes | None = None) -> Axes:
     """Each kernel's `|mean| / standard deviation`. Entries left of 1 could be pruned."""
     ratios = pruning.signal_to_noise(net)
     if not ratios:

@@ -2,13 +2,17 @@
 
 pip install torch && pip install --no-deps bayesian-torch keras-proba
 python -m benchmarks.peers [network ...] [--ops] [--bfloat16]
+
+`--against FOLDER` needs no peer: it times another checkout of bayesconv beside this one.
 """
 
 import argparse
 import functools
 import multiprocessing
 import statistics
+import sys
 import time
+from pathlib import Path
 
 from benchmarks import timing
 from benchmarks.contenders import LIBRARIES
@@ -116,6 +120,34 @@ def compare_precisions(rounds):
         timing.print_row(name, row["float32"] / row["mixed_bfloat16"])
 
 
+def in_checkout(folder, *args):
+    sys.path.insert(0, folder)
+    import bayesconv
+
+    if not Path(bayesconv.__file__).is_relative_to(folder):
+        raise SystemExit(f"--against must hold a `bayesconv` package. Received: {folder}")
+    return LIBRARIES["bayesconv"](*args)
+
+
+def estimators_of(network):
+    return ["reparameterization"] + ["flipout"] * (network == "reference")
+
+
+def compare_checkouts(other, networks, rounds):
+    folders = {"this": Path(__file__).parents[1], "other": other}
+    for network in networks:
+        arguments = TASKS[network], estimators_of(network)
+        makers = {
+            name: functools.partial(in_checkout, str(folder.resolve()), *arguments)
+            for name, folder in folders.items()
+        }
+        timing.print_header(f"{network}, ms", *folders, "this / other")
+        for name, row in race(makers, rounds)[0].items():
+            timing.print_row(
+                name, *(round(row[k] * 1e3, 1) for k in folders), row["this"] / row["other"]
+            )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -123,12 +155,16 @@ def main():
     )
     parser.add_argument("--ops", action="store_true", help="compare the op with PyTorch's")
     parser.add_argument("--bfloat16", action="store_true", help="compare our two precisions")
+    parser.add_argument("--against", type=Path, help="compare with this checkout of bayesconv")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     everything = not (options.networks or options.ops or options.bfloat16)
     print(timing.machine())
+    if options.against:
+        compare_checkouts(options.against, options.networks or TASKS, options.rounds)
+        return
     for network in TASKS if everything else options.networks:
-        estimators = ["reparameterization"] + ["flipout"] * (network == "reference")
+        estimators = estimators_of(network)
         makers = {k: functools.partial(f, TASKS[network], estimators) for k, f in LIBRARIES.items()}
         times, memory = race(makers, options.rounds)
         timing.print_header(f"{network}, ms", *LIBRARIES, "fastest peer / bayesconv")

@@ -121,6 +121,12 @@ class LinearGaussian:
         return np.float64(draws.weights["0/kernel"]).reshape(-1, 3)
 
 
+def served(folder, x):
+    """What an exported model returns. It has to be held while it is called."""
+    model = tf.saved_model.load(folder)
+    return model.serve(x)
+
+
 def python(code, *args, **options):
     """Runs `code` in a new process, and returns what it printed."""
     command = [sys.executable, "-c", code, *map(str, args)]

@@ -10,6 +10,7 @@ import tensorflow as tf
 from bayesconv.layers.owner import WeightOwner
 from bayesconv.ops.axes import Size, shape_of
 from bayesconv.utils import checks
+from bayesconv.utils.types import Distribution
 from bayesconv.weights.current_pass import Pass, current_pass
 from bayesconv.weights.noise import as_seed
 from bayesconv.weights.posteriors import Posterior
@@ -25,7 +26,7 @@ _OPTIONS = {
 }
 
 
-def batch_shape(shape: Any) -> list[int]:
+def batch_shape(shape: int | Sequence[int]) -> list[int]:
     """A number of draws, or a shape of them, as a list."""
     sizes = list(shape) if isinstance(shape, Sequence | tf.TensorShape) else [shape]
     if not all(checks.is_integer(size) and size >= 1 for size in sizes):
@@ -84,7 +85,7 @@ class RandomLayer(WeightOwner):
                 f"Layer '{self.name}' has no weights yet: call it, or its `build`, first."
             )
 
-    def draw_weights(self, shape: Any, seed: int | None = None) -> Params:
+    def draw_weights(self, shape: int | Sequence[int], seed: int | None = None) -> Params:
         """Draws of each weight by name, as `shape + weight shape`."""
         self.require_built()
         sizes = batch_shape(shape)
@@ -93,7 +94,7 @@ class RandomLayer(WeightOwner):
         return {name: tf.reshape(w, [*sizes, *w.shape[1:]]) for name, w in drawn.items()}
 
     @property
-    def posteriors(self) -> dict[str, Any]:
+    def posteriors(self) -> dict[str, Distribution]:
         """Each weight's posterior as a TFP distribution. Members are its batch axis."""
         self.require_built()
         return {
@@ -101,7 +102,7 @@ class RandomLayer(WeightOwner):
         }
 
     @property
-    def priors(self) -> dict[str, Any]:
+    def priors(self) -> dict[str, Distribution]:
         """Each weight's prior as a TFP distribution."""
         self.require_built()
         return {

@@ -15,6 +15,7 @@ from bayesconv.ops.convolution import convolve
 from bayesconv.ops.geometry import Window
 from bayesconv.ops.operands import Operands
 from bayesconv.utils import checks, config
+from bayesconv.utils.types import Activation, Constraint, Initializer, Regularizer
 
 
 class ConvLayer(LinearLayer):
@@ -88,15 +89,15 @@ class Conv(ConvLayer):
         data_format: str | None = None,
         dilation_rate: Ints = 1,
         groups: int = 1,
-        activation: Any = None,
+        activation: Activation = None,
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        activity_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_initializer: Initializer = "glorot_uniform",
+        bias_initializer: Initializer = "zeros",
+        kernel_regularizer: Regularizer = None,
+        bias_regularizer: Regularizer = None,
+        activity_regularizer: Regularizer = None,
+        kernel_constraint: Constraint = None,
+        bias_constraint: Constraint = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**arguments(locals(), "filters", "groups"))

@@ -11,6 +11,7 @@ from bayesconv.layers.linear import LinearLayer
 from bayesconv.ops.convolution import convolve
 from bayesconv.ops.geometry import Window
 from bayesconv.utils import checks, config
+from bayesconv.utils.types import Activation, Constraint, Initializer, Regularizer
 
 
 @config.register
@@ -22,15 +23,15 @@ class Dense(LinearLayer):
     def __init__(
         self,
         units: int,
-        activation: Any = None,
+        activation: Activation = None,
         use_bias: bool = True,
-        kernel_initializer: Any = "glorot_uniform",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        activity_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        bias_constraint: Any = None,
+        kernel_initializer: Initializer = "glorot_uniform",
+        bias_initializer: Initializer = "zeros",
+        kernel_regularizer: Regularizer = None,
+        bias_regularizer: Regularizer = None,
+        activity_regularizer: Regularizer = None,
+        kernel_constraint: Constraint = None,
+        bias_constraint: Constraint = None,
         **kwargs: Any,
     ) -> None:
         refuse_options(kwargs, "lora_rank", "lora_alpha", "quantization_config")

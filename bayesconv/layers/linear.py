@@ -13,7 +13,7 @@ from bayesconv.layers.owner import serialize_part
 from bayesconv.ops.axes import shape_of
 from bayesconv.ops.geometry import LAYOUTS
 from bayesconv.utils import checks
-from bayesconv.utils.types import Array
+from bayesconv.utils.types import Activation, Array, Distribution
 from bayesconv.weights import estimators, posteriors, priors
 from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.estimators import Moments
@@ -45,7 +45,7 @@ class LinearLayer(RandomLayer):
     def __init__(
         self,
         *,
-        activation: Any,
+        activation: Activation,
         use_bias: bool,
         posterior: posteriors.PosteriorArgument = None,
         prior: priors.PriorArgument = None,
@@ -101,16 +101,16 @@ class LinearLayer(RandomLayer):
         return list(self.kernels(self.input_depth))
 
     @property
-    def kernel_posterior(self) -> Any:
+    def kernel_posterior(self) -> Distribution:
         """The kernel's posterior now, as a TFP distribution whose event is the whole kernel."""
         return self._of_kernel(self.posteriors)
 
     @property
-    def kernel_prior(self) -> Any:
+    def kernel_prior(self) -> Distribution:
         """The kernel's prior now, as a TFP distribution whose event is the whole kernel."""
         return self._of_kernel(self.priors)
 
-    def _of_kernel(self, distributions: dict[str, Any]) -> Any:
+    def _of_kernel(self, distributions: dict[str, Distribution]) -> Distribution:
         return distributions[self.kernel_names[-1]]
 
     def _affine(

@@ -9,6 +9,7 @@ import tensorflow as tf
 from bayesconv.layers.base import RandomLayer, arguments, fold, option_names, refuse_options, unfold
 from bayesconv.ops.axes import Size, product, shape_of
 from bayesconv.utils import checks, config
+from bayesconv.utils.types import Constraint, Initializer, Regularizer
 from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.posteriors import Point
 from bayesconv.weights.spec import Params
@@ -37,14 +38,14 @@ class BatchNormalization(RandomLayer):
         epsilon: float = 1e-3,
         center: bool = True,
         scale: bool = True,
-        beta_initializer: Any = "zeros",
-        gamma_initializer: Any = "ones",
-        moving_mean_initializer: Any = "zeros",
-        moving_variance_initializer: Any = "ones",
-        beta_regularizer: Any = None,
-        gamma_regularizer: Any = None,
-        beta_constraint: Any = None,
-        gamma_constraint: Any = None,
+        beta_initializer: Initializer = "zeros",
+        gamma_initializer: Initializer = "ones",
+        moving_mean_initializer: Initializer = "zeros",
+        moving_variance_initializer: Initializer = "ones",
+        beta_regularizer: Regularizer = None,
+        gamma_regularizer: Regularizer = None,
+        beta_constraint: Constraint = None,
+        gamma_constraint: Constraint = None,
         **kwargs: Any,
     ) -> None:
         refuse_options(kwargs, "renorm", "renorm_clipping", "synchronized")
@@ -57,13 +58,17 @@ class BatchNormalization(RandomLayer):
         self.epsilon = checks.positive(epsilon, "epsilon", or_zero=True)
         self.supports_masking = True
 
-    def build(self, input_shape: Sequence[Any]) -> None:
+    def build(self, input_shape: Sequence[int | None]) -> None:
         depth = input_shape[self.axis]
+        if depth is None:
+            raise checks.refuse("input_shape", "have a known number of channels", input_shape)
         self.input_spec = keras.layers.InputSpec(ndim=len(input_shape), axes={self.axis: depth})
         for name in ["gamma"] * self.scale + ["beta"] * self.center + list(STATISTICS):
             self.add_random_weight(name, [depth], Point(), None, trainable=name not in STATISTICS)
 
-    def call(self, inputs: tf.Tensor, training: bool | None = None, mask: Any = None) -> tf.Tensor:
+    def call(
+        self, inputs: tf.Tensor, training: bool | None = None, mask: tf.Tensor | None = None
+    ) -> tf.Tensor:
         return self.run_in_pass(inputs, bool(training) and self.trainable, mask=mask)
 
     def _run_interleaved(self, x: tf.Tensor, current: Pass, training: bool) -> tf.Tensor:
@@ -106,7 +111,7 @@ class BatchNormalization(RandomLayer):
         return y if len(shape) == 4 else tf.reshape(y, shape), statistics
 
     def _per_draw(
-        self, x: tf.Tensor, weights: Params, draws: Size, training: bool, mask: Any
+        self, x: tf.Tensor, weights: Params, draws: Size, training: bool, mask: tf.Tensor | None
     ) -> tuple[tf.Tensor, Statistics]:
         channel = self.axis % x.shape.rank + 1
         axes = [axis for axis in range(1, x.shape.rank + 1) if axis != channel]

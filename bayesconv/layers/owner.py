@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from bayesconv.utils import checks, config
+from bayesconv.utils.types import Constraint, Regularizer
 from bayesconv.weights.current_pass import kl_in_losses
 from bayesconv.weights.kl_scale import KLScale
 from bayesconv.weights.noise import hash_name
@@ -42,7 +43,9 @@ class WeightOwner(keras.layers.Layer):
         self.kl_scale.set(dataset_size, elements_per_example)
         self.place = place
 
-    def hold(self, name: str, weight: RandomWeight, regularizer: Any, constraint: Any) -> None:
+    def hold(
+        self, name: str, weight: RandomWeight, regularizer: Regularizer, constraint: Constraint
+    ) -> None:
         """Takes on a weight whose variables exist. The other arguments act on its mean."""
         self.random_weights[name] = weight
         mean = weight.variables["mean"]

@@ -9,6 +9,7 @@ import tensorflow as tf
 from bayesconv.likelihoods import targets
 from bayesconv.ops.axes import shape_of
 from bayesconv.utils import checks
+from bayesconv.utils.types import Distribution, TensorLike
 
 
 class Observed(NamedTuple):
@@ -49,7 +50,7 @@ class Likelihood(keras.layers.Layer):
         """By default each output is the one parameter of one element."""
         return outputs[..., None]
 
-    def distribution(self, params: tf.Tensor) -> Any:
+    def distribution(self, params: tf.Tensor) -> Distribution:
         """A TFP distribution with a scalar event and the batch shape `params.shape[:-1]`."""
         raise NotImplementedError(f"{type(self).__name__} must implement `distribution`.")
 
@@ -105,7 +106,9 @@ class Likelihood(keras.layers.Layer):
             tf.where(ignored, tf.zeros_like(y), y), tf.cast(~ignored, y.dtype), valid | ignored
         )
 
-    def observe(self, y: Any, params: tf.Tensor, sample_weight: Any = None) -> Observed:
+    def observe(
+        self, y: TensorLike, params: tf.Tensor, sample_weight: TensorLike | None = None
+    ) -> Observed:
         """`read_targets`, with a weight per example or per element. Zero weight masks a target."""
         values, weights, valid = self.read_targets(tf.cast(y, params.dtype), params)
         if sample_weight is None:

@@ -1,5 +1,6 @@
 """Likelihoods over classes."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -8,6 +9,7 @@ from bayesconv.likelihoods import targets
 from bayesconv.likelihoods.base import Likelihood, Observed
 from bayesconv.ops.axes import shape_of
 from bayesconv.utils import config, lazy
+from bayesconv.utils.types import Distribution
 
 
 class Classification(Likelihood):
@@ -20,7 +22,9 @@ class Classification(Likelihood):
     discrete = True
     refused_ops = ("Softmax", "Sigmoid")
 
-    def __init__(self, *, class_weights: Any = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *, class_weights: Mapping[int, float] | Sequence[float] | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.class_weights = targets.class_weights(class_weights, "class_weights")
 
@@ -65,7 +69,7 @@ class Categorical(Classification):
     def class_log_probs(self, params: tf.Tensor) -> tf.Tensor:
         return tf.nn.log_softmax(params)
 
-    def distribution(self, params: tf.Tensor) -> Any:
+    def distribution(self, params: tf.Tensor) -> Distribution:
         return lazy.tfd().Categorical(logits=params)
 
     def mean(self, params: tf.Tensor) -> tf.Tensor:
@@ -99,7 +103,7 @@ class Bernoulli(Classification):
     def class_log_probs(self, params: tf.Tensor) -> tf.Tensor:
         return tf.math.log_sigmoid(tf.concat([-params, params], -1))
 
-    def distribution(self, params: tf.Tensor) -> Any:
+    def distribution(self, params: tf.Tensor) -> Distribution:
         return lazy.tfd().Bernoulli(logits=params[..., 0])
 
     def mean(self, params: tf.Tensor) -> tf.Tensor:

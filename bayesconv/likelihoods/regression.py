@@ -7,12 +7,13 @@ import tensorflow as tf
 
 from bayesconv.likelihoods.base import Likelihood
 from bayesconv.utils import checks, config, lazy
+from bayesconv.utils.types import Distribution
 
 
 class _Normal(Likelihood):
     """Parameters are a location and a scale."""
 
-    def distribution(self, params: tf.Tensor) -> Any:
+    def distribution(self, params: tf.Tensor) -> Distribution:
         return lazy.tfd().Normal(params[..., 0], params[..., 1])
 
     def log_prob(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
@@ -113,7 +114,7 @@ class StudentT(_OneScale):
             raise checks.refuse("df", "be above 2", df)
         self.df = float(df)
 
-    def distribution(self, params: tf.Tensor) -> Any:
+    def distribution(self, params: tf.Tensor) -> Distribution:
         return lazy.tfd().StudentT(self.df, params[..., 0], params[..., 1])
 
     def log_prob(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
@@ -149,7 +150,7 @@ class Poisson(Likelihood):
     support = "be counts: whole numbers of at least 0"
     refused_ops = ("Exp",)
 
-    def distribution(self, params: tf.Tensor) -> Any:
+    def distribution(self, params: tf.Tensor) -> Distribution:
         return lazy.tfd().Poisson(log_rate=params[..., 0])
 
     def log_prob(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:

@@ -1,12 +1,12 @@
 """Reshapes and transposes by axis name, for sizes that may be known only at run time."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
-# An int, a scalar int32 tensor or, in a static shape, None.
-Size = Any
+# An int or, where it is known only at run time, a scalar int32 tensor.
+Size: TypeAlias = int | tf.Tensor
 # One entry per tensor axis: the names merged into it, slowest first. No name means size 1.
 Axes = Sequence[Sequence[str]]
 

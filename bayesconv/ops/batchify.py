@@ -10,11 +10,12 @@ from bayesconv.ops.axes import product, shape_of
 from bayesconv.ops.convolution import convolve
 from bayesconv.ops.geometry import Window
 from bayesconv.utils import checks
+from bayesconv.utils.types import TensorLike
 
 
 @tf.autograph.experimental.do_not_convert
 def batchify_op(
-    op: Callable[..., tf.Tensor], op_min_input_ndims: int, x: Any, *args: Any
+    op: Callable[..., tf.Tensor], op_min_input_ndims: int, x: TensorLike, *args: Any
 ) -> tf.Tensor:
     """Folds the leading axes of `x` into one, calls `op(x, *args)` and unfolds the result.
 
@@ -35,12 +36,12 @@ def batchify_op(
 
 def make_convolution_fn(
     rank: int, strides: Ints = 1, padding: Padding = "VALID", dilations: Ints = 1
-) -> Callable[[Any, Any], tf.Tensor]:
+) -> Callable[[TensorLike, TensorLike], tf.Tensor]:
     """Returns `f(x, kernel)` for one kernel `F + [c / groups, c']` and `x` of any `N + D + [c]`."""
     window = Window.parse(rank, strides, padding, dilations)
 
     @tf.autograph.experimental.do_not_convert
-    def convolution(x: Any, kernel: Any) -> tf.Tensor:
+    def convolution(x: TensorLike, kernel: TensorLike) -> tf.Tensor:
         shape = tf.convert_to_tensor(kernel).shape
         if shape.rank != window.rank + 2:
             raise ValueError(

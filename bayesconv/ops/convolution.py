@@ -1,7 +1,5 @@
 """The convolution under a batch of kernels."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from bayesconv.ops import args, lowerings
@@ -10,6 +8,7 @@ from bayesconv.ops.geometry import LAYOUTS, Window
 from bayesconv.ops.operands import Operands
 from bayesconv.ops.problem import Problem
 from bayesconv.utils import checks
+from bayesconv.utils.types import TensorLike
 
 
 def lower(problem: Problem, strategy: str = "auto") -> tf.Tensor:
@@ -18,12 +17,15 @@ def lower(problem: Problem, strategy: str = "auto") -> tf.Tensor:
         strategy = "matmul"  # The only lowering that can run with no kernel at all.
     elif strategy == "auto":
         strategy = lowerings.choose(problem)
-    return lowerings.LOWERINGS[strategy](problem)
+    lowering = lowerings.LOWERINGS[strategy]
+    if need := lowering.lacks(problem):
+        raise ValueError(f"`strategy` '{strategy}' needs {need}")
+    return lowering.run(problem)
 
 
 def convolve(
-    x: Any,
-    kernel: Any,
+    x: TensorLike,
+    kernel: TensorLike,
     window: Window,
     data_format: str,
     strategy: str = "auto",
@@ -42,8 +44,8 @@ def convolve(
 
 @tf.autograph.experimental.do_not_convert
 def convolution_batch(
-    x: Any,
-    kernel: Any,
+    x: TensorLike,
+    kernel: TensorLike,
     rank: int,
     strides: Ints = 1,
     padding: Padding = "VALID",

@@ -1,7 +1,6 @@
 """Both gradients of `convolution_batch`, written as convolutions and not taken from autodiff."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -13,6 +12,7 @@ from bayesconv.ops.geometry import LAYOUTS, Parts, Slide, Window
 from bayesconv.ops.operands import Operands, as_sizes
 from bayesconv.ops.problem import Problem
 from bayesconv.utils import checks
+from bayesconv.utils.types import Shape, TensorLike
 
 
 def _expand_and_pad(
@@ -88,7 +88,7 @@ def adjoint(
     return lower(Problem(padded, kernel, stepless, data_format, groups))
 
 
-def _full_shape(shape: Any, name: str) -> list[Size]:
+def _full_shape(shape: Shape, name: str) -> list[Size]:
     sizes = as_sizes(shape, name)
     if any(size is None for size in sizes):
         raise checks.refuse(name, "give every size; `tf.shape` does so in a graph", shape)
@@ -97,9 +97,9 @@ def _full_shape(shape: Any, name: str) -> list[Size]:
 
 @tf.autograph.experimental.do_not_convert
 def convolution_batch_backprop_input(
-    input_shape: Any,
-    kernel: Any,
-    out_backprop: Any,
+    input_shape: Shape,
+    kernel: TensorLike,
+    out_backprop: TensorLike,
     rank: int,
     strides: Ints = 1,
     padding: Padding = "VALID",
@@ -137,9 +137,9 @@ def _check_depth(result: tf.Tensor, depth: Size, axis: int, name: str) -> tf.Ten
 
 @tf.autograph.experimental.do_not_convert
 def convolution_batch_backprop_filter(
-    x: Any,
-    kernel_shape: Any,
-    out_backprop: Any,
+    x: TensorLike,
+    kernel_shape: Shape,
+    out_backprop: TensorLike,
     rank: int,
     strides: Ints = 1,
     padding: Padding = "VALID",

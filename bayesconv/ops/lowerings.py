@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -33,16 +34,6 @@ def grouped(p: Problem) -> tf.Tensor:
     return p.result(_convolve(p, x, kernel, p.size(groups)), [p.data, *each(p.output), outputs])
 
 
-def wide(p: Problem) -> tf.Tensor:
-    """One convolution whose output channels are those of all the kernels."""
-    if p.paired:
-        raise ValueError(
-            "`strategy` 'wide' needs an input that all kernels share: size 1 in its batch axes. "
-            f"Received: strategy='wide' with {p.known(p.paired) or 'several'} inputs"
-        )
-    return grouped(p)
-
-
 def loop(p: Problem) -> tf.Tensor:
     """One convolution per kernel."""
     # Cutting and stacking where the layout has its `B` axes saves a transpose on each side.
@@ -72,10 +63,6 @@ def loop(p: Problem) -> tf.Tensor:
 
 def matmul(p: Problem) -> tf.Tensor:
     """One batched matrix product of input patches and flattened kernels."""
-    if p.known(p.filter) is None:
-        raise ValueError(
-            "`strategy` 'matmul' needs a static filter shape. Received: an unknown filter size"
-        )
     groups, rows, columns = [*p.paired, "g"], [*p.data, *p.output], [*p.shared, "o"]
     # Without batch axes the product is a plain one, which TensorFlow can fuse with a bias.
     batch = [] if p.known(groups) == 1 else [groups]
@@ -91,11 +78,40 @@ def matmul(p: Problem) -> tf.Tensor:
     return p.result(tf.matmul(x, p.kernel([*batch, patch, columns])), [*batch, rows, columns])
 
 
-LOWERINGS: dict[str, Callable[[Problem], tf.Tensor]] = {
-    "wide": wide,
-    "grouped": grouped,
-    "loop": loop,
-    "matmul": matmul,
+def _own_inputs(p: Problem) -> str | None:
+    if not p.paired:
+        return None
+    return (
+        "an input that all kernels share: size 1 in its batch axes. Received: strategy='wide' "
+        f"with {p.known(p.paired) or 'several'} inputs"
+    )
+
+
+def _unknown_filter(p: Problem) -> str | None:
+    known = p.known(p.filter) is not None
+    return None if known else "a static filter shape. Received: an unknown filter size"
+
+
+class Lowering(NamedTuple):
+    """One way to run a problem.
+
+    Attributes:
+        run: Computes the result.
+        lacks: What it needs and the problem does not have, or None where it supports the problem.
+            The problem tells its dtype and device. Those below are made of TensorFlow's own ops,
+            so all of them compile under XLA, can be exported, and have second derivatives.
+    """
+
+    run: Callable[[Problem], tf.Tensor]
+    lacks: Callable[[Problem], str | None] = lambda p: None
+
+
+LOWERINGS = {
+    # With no input of its own, each kernel only adds output channels to one convolution.
+    "wide": Lowering(grouped, _own_inputs),
+    "grouped": Lowering(grouped),
+    "loop": Lowering(loop),
+    "matmul": Lowering(matmul, _unknown_filter),
 }
 
 

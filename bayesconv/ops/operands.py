@@ -10,16 +10,17 @@ from bayesconv.ops.args import Ints
 from bayesconv.ops.axes import Size, static
 from bayesconv.ops.geometry import PLAIN, Parts, Slide, Window, split, split_kernel
 from bayesconv.utils import checks
+from bayesconv.utils.types import Shape
 
 
-def as_sizes(shape: Any, name: str) -> list[Size]:
+def as_sizes(shape: Shape, name: str) -> list[Size]:
     """A user's shape (a sequence, `TensorShape` or tensor) as a list of sizes."""
     rule = "be a sequence of sizes, each None or at least 0"
-    if tf.is_tensor(shape) and shape.shape.rank == 1:
+    if tf.is_tensor(shape) and tf.convert_to_tensor(shape).shape.rank == 1:
         known = tf.get_static_value(shape)
         shape = tf.unstack(tf.cast(shape, tf.int32)) if known is None else known
     try:
-        sizes = list(shape)
+        sizes: list[Any] = list(shape)
     except (TypeError, ValueError):
         raise checks.refuse(name, rule, shape) from None
     for i, size in enumerate(sizes):

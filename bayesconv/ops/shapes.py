@@ -15,6 +15,7 @@ from bayesconv.ops.geometry import (
 )
 from bayesconv.ops.operands import Operands, as_sizes
 from bayesconv.utils import checks
+from bayesconv.utils.types import Shape
 
 
 class BackpropDimensions(NamedTuple):
@@ -26,7 +27,7 @@ class BackpropDimensions(NamedTuple):
     spatial_dims: tuple[SpatialDimension, ...]
 
 
-def _operands(input_shape: Any, kernel_shape: Any, data_format: str, *window: Any) -> Operands:
+def _operands(input_shape: Shape, kernel_shape: Shape, data_format: str, *window: Any) -> Operands:
     checks.one_of(data_format, "data_format", LAYOUTS + PLAIN)
     rank, strides, padding, dilations = window
     return Operands(
@@ -39,8 +40,8 @@ def _operands(input_shape: Any, kernel_shape: Any, data_format: str, *window: An
 
 
 def conv_output_shape(
-    input_shape: Any,
-    kernel_shape: Any,
+    input_shape: Shape,
+    kernel_shape: Shape,
     rank: int,
     strides: Ints = 1,
     padding: Padding = "VALID",
@@ -56,9 +57,9 @@ def conv_output_shape(
 
 
 def conv_backprop_dimensions(
-    input_shape: Any,
-    kernel_shape: Any,
-    out_backprop_shape: Any,
+    input_shape: Shape,
+    kernel_shape: Shape,
+    out_backprop_shape: Shape,
     rank: int,
     strides: Ints = 1,
     padding: Padding = "VALID",

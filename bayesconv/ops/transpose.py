@@ -1,23 +1,22 @@
 """The transposed convolution under a batch of kernels."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from bayesconv.ops import args, geometry, lowerings
 from bayesconv.ops.args import Ints, Padding
-from bayesconv.ops.axes import shape_of, static
+from bayesconv.ops.axes import Size, shape_of, static
 from bayesconv.ops.geometry import LAYOUTS, Parts, Window
 from bayesconv.ops.gradients import adjoint
 from bayesconv.ops.operands import Operands, as_sizes
 from bayesconv.ops.problem import Problem
 from bayesconv.utils import checks
+from bayesconv.utils.types import Shape, TensorLike
 
 
 @tf.autograph.experimental.do_not_convert
 def convolution_transpose_batch(
-    x: Any,
-    kernel: Any,
+    x: TensorLike,
+    kernel: TensorLike,
     rank: int,
     strides: Ints = 1,
     padding: Padding = "VALID",
@@ -26,7 +25,7 @@ def convolution_transpose_batch(
     name: str | None = None,
     *,
     output_padding: Ints | None = None,
-    output_shape: Any = None,
+    output_shape: Shape | None = None,
     groups: int = 1,
 ) -> tf.Tensor:
     """The adjoint of `convolution_batch`, whose arguments it shares.
@@ -67,10 +66,10 @@ def convolution_transpose_batch(
             return y
         problem = Problem(x, kernel, window, data_format, transposed_sizes=sizes)
         wide = not problem.paired and data_format == "NHWBC"
-        return lowerings.wide(problem) if wide else lowerings.loop(problem)
+        return lowerings.grouped(problem) if wide else lowerings.loop(problem)
 
 
-def _spatial_sizes(output_shape: Any, expected: Parts, data_format: str) -> list[Any]:
+def _spatial_sizes(output_shape: Shape, expected: Parts, data_format: str) -> list[Size]:
     sizes, rank = as_sizes(output_shape, "output_shape"), len(expected.spatial)
     full = tf.TensorShape(expected.join(data_format))
     if full.is_compatible_with(static(sizes)):

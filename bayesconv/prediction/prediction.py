@@ -13,6 +13,7 @@ from bayesconv.likelihoods.base import Observed
 from bayesconv.likelihoods.classification import Classification
 from bayesconv.prediction.outputs import checked
 from bayesconv.utils import checks, lazy
+from bayesconv.utils.types import Distribution
 
 _BISECTIONS = 50
 
@@ -177,7 +178,7 @@ class Prediction:
         tail = (1 - checks.fraction(level, "level")) / 2
         return self.quantile(tail), self.quantile(1 - tail)
 
-    def distribution(self) -> Any:
+    def distribution(self) -> Distribution:
         """The marginal predictive as a TFP distribution, whose batch shape is the elements'."""
         tfd = lazy.tfd()
         if self.is_classification:

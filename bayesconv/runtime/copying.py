@@ -230,7 +230,8 @@ class Copier:
             items = [self(item) for item in old]
             if all(new is item for new, item in zip(items, old, strict=True)):
                 return old
-            return type(old)(*items) if hasattr(old, "_fields") else tuple(items)
+            # Not `type`, which would give the wrapper that TensorFlow puts around a tuple.
+            return old.__class__(*items) if hasattr(old, "_fields") else tuple(items)
         # Through the built-in type: Keras's containers refuse items once their layer is built.
         base: Any = next(
             t for t in (collections.OrderedDict, dict, list, set) if isinstance(old, t)

@@ -43,7 +43,8 @@ def hoist(
     varying = tracing.reached(whole.graph, own)
     fixed = tracing.reached(whole.graph, common) - varying
     read = [t for op in operations if op in varying for t in op.inputs] + whole.outputs
-    border = list({t.ref(): t for t in read if t.op in fixed}.values())
+    # `prune` cannot cut some outputs of an op and keep others.
+    border = [t for op in dict.fromkeys(t.op for t in read if t.op in fixed) for t in op.outputs]
     trunk, rest = whole.prune(common, border), whole.prune(border + own, whole.outputs)
     # The first cut keeps the ops above the border, with nothing to feed them.
     rest = rest.prune(rest.inputs[: len(border + own)], rest.outputs)

@@ -113,9 +113,9 @@ class Program:
         def of_any_batch() -> tracing.Trace | None:
             try:
                 return traced(None)
-            except Exception:
+            except Exception as error:
                 # Some layers need a number for the batch's size. A real fault will show again.
-                if examples is None:
+                if examples is None or isinstance(error, tracing.IgnoredDrawError):
                     raise
                 return None
 

@@ -46,6 +46,9 @@ class Transparent(keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         base = keras.saving.deserialize_keras_object(config["base"], custom_objects)
+        if not base.built:
+            # Keras would put this off until the whole file is read.
+            base.build_from_config(config["base"].get("build_config"))
         if (specs := input_specs(base)) is not None:
             ensure_built(base, specs)
         return cls(**config | {"base": base})

@@ -18,8 +18,13 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _RANDOM = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial", "RngRead")
 
 
+class IgnoredDrawError(ValueError):
+    """A network runs without the weights that it is given."""
+
+
 class Trace(NamedTuple):
-    """
+    """The facts about a network on inputs of one shape.
+
     Attributes:
         outputs: The outputs' `TensorSpec`s, in their own structure.
         last_ops: The type of the op that makes each output, in that structure.
@@ -148,7 +153,7 @@ def _refuse_old_traces(table: Table, captured: Iterable[tf.Variable], unread: se
 
     ignored = [key for key, weight in table.items() if weight in unread or is_captured(weight)]
     if ignored:
-        raise ValueError(
+        raise IgnoredDrawError(
             "`network` must not use a random weight inside a `tf.function` of its own, whose trace "
             "would ignore later draws: remove the decorator, or make the function a method of a "
             f"layer. Received: a network that does so with {ignored}"

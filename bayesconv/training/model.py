@@ -156,9 +156,17 @@ class BayesianModel(ElboSteps):
         if self.network.built:
             Program.of(self.network)
 
+    def _build_optimizer(self) -> None:
+        """A step that makes variables is traced twice, which takes minutes for a large network."""
+        whole = all(layer.built for layer in structure.walk(self.network))
+        if whole and self.optimizer is not None and not self.optimizer.built:
+            with self.distribute_strategy.scope():
+                self.optimizer.build(self.trainable_weights)
+
     def make_train_function(self, force: bool = False) -> None:
         self._require_size(self.dataset_size)
         self._prepare_program()
+        self._build_optimizer()
         if force or self.train_function is None:  # type: ignore[has-type]
             super().make_train_function(force=True)
             self.train_function: Any = self._watched(self.train_function, True)
@@ -188,7 +196,9 @@ class BayesianModel(ElboSteps):
         if self.built and self.optimizer is not None:
             self.optimizer.build(self.trainable_weights)
 
-    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def fit(
+        self, x: Data | None = None, y: Arrays | None = None, *args: Any, **kwargs: Any
+    ) -> keras.callbacks.History:
         """Keras's `fit`. It checks arrays first, and learns the dataset size from them."""
         options = _by_name(keras.Model.fit, (x, y, *args), kwargs)
         size = self._given_size
@@ -207,12 +217,12 @@ class BayesianModel(ElboSteps):
 
     def train_on_batch(
         self,
-        x: Any,
-        y: Any = None,
-        sample_weight: Any = None,
-        class_weight: Any = None,
+        x: Arrays,
+        y: Arrays | None = None,
+        sample_weight: Arrays | None = None,
+        class_weight: dict[int, float] | None = None,
         **kwargs: Any,
-    ) -> Any:
+    ) -> float | list[float] | dict[str, float]:
         with self._weighting(class_weight):
             return super().train_on_batch(x, y, sample_weight, **kwargs)
 
@@ -269,9 +279,9 @@ class BayesianModel(ElboSteps):
         self,
         x: Data,
         batch_size: int | None = None,
-        verbose: Any = "auto",
+        verbose: int | str = "auto",
         steps: int | None = None,
-        callbacks: Any = None,
+        callbacks: None = None,
         **options: Any,
     ) -> Arrays:
         """The predictive mean. Takes the options of `predict_distribution`, such as `seed`."""
@@ -290,7 +300,7 @@ class BayesianModel(ElboSteps):
         return self.predict(x, verbose=False)
 
     def save(
-        self, filepath: FilePath, overwrite: bool = True, zipped: Any = None, **kwargs: Any
+        self, filepath: FilePath, overwrite: bool = True, zipped: bool | None = None, **kwargs: Any
     ) -> None:
         """Keras's `save`, except that a failure leaves an existing file whole."""
         local = isinstance(filepath, str | os.PathLike) and Path(filepath).is_file()

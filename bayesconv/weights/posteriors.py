@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from bayesconv.ops.axes import Size
 from bayesconv.utils import checks, config, lazy
+from bayesconv.utils.types import Distribution
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.priors import Prior
 from bayesconv.weights.spec import Params, WeightSpec
@@ -63,11 +64,11 @@ class Posterior(config.Configurable):
         """A scalar: the KL divergence to `prior`, summed over everything in `params`."""
         return -self.entropy(params) - tf.reduce_sum(self.expected_log_prior(params, prior, noise))
 
-    def distribution(self, params: Params) -> Any:
+    def distribution(self, params: Params) -> Distribution:
         """A TFP distribution whose event is the whole weight."""
         return self._distribution(params)
 
-    def _distribution(self, params: Params, **methods: Any) -> Any:
+    def _distribution(self, params: Params, **methods: Any) -> Distribution:
         from bayesconv.weights.distributions import WeightDistribution
 
         batch = params["mean"].shape[: params["mean"].shape.rank - len(self.spec.shape)]
@@ -126,7 +127,7 @@ class Point(Posterior):
     def kl(self, params: Params, prior: Prior, noise: Noise) -> tf.Tensor:
         return -tf.reduce_sum(prior.log_prob(params["mean"]))
 
-    def distribution(self, params: Params) -> Any:
+    def distribution(self, params: Params) -> Distribution:
         return lazy.tfd().Independent(
             lazy.tfd().Deterministic(params["mean"]), len(self.spec.shape)
         )
@@ -175,7 +176,7 @@ class MeanField(Posterior):
         exact = prior.expected_log_prob(params["mean"], self.variance(params))
         return super().expected_log_prior(params, prior, noise) if exact is None else exact
 
-    def distribution(self, params: Params) -> Any:
+    def distribution(self, params: Params) -> Distribution:
         entries = lazy.tfd().Normal(self.mean(params), tf.sqrt(self.variance(params)))
         return lazy.tfd().Independent(entries, len(self.spec.shape))
 
@@ -255,7 +256,7 @@ class LowRank(MeanField):
         inner = tf.eye(self.rank, dtype=scaled.dtype) + tf.matmul(scaled, scaled, transpose_b=True)
         return super().entropy(params) + 0.5 * tf.reduce_sum(tf.linalg.logdet(inner))
 
-    def distribution(self, params: Params) -> Any:
+    def distribution(self, params: Params) -> Distribution:
         tfp = lazy.tfp()
         flat = tfp.distributions.MultivariateNormalDiagPlusLowRankCovariance(
             self._flat(params["mean"]),

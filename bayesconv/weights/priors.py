@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.utils import checks, config, lazy
+from bayesconv.utils.types import Distribution, TensorLike
 from bayesconv.weights import tfp_config
 from bayesconv.weights.spec import Params, WeightSpec
 
@@ -47,7 +48,7 @@ class Prior(config.Configurable):
         """The mean of `log_prob` under Gaussian entries, or None where there is no closed form."""
         return None
 
-    def entries(self) -> Any:
+    def entries(self) -> Distribution:
         """The scalar TFP distribution of the entries, or None where TFP has none."""
         return None
 
@@ -55,7 +56,7 @@ class Prior(config.Configurable):
         """The log-density of whole weights: `[...] + shape` gives `[...]`."""
         return tf.reduce_sum(self.log_prob(weights), list(range(-len(self.spec.shape), 0)))
 
-    def distribution(self, batch: Sequence[int]) -> Any:
+    def distribution(self, batch: Sequence[int]) -> Distribution:
         """The prior as a TFP distribution whose event is the whole weight."""
         from bayesconv.weights.distributions import WeightDistribution
 
@@ -85,7 +86,7 @@ class _Gaussian(Prior):
     def log_prob(self, weights: tf.Tensor) -> tf.Tensor:
         return _normal_log_prob(*self._loc_and_scale(), weights)
 
-    def entries(self) -> Any:
+    def entries(self) -> Distribution:
         return lazy.tfd().Normal(*self._loc_and_scale())
 
 
@@ -123,7 +124,9 @@ class Normal(_Gaussian):
 
     fixed = ("loc",)
 
-    def __init__(self, scale: float = 1.0, *, loc: Any = 0.0, fan_in: bool = False) -> None:
+    def __init__(
+        self, scale: float = 1.0, *, loc: TensorLike | str = 0.0, fan_in: bool = False
+    ) -> None:
         self.scale, self.fan_in = checks.positive(scale, "scale"), fan_in
         self.loc: Any = loc
         if isinstance(loc, str):
@@ -176,7 +179,7 @@ class Laplace(Prior):
     def expected_log_prob(self, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
         return self.log_prob(mean_magnitude(mean, variance))
 
-    def entries(self) -> Any:
+    def entries(self) -> Distribution:
         return lazy.tfd().Laplace(self._constant(0.0), self.scale)
 
 
@@ -201,7 +204,7 @@ class ScaleMixture(Prior):
         ]
         return tf.reduce_logsumexp(tf.stack(terms), 0)
 
-    def entries(self) -> Any:
+    def entries(self) -> Distribution:
         tfd = lazy.tfd()
         choice = tfd.Categorical(probs=self._constant(self.weights))
         return tfd.MixtureSameFamily(choice, tfd.Normal(0.0, self._constant(self.scales)))
@@ -221,7 +224,7 @@ class Horseshoe(Prior):
         # The density is infinite at zero, where biases start.
         return self.entries().log_prob(tf.maximum(tf.abs(weights), 1e-6 * self.scale))
 
-    def entries(self) -> Any:
+    def entries(self) -> Distribution:
         return lazy.tfd().Horseshoe(self._constant(self.scale))
 
 
@@ -272,10 +275,10 @@ class FromTFP(Prior):
             return self._core.log_prob(loc + mean_magnitude(mean - loc, variance))
         return _normal_log_prob(loc, scale, mean, variance)
 
-    def entries(self) -> Any:
+    def entries(self) -> Distribution:
         return None if self._core.event_shape.rank else self._core
 
-    def distribution(self, batch: Sequence[int]) -> Any:
+    def distribution(self, batch: Sequence[int]) -> Distribution:
         ndims = len(self.spec.shape) - self._core.event_shape.rank
         if self.entries() is not None:
             return super().distribution(batch)

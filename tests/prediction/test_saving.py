@@ -36,6 +36,18 @@ def test_the_files_of_every_format_version_open(version):
     assert draws.origin.tolist() == [0, 1, 0, 1]
 
 
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+def test_the_files_of_converted_models_and_of_dropout_open(version):
+    folder, (stock, x) = ROOT / f"tests/fixtures/v{version}", make.stock()
+    (rebuilt := make.converted(stock)).load_weights(folder / "converted.weights.h5")
+    for model in (rebuilt, keras.saving.load_model(folder / "converted.keras")):
+        found = {
+            "converted": model.predict_distribution(x, 4, seed=0),
+            "dropout": bc.Draws.load(folder / "dropout.h5").predict_distribution(x),
+        }
+        assert_same(make.results(found), dict(np.load(folder / "any_model.npz")))
+
+
 def test_a_new_process_needs_no_custom_objects_and_no_tfp(tmp_path):
     model, (x, y) = compiled(cnn(prior="empirical_bayes")), images()
     model.fit(x, y, verbose=0)

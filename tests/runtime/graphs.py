@@ -143,7 +143,7 @@ class Kit:
         return self.random("Dense", 4, **options)
 
     def model(self, recipe, ending=lambda x: x):
-        """A recipe is a list of `(step, back)`: a name or a recipe, and which tensor comes second."""
+        """A recipe lists `(step, back)`: a name or a recipe, and which tensor comes second."""
         outer, inputs = self.tokens, [keras.Input(SHAPE[1:]), keras.Input((4,), dtype="int32")]
         tensors, self.tokens = inputs[:1], inputs[1]
         for step, back in recipe:
