@@ -257,7 +257,7 @@ class BayesianModel(ElboSteps):
     ) -> Draws:
         count = self._default_draws(program, x) if draws is None else draws
         snapshot = posterior_snapshot(program, count, seed, budget)
-        origin = np.arange(count) % self._members()
+        origin = np.arange(count) % (table.members(program.owners) or 1)
         return Draws(self.network, snapshot, self.likelihood, origin=origin)
 
     def predict_distribution(

@@ -76,7 +76,9 @@ class Noise:
 def _as_graph(kind: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     integers = [([], "int64"), ([1], "int64"), ([], "int64"), ([], "int32"), ([], "int32")]
     specs = [tf.TensorSpec(*each) for each in integers]
-    return tf.function(kind, input_signature=specs, autograph=False)
+    # A call of the trace itself skips the slow search for one that fits the arguments.
+    trace = tf.function(kind, autograph=False).get_concrete_function(*specs)
+    return lambda *arguments: trace(*map(tf.convert_to_tensor, arguments))
 
 
 def _words(seed: tf.Tensor, salt: tf.Tensor, start: Size, count: Size, size: Size) -> tf.Tensor:
