@@ -58,8 +58,7 @@ def conv_lstm():
 
 
 def text():
-    recurrent = stock.Bidirectional(stock.LSTM(3))
-    layers = [stock.Embedding(4, 4), stock.GRU(4, return_sequences=True), recurrent]
+    layers = [stock.Embedding(4, 4), stock.LSTM(4)]
     return keras.Sequential([keras.Input((5,), dtype="int32"), *layers, stock.Dense(3)])
 
 

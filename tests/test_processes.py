@@ -16,7 +16,7 @@ import tensorflow as tf
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 import keras, numpy as np, pytest, bayesconv as bc
-from tests.helpers import assert_same, cnn, images
+from tests.helpers import LinearGaussian, assert_same, cnn, images
 
 mirrored, (x, y) = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), images(25)
 
@@ -49,6 +49,18 @@ before = model.get_weights()
 with pytest.raises(ValueError, match="class indices"):
     model.train_on_batch(x[:4], y[:4] + np.array([0, 0, 0, 9]))
 assert_same(model.get_weights(), before, 1e-7)
+
+problem = LinearGaussian()
+with mirrored.scope():
+    model = problem.model(draws=16)
+    model.compile(bc.optimizers.IVON())
+model.dataset_size, batch = 16, (problem.x, problem.y)
+batches = tf.data.Dataset.from_tensors(batch).repeat()
+logs = model.fit(batches, steps_per_epoch=1000, validation_data=batch, verbose=0).history
+q, p = model.network.layers[0].kernel_posterior, model.predict_distribution(problem.x, 16, seed=0)
+assert_same(np.ravel(q.mean()), problem.mean, 0.01)
+assert_same(np.ravel(q.variance()) * np.diag(problem.precision), np.ones(3), 0.08)
+assert_same(logs["val_nll"], [4 * bc.metrics.nll(p, problem.y)], 1e-4)
 print("done")
 """
 

@@ -53,8 +53,8 @@ def convert(
             the default for a subclassed model.
         last: Only the last so many of the chosen layers.
         logits: Drop a final softmax or sigmoid, as `BayesianModel` needs.
-        posterior: By default `MeanField(1e-4, relative_scale=0.05)`: scales in proportion to the
-            weights (MOPED, Krishnan et al. 2020), with a floor.
+        posterior: By default `MeanField(1e-4, relative_scale=0.05, bound=1.0)`: scales in
+            proportion to the weights (MOPED, Krishnan et al. 2020), with a floor.
         prior: As for a layer.
         centre_prior: Use `Normal(1.0, loc="initial")`, centred on the trained weights.
         members: Make an ensemble of this size.
@@ -71,7 +71,7 @@ def convert(
         prior = priors.Normal(loc="initial")
         options.setdefault("bias_prior", prior)
     options |= {
-        "posterior": posterior or posteriors.MeanField(1e-4, relative_scale=0.05),
+        "posterior": posterior or posteriors.MeanField(1e-4, relative_scale=0.05, bound=1.0),
         "prior": priors.get(prior),
         "members": checks.optional_integer(members, "members"),
     }

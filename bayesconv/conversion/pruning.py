@@ -1,5 +1,7 @@
 """Removes the weights that the posterior cannot tell from zero."""
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -55,7 +57,9 @@ def prune(net: Network, fraction: float) -> Network:
 
     def replace(old: Network) -> Network | None:
         if isinstance(old, LinearLayer) and old in places:
-            made[old] = type(old).from_config(old.get_config() | {"posterior": Pruned()})
+            before: Any = old.random_weights[old.kernel_names[0]].posterior
+            pruned = Pruned(bound=before.bound, gain=before.gain)
+            made[old] = type(old).from_config(old.get_config() | {"posterior": pruned})
         return made.get(old)
 
     result = rebuild.rebuild(net, Copier(), replace)

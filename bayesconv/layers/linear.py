@@ -28,7 +28,7 @@ class LinearLayer(RandomLayer):
     Initialisers, regularisers and constraints act on the posterior's mean.
 
     Args:
-        posterior: For the kernels; `MeanField()` by default.
+        posterior: For the kernels; `MeanField(bound=1.0)` by default.
         prior: For the kernels: a `Prior` or a TFP distribution; `Normal(1.0)` by default.
         bias_posterior: By default `Point` beside a `Point` or `RankOne` kernel, else `MeanField`.
         bias_prior: `Normal(1.0)` by default.

@@ -10,6 +10,7 @@ from bayesconv.utils.types import Constraint, Regularizer
 from bayesconv.weights.current_pass import kl_in_losses
 from bayesconv.weights.kl_scale import KLScale
 from bayesconv.weights.noise import hash_name
+from bayesconv.weights.posteriors import Posterior
 from bayesconv.weights.priors import FromTFP
 from bayesconv.weights.random_weight import RandomWeight
 
@@ -53,6 +54,8 @@ class WeightOwner(keras.layers.Layer):
             mean.regularizer = Penalty(self, weight, regularizer)
         if constraint is not None:
             mean.constraint = _PerMember(constraint) if self.members else constraint
+        for part in weight.posterior.ceilings(tf.zeros([])):
+            weight.variables[part].constraint = _Ceiling(weight.posterior, part, self.kl_scale)
         if isinstance(weight.prior, FromTFP):
             known = self.prior_variables
             known.extend([v for v in weight.prior.variables if not any(v is k for k in known)])
@@ -132,6 +135,21 @@ class Penalty(keras.regularizers.Regularizer):
             )
         kl = weight.kl(owner.next_seed(), weight.spec.name)
         return total + owner.kl_scale.warmed(owner.kl_scale.per_example(kl))
+
+
+class _Ceiling(keras.constraints.Constraint):
+    """Holds a posterior's parameter under its ceiling, after each step of any Keras optimiser.
+
+    Unlike a change of variables, this leaves the meaning of saved weights as it is.
+    """
+
+    def __init__(self, posterior: Posterior, name: str, scale: KLScale) -> None:
+        self._posterior, self._name, self._scale = posterior, name, scale
+
+    def __call__(self, values: Any) -> tf.Tensor:
+        values = tf.convert_to_tensor(values)
+        examples = tf.cast(self._scale.examples, values.dtype)
+        return tf.minimum(values, self._posterior.ceilings(examples)[self._name])
 
 
 class _PerMember(keras.constraints.Constraint):

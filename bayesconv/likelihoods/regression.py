@@ -33,12 +33,9 @@ class _Normal(Likelihood):
 class _OneScale(Likelihood):
     """The outputs are locations, and all elements share one scale, fixed or learned."""
 
-    # Adam moves a variable by about its learning rate per step, however wrong it is. This gain on
-    # the logarithm lets the scale cross orders of magnitude within an ordinary run.
-    _GAIN = 5.0
-
-    def __init__(self, scale: float | None = None, **kwargs: Any) -> None:
+    def __init__(self, scale: float | None = None, *, gain: float = 5.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.gain = checks.positive(gain, "gain")
         self.fixed_scale = None if scale is None else checks.positive(scale, "scale")
         if self.fixed_scale is None:
             self.log_scale = self.add_weight(
@@ -50,7 +47,7 @@ class _OneScale(Likelihood):
         """The noise's scale now."""
         if self.fixed_scale is not None:
             return tf.constant(self.fixed_scale, tf.float64)
-        return tf.exp(self._GAIN * self.log_scale)
+        return tf.exp(self.gain * self.log_scale)
 
     def parameters(self, outputs: tf.Tensor) -> tf.Tensor:
         scale = tf.fill(tf.shape(outputs), tf.cast(self.scale, outputs.dtype))
@@ -60,7 +57,7 @@ class _OneScale(Likelihood):
         return self.parameters(outputs)[..., 1] ** -2
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"scale": self.fixed_scale}
+        return super().get_config() | {"scale": self.fixed_scale, "gain": self.gain}
 
 
 @config.register
@@ -69,6 +66,8 @@ class Gaussian(_OneScale, _Normal):
 
     Args:
         scale: The noise's standard deviation. By default it is learned, starting from 1.
+        gain: A learned scale is `exp(gain * log_scale)`. Adam moves a variable by about its
+            learning rate, and this lets the scale cross orders of magnitude in an ordinary run.
     """
 
     def fisher(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
@@ -106,6 +105,7 @@ class StudentT(_OneScale):
     Args:
         scale: The noise's scale. By default it is learned, starting from 1.
         df: The degrees of freedom; above 2, so that the variance exists.
+        **kwargs: Those of `Gaussian`, such as `gain`.
     """
 
     def __init__(self, scale: float | None = None, df: float = 4.0, **kwargs: Any) -> None:

@@ -112,12 +112,22 @@ class Outputs:
         return self.pack(targets), self.pack(weights)
 
     def log_likelihood(
-        self, params: list[tf.Tensor], observed: list[Observed], class_weights: Any = None
+        self,
+        params: list[tf.Tensor],
+        observed: list[Observed],
+        class_weights: Any = None,
+        mixes: bool = False,
     ) -> tf.Tensor:
-        """`[draws, n]`: weighted, and summed over each example's elements and outputs."""
+        """`[draws, n]`: weighted, and summed over each example's elements and outputs.
+
+        With `mixes`, `[1, n]`: each element is scored under the mixture of the draws.
+        """
         total = 0
         for likelihood, p, seen in zip(self.likelihoods, params, observed, strict=True):
             terms = likelihood.log_prob(p, seen.values)
+            if mixes:
+                draws = tf.cast(tf.shape(terms)[0], terms.dtype)
+                terms = tf.reduce_logsumexp(terms, 0, keepdims=True) - tf.math.log(draws)
             terms *= likelihood.training_weights(seen, class_weights)
             total += tf.reduce_sum(terms, list(range(2, terms.shape.rank)))
         return total

@@ -128,12 +128,14 @@ def fresh_draws(found: Owners, count: int) -> tuple[Params, dict[RandomWeight, t
     return drawn, seeds
 
 
-def total_kl(found: Owners, seed: tf.Tensor | None = None) -> tf.Tensor:
-    """The owners' KL. Without a `seed`, each uses its own generator for any estimate."""
+def total_kl(
+    found: Owners, seed: tf.Tensor | None = None, pull: tf.Tensor | None = None
+) -> tf.Tensor:
+    """The sum of `RandomWeight.kl`. Without a `seed`, estimates use the owners' generators."""
     terms = []
     for place, owner in found:
         own = owner.next_seed(place) if seed is None else seed
-        terms += [weight.kl(own, place + name) for name, weight in owner.random_weights.items()]
+        terms += [w.kl(own, place + name, pull) for name, w in owner.random_weights.items()]
     widest = max((term.dtype for term in terms), key=lambda dtype: dtype.size)
     return tf.add_n([tf.cast(term, widest) for term in terms])
 

@@ -13,14 +13,20 @@ from bayesconv import likelihoods
 from bayesconv.likelihoods import LikelihoodArgument, targets
 from bayesconv.prediction.outputs import Outputs
 from bayesconv.runtime import passes, structure, table
+from bayesconv.runtime.executor import Chunk, Executor, State
 from bayesconv.runtime.program import Program, built_program
 from bayesconv.training import guard, update
 from bayesconv.utils import checks
 from bayesconv.utils.types import Arrays, Network, Tensors
 from bayesconv.weights.current_pass import kl_in_losses, setting
 from bayesconv.weights.kl_scale import KLScale
+from bayesconv.weights.noise import as_seed
+from bayesconv.weights.posteriors import Point
 from bayesconv.weights.spec import Params
 
+# At first the signal fades with depth, and so does the likelihood's gradient. The prior would then
+# shrink a deep network to nothing before it starts to learn, so its pull comes in over these steps.
+_PULL_STEPS = 1000
 # The network whose last call made the losses of a step, while that step collects them.
 _called: ContextVar[Network | None] = ContextVar("called", default=None)
 
@@ -38,16 +44,40 @@ class _Terms(NamedTuple):
     passed: dict[str, tf.Tensor]
 
 
+class _Switch:
+    """A flag that compiled steps follow, and that Keras does not save."""
+
+    def __init__(self) -> None:
+        with tf.init_scope():
+            self.is_on = tf.Variable(False, trainable=False)
+
+    @contextlib.contextmanager
+    def on(self) -> Iterator[None]:
+        self.is_on.assign(True)
+        try:
+            yield
+        finally:
+            self.is_on.assign(False)
+
+
 class ElboSteps(structure.NetworkWrapper):
     """The part of `BayesianModel` that runs inside a compiled step."""
 
     def __init__(
-        self, network: Network, likelihood: LikelihoodArgument, draws: int, **kwargs: Any
+        self,
+        network: Network,
+        likelihood: LikelihoodArgument,
+        draws: int,
+        validation_draws: int,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.network = structure.unwrap(network)
         self.likelihood = likelihoods.get(likelihood)
         self.draws = checks.integer(draws, "draws")
+        self.validation_draws = checks.integer(validation_draws, "validation_draws")
+        # How many elements an example's targets have, as far as the last traced step could tell.
+        self.target_size = 1
         self._outputs = Outputs(self.network, self.likelihood)
         self._kl_weight = self.add_weight(
             shape=(),
@@ -60,6 +90,7 @@ class ElboSteps(structure.NetworkWrapper):
         )
         self.kl_scale = KLScale()
         self._guard = guard.Guard()
+        self._fitting = _Switch()
         self._class_weights: Any = None
         self._nll_tracker = keras.metrics.Mean(name="nll")
         self._kl_tracker = keras.metrics.Mean(name="kl")
@@ -94,6 +125,33 @@ class ElboSteps(structure.NetworkWrapper):
         y = passes.run(program, program.own, x, drawn, draws, training=training, seeds=seeds)
         return drawn, self._outputs.parameters(y)
 
+    def _varies(self, program: Program, x: Arrays | None) -> bool:
+        """Whether a member's second draw could differ from its first, on inputs like `x`."""
+        points = all(isinstance(weight.posterior, Point) for weight in program.own.values())
+        if points and not program.can_fold(program.own):
+            x = structure.input_specs(self.network) if x is None else x
+            return x is None or program.trace(x).is_random
+        return not points
+
+    def _predictive(
+        self, program: Program, x: Tensors, count: int, seed: tf.Tensor
+    ) -> list[tf.Tensor]:
+        """The likelihoods' parameters at inference under `count` draws, made one at a time."""
+        executor = Executor(program, program.own)
+        state = State([tf.convert_to_tensor(variable) for variable in executor.stock], {})
+        run, params = executor.per_draw(x, state), {k: w.params() for k, w in program.own.items()}
+
+        def one(i: tf.Tensor) -> Tensors:
+            weights = {k: w.draw(seed, k, i, 1, params[k])[0] for k, w in program.own.items()}
+            return run(Chunk(weights, tf.stack([seed, tf.cast(i, tf.int64)])))
+
+        return self._outputs.parameters(passes.looped(one, count, program.trace(x).outputs))
+
+    def _bound_scales(self) -> None:
+        if (size := self.kl_scale.dataset_size) is not None:
+            for _, owner in table.owners(self.network):
+                owner.kl_scale.set_examples(size)
+
     def _mean(self, params: list[tf.Tensor]) -> Any:
         pairs = zip(self._outputs.likelihoods, params, strict=True)
         return self._outputs.pack(
@@ -109,18 +167,36 @@ class ElboSteps(structure.NetworkWrapper):
         with setting(kl_in_losses, False):
             return [*(_called.get() or self.network).losses, tf.zeros([], self.variable_dtype)]
 
+    def _pull(self, training: bool) -> tf.Tensor | None:
+        """The share of its gradient with which the prior pulls at the means in this step."""
+        if not training:
+            return None
+        return tf.minimum(tf.cast(self.optimizer.iterations, tf.float32) / _PULL_STEPS, 1) ** 2
+
     def _terms(self, program: Program, batch: Any, training: bool) -> tuple[Params, _Terms]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
         x = keras.tree.map_structure(tf.convert_to_tensor, x)
+        predictive = None
+        if not training and self._varies(program, x):
+            count = self._whole_rounds(self.validation_draws)
+            predictive = self._predictive(program, x, count, as_seed(0))
+        # In validation this pass still gives the layers' own losses and metrics.
         drawn, params = self._forward(program, x, training)
+        params = predictive or params
+        self.target_size = sum(math.prod(size or 1 for size in p.shape[2:-1]) for p in params)
         observed = self._outputs.observe(params, y, sample_weight)
         class_weights = self._class_weights() if training and self._class_weights else None
-        terms = self._outputs.log_likelihood(params, observed, class_weights)
+        terms = self._outputs.log_likelihood(params, observed, class_weights, mixes=not training)
         # A replica may get no example of an epoch's last batch.
         nll = -tf.reduce_sum(terms) / tf.cast(tf.maximum(tf.size(terms), 1), terms.dtype)
-        kl = self.kl_scale.per_example(table.total_kl(program.owners))
+        kl = self.kl_scale.per_example(table.total_kl(program.owners, pull=self._pull(training)))
         kl_weight = tf.cast(self._kl_weight, kl.dtype)
-        kl_weight = self.kl_scale.warmed(kl_weight) if training else kl_weight
+        kl_factor = self.kl_scale.per_example(kl_weight)
+        if training:
+            kl_weight = self.kl_scale.warmed(kl_weight)
+        else:
+            # The KL says nothing of held-out data. With it, `val_loss` would fall in a collapse.
+            kl_weight = tf.where(self._fitting.is_on, tf.zeros_like(kl_weight), kl_weight)
         seen = (
             self._outputs.for_keras(y, observed)
             if self._outputs.ignores_labels
@@ -138,7 +214,6 @@ class ElboSteps(structure.NetworkWrapper):
             "kl": guard.all_finite(kl),
             "loss": guard.all_finite(loss),
         }
-        kl_factor = self.kl_scale.per_example(kl_weight)
         return drawn, _Terms(loss, data_loss, kl_factor, nll, kl, scored, passed)
 
     def _log(self, terms: _Terms) -> dict[str, Any]:
@@ -151,10 +226,13 @@ class ElboSteps(structure.NetworkWrapper):
 
     def train_step(self, batch: Any) -> dict[str, Any]:
         program = self._program(keras.utils.unpack_x_y_sample_weight(batch)[0])
+        self._bound_scales()
         statistics = guard.read(_moving(self.network))
         with tf.GradientTape() as tape:
             drawn, terms = self._terms(program, batch, training=True)
-        step = update.Step(tape, terms.loss, terms.data_loss, program.own, drawn, terms.kl_factor)
+        step = update.Step(
+            tape, terms.loss, terms.data_loss, program.owners, program.own, drawn, terms.kl_factor
+        )
         variables = self.trainable_weights
         gradients = update.rule_of(self.optimizer).gradients(step, self.optimizer, variables)
         # Loss scaling overflows on purpose, and skips such steps itself.

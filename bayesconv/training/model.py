@@ -1,31 +1,32 @@
 """A network and a likelihood behind Keras's `compile`, `fit`, `predict` and `save`."""
 
+import copy
 import inspect
 import math
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.prediction.draws import Draws
 from bayesconv.prediction.outputs import widen
 from bayesconv.prediction.prediction import Predictions
 from bayesconv.runtime import structure, table, tiling
-from bayesconv.runtime.executor import Chunk, Executor, State
 from bayesconv.runtime.fingerprint import Fingerprint
 from bayesconv.runtime.functions import posterior_snapshot
 from bayesconv.runtime.program import Program
 from bayesconv.runtime.weight_source import DEFAULT_BUDGET
+from bayesconv.training import summary, update
+from bayesconv.training.collapse import CollapseWarning
 from bayesconv.training.elbo import ElboSteps
 from bayesconv.utils import checks, config, data, files
 from bayesconv.utils.types import Arrays, Data, FilePath, Network, Tensors
 from bayesconv.weights.current_pass import current_pass
-from bayesconv.weights.posteriors import Point
 
 DEFAULT_DRAWS = 32
 
@@ -38,6 +39,10 @@ class BayesianModel(ElboSteps):
     `compile`. `nll` is summed over an example's elements, then averaged over examples and draws.
     That `loss=`, and `metrics=`, see the predictive mean of the step's draws.
 
+    In validation and in `evaluate`, `nll` and the metrics are those of the mixture of
+    `validation_draws` draws, the same each time. `val_loss` leaves out the KL, so that Keras's
+    callbacks pick the model that predicts best.
+
     Args:
         network: A Keras model that holds our layers or comes from `convert`. For classes it ends
             in logits.
@@ -45,6 +50,7 @@ class BayesianModel(ElboSteps):
         dataset_size: The number of training examples. `fit` infers it from arrays.
         draws: Weight draws per training step, rounded up to a multiple of the members.
         kl_weight: 1 is the true ELBO; less tempers the posterior.
+        validation_draws: Draws per validation step, rounded up as `draws` is.
 
     Attributes:
         network: The wrapped network.
@@ -57,11 +63,13 @@ class BayesianModel(ElboSteps):
         dataset_size: int | None = None,
         draws: int = 1,
         kl_weight: float = 1.0,
+        *,
+        validation_draws: int = 16,
         **kwargs: Any,
     ) -> None:
         config.check_format(kwargs.pop("format_version", config.FORMAT_VERSION))
         inferred = kwargs.pop("inferred_size", None)
-        super().__init__(network, likelihood, draws, **kwargs)
+        super().__init__(network, likelihood, draws, validation_draws, **kwargs)
         self.kl_weight = kl_weight
         self._tested: Fingerprint | None = None
         self.set_dataset_size(dataset_size)
@@ -111,6 +119,7 @@ class BayesianModel(ElboSteps):
         self._given_size = checks.optional_integer(n, "dataset_size")
         if self._given_size is not None:
             self.kl_scale.set(self._given_size)
+            self._bound_scales()
 
     def _network_size(self) -> int | None:
         """The size that `set_dataset_size` gave the network, if any."""
@@ -143,13 +152,9 @@ class BayesianModel(ElboSteps):
         program = self._program(inputs)
         if training:
             return self._mean(self._forward(program, inputs, True)[1])
-        executor, count = Executor(program, program.own), self._default_draws(program, inputs)
-        weights, seeds = table.fresh_draws(program.owners, count)
-        numbers = tf.range(count, dtype=tf.int64)
-        mask_seeds = tf.stack([tf.fill([count], next(iter(seeds.values()))), numbers], 1)
-        state = State([tf.convert_to_tensor(variable) for variable in executor.stock], {})
-        outputs = executor.forward(inputs, state, Chunk(weights, mask_seeds))
-        return self._mean(self._outputs.parameters(outputs))
+        place, first = program.owners[0]
+        count = self._default_draws(program, inputs)
+        return self._mean(self._predictive(program, inputs, count, first.next_seed(place)))
 
     def _prepare_program(self) -> None:
         """Makes it before a step is traced, where a layer's own gradient tape would not record."""
@@ -166,6 +171,7 @@ class BayesianModel(ElboSteps):
     def make_train_function(self, force: bool = False) -> None:
         self._require_size(self.dataset_size)
         self._prepare_program()
+        self._bound_scales()
         self._build_optimizer()
         if force or self.train_function is None:  # type: ignore[has-type]
             super().make_train_function(force=True)
@@ -212,8 +218,10 @@ class BayesianModel(ElboSteps):
             split = 0 if options.get("validation_data") else options.get("validation_split") or 0
             size = size or max(1, math.floor(data.count(x) * (1.0 - split)))
         self._require_size(size)
-        with self._weighting(options.pop("class_weight", None)):
-            return super().fit(**options | {"x": x, "y": y})
+        ours = [CollapseWarning(), *update.rule_of(getattr(self, "optimizer", None)).callbacks()]
+        options |= {"x": x, "y": y, "callbacks": _joined(ours, options.get("callbacks"))}
+        with self._weighting(options.pop("class_weight", None)), self._fitting.on():
+            return super().fit(**options)
 
     def train_on_batch(
         self,
@@ -223,16 +231,13 @@ class BayesianModel(ElboSteps):
         class_weight: dict[int, float] | None = None,
         **kwargs: Any,
     ) -> float | list[float] | dict[str, float]:
+        update.rule_of(getattr(self, "optimizer", None)).check_outside_fit()
         with self._weighting(class_weight):
             return super().train_on_batch(x, y, sample_weight, **kwargs)
 
     def _default_draws(self, program: Program, x: Arrays | None) -> int:
         """One per member if a second could only repeat the first, on inputs like `x`."""
-        points = all(isinstance(weight.posterior, Point) for weight in program.own.values())
-        if points and not program.can_fold(program.own):
-            x = structure.input_specs(self.network) if x is None else x
-            points = x is not None and not program.trace(x).is_random
-        return self._whole_rounds(1 if points else DEFAULT_DRAWS)
+        return self._whole_rounds(DEFAULT_DRAWS if self._varies(program, x) else 1)
 
     def draw(
         self,
@@ -318,6 +323,16 @@ class BayesianModel(ElboSteps):
             f"`model.draw(32).export({str(filepath)!r})`."
         )
 
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        """The network's summary, then its random weights and the bounds on their scales."""
+        options = _by_name(keras.Model.summary, args, kwargs)
+        lines = summary.random_weights(self.network, self.dataset_size or self._network_size())
+        if isinstance(self.network, keras.Model):
+            structure.innermost(self.network).summary(**options)
+        show: Callable[[str], None] = options.get("print_fn") or print
+        settings = f"dataset_size={self.dataset_size}, kl_weight={float(self.kl_weight):g}"
+        show("\n".join([*lines, settings]))
+
     def get_config(self) -> dict[str, Any]:
         serialize = keras.saving.serialize_keras_object
         return {
@@ -327,6 +342,7 @@ class BayesianModel(ElboSteps):
             "dataset_size": self._given_size,
             "inferred_size": self.dataset_size,
             "draws": self.draws,
+            "validation_draws": self.validation_draws,
             "kl_weight": float(self._kl_weight.numpy()),
             "format_version": config.FORMAT_VERSION,
         }
@@ -335,6 +351,18 @@ class BayesianModel(ElboSteps):
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "BayesianModel":
         network = keras.saving.deserialize_keras_object(config["network"], custom_objects)
         return cls(**config | {"network": network})
+
+
+def _joined(ours: list[keras.callbacks.Callback], given: Any) -> Any:
+    """Our callbacks and the user's, in the form in which the user gave them."""
+    if not isinstance(given, keras.callbacks.CallbackList):
+        return [*ours, *([] if given is None else keras.tree.flatten(given))]
+    both = copy.copy(given)
+    both.callbacks = [*ours, *given.callbacks]
+    for callback in ours:
+        callback.set_model(given.model)
+        callback.set_params(given.params)
+    return both
 
 
 def _by_name(method: Any, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import keras
 import tensorflow as tf
 
+from bayesconv.runtime.table import Owners
 from bayesconv.weights.random_weight import Table
 from bayesconv.weights.spec import Params
 
@@ -17,14 +18,17 @@ class Step:
         tape: It has recorded the pass, from the trainable variables through `drawn` to the losses.
         loss: The whole loss, divided among the replicas.
         data_loss: The same without the KL: the mean NLL, and Keras's losses and regularisers.
+        owners: The layers that hold random weights.
         table: The random weights, with their priors and posteriors.
         drawn: The draws that the batch saw, `[draws] + shape` by key.
-        kl_factor: What the summed KL is multiplied by: its weight over the size of the dataset.
+        kl_factor: What the summed KL is multiplied by: its weight over the size of the dataset,
+            before any warm-up.
     """
 
     tape: tf.GradientTape
     loss: tf.Tensor
     data_loss: tf.Tensor
+    owners: Owners
     table: Table
     drawn: Params
     kl_factor: tf.Tensor
@@ -35,6 +39,13 @@ class UpdateRule:
 
     An optimiser that needs more of the step inherits from this class too, and overrides it.
     """
+
+    def callbacks(self) -> list[keras.callbacks.Callback]:
+        """What a `fit` is to run beside the user's callbacks."""
+        return []
+
+    def check_outside_fit(self) -> None:
+        """Refuses a step that is taken without those callbacks, if it needs them."""
 
     def gradients(
         self, step: Step, optimizer: keras.Optimizer, variables: list[keras.Variable]

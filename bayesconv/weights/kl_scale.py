@@ -17,9 +17,20 @@ class KLScale:
         self.elements_per_example = 1
         self._divisor: Any = None
         self.warmup: Any = None
+        self._count = 0
+        with tf.init_scope():
+            self.examples = tf.Variable(0.0, trainable=False)
+
+    def set_examples(self, count: int) -> None:
+        """Sets `examples`, which a layer's bounds follow. A `BayesianModel` sets only this."""
+        if count != self._count:
+            self._count = count
+            with tf.init_scope():
+                self.examples.assign(float(count))
 
     def set(self, dataset_size: int, elements_per_example: int = 1) -> None:
         self.dataset_size, self.elements_per_example = dataset_size, elements_per_example
+        self.set_examples(dataset_size)
         with tf.init_scope():
             if self._divisor is None:
                 self._divisor = tf.Variable(1.0, trainable=False, dtype=tf.float64)

@@ -14,6 +14,11 @@ from bayesconv.weights.spec import Params, WeightSpec
 
 _UNIT_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
 DEFAULT_SCALE = 0.01
+# A bound of 1 lets each weight's noise reach this over the root of its fan-in: the first number for
+# any dataset, plus the second for each example. `benchmarks/suite.py` scores the rule.
+_LEAST_NOISE, _NOISE_PER_EXAMPLE = 0.6, 1e-4
+# Biases, gains and embeddings have no fan-in to spread their noise over, so they get this one.
+_NOMINAL_FAN_IN = 100
 
 
 class Posterior(config.Configurable):
@@ -104,6 +109,10 @@ class Posterior(config.Configurable):
         """`sample`, with the members taking turns."""
         return self.sample(self.per_draw(params, noise.start, noise.count), noise)
 
+    def ceilings(self, examples: tf.Tensor) -> Params:
+        """The most that training on so many `examples` may raise some of the parameters to."""
+        return {}
+
     def for_bias(self) -> "Posterior":
         """The posterior of the bias, where a layer is given none."""
         return MeanField()
@@ -138,30 +147,51 @@ class Point(Posterior):
 
 @config.register
 class MeanField(Posterior):
-    """Independent Gaussian entries; the layers' default. A scale is `exp(1.3 * raw_scale)`.
+    """Independent Gaussian entries. The layers' default is `MeanField(bound=1.0)`.
 
     Args:
         initial_scale: The standard deviation at the start.
         relative_scale: Start each entry at `relative_scale * |mean|` where that is larger.
+        bound: Training holds each standard deviation under `largest_scale`, which is in proportion
+            to this. With None, a long run on little data lets the noise drown the network.
+        gain: A standard deviation is `exp(gain * raw_scale)`, so Adam moves its logarithm this much
+            faster than a mean. A weights file must be loaded under the gain that wrote it.
     """
 
     factorized = True
-    # How much faster than a mean Adam moves a log-scale. Scales that grow sooner set unfamiliar
-    # inputs apart, at some cost in fit; see `benchmarks/defaults.py`. Saved files depend on it.
-    _GAIN = 1.3
 
     def __init__(
-        self, initial_scale: float = DEFAULT_SCALE, *, relative_scale: float = 0.0
+        self,
+        initial_scale: float = DEFAULT_SCALE,
+        *,
+        relative_scale: float = 0.0,
+        bound: float | None = None,
+        gain: float = 1.3,
     ) -> None:
         self.initial_scale = checks.positive(initial_scale, "initial_scale")
         self.relative_scale = checks.positive(relative_scale, "relative_scale", or_zero=True)
+        self.bound = None if bound is None else checks.positive(bound, "bound")
+        self.gain = checks.positive(gain, "gain")
 
     def build(self, initial: tf.Tensor) -> Params:
         scale = tf.maximum(self.relative_scale * tf.abs(initial), self.initial_scale)
-        return {"mean": initial, "raw_scale": tf.math.log(scale) / self._GAIN}
+        return {"mean": initial, "raw_scale": tf.math.log(scale) / self.gain}
+
+    def largest_scale(self, examples: float | tf.Tensor) -> float | tf.Tensor:
+        """The bound on this weight's standard deviations, for a dataset of that size."""
+        name, fan_in = self.spec.name, self.spec.fan_in
+        if name.endswith("bias") or (fan_in == 1 and not name.endswith("kernel")):
+            fan_in = _NOMINAL_FAN_IN
+        noise = _LEAST_NOISE + _NOISE_PER_EXAMPLE * examples
+        return (self.bound or math.inf) * noise / math.sqrt(fan_in)
+
+    def ceilings(self, examples: tf.Tensor) -> Params:
+        if self.bound is None:
+            return {}
+        return {"raw_scale": tf.math.log(self.largest_scale(examples)) / self.gain}
 
     def _log_scale(self, params: Params) -> tf.Tensor:
-        return self._GAIN * params["raw_scale"]
+        return self.gain * params["raw_scale"]
 
     def sample(self, params: Params, noise: Noise) -> tf.Tensor:
         return params["mean"] + tf.exp(self._log_scale(params)) * noise.normal(self.spec.shape)
@@ -183,7 +213,8 @@ class MeanField(Posterior):
     def for_bias(self) -> Posterior:
         # A bias's noise does not shrink with the signal, which at first fades with depth. At the
         # kernel's scale it keeps a deep network from starting to learn.
-        return MeanField(self.initial_scale / 10, relative_scale=self.relative_scale)
+        options: Any = {name: getattr(self, name) for name in ("relative_scale", "bound", "gain")}
+        return MeanField(self.initial_scale / 10, **options)
 
 
 @config.register
@@ -217,15 +248,20 @@ class LowRank(MeanField):
     Args:
         rank: The number of rows of `factor`.
         initial_scale: The diagonal's standard deviation at the start.
-        relative_scale: As for `MeanField`.
+        relative_scale: As for `MeanField`, and so is `gain`.
     """
 
     factorized = False
 
     def __init__(
-        self, rank: int = 2, initial_scale: float = DEFAULT_SCALE, *, relative_scale: float = 0.0
+        self,
+        rank: int = 2,
+        initial_scale: float = DEFAULT_SCALE,
+        *,
+        relative_scale: float = 0.0,
+        gain: float = 1.3,
     ) -> None:
-        super().__init__(initial_scale, relative_scale=relative_scale)
+        super().__init__(initial_scale, relative_scale=relative_scale, gain=gain)
         self.rank = checks.integer(rank, "rank")
 
     def build(self, initial: tf.Tensor) -> Params:
@@ -334,6 +370,6 @@ _NAMED = {"mean_field": MeanField, "low_rank": LowRank, "rank_one": RankOne, "po
 
 def get(identifier: Any, name: str = "posterior") -> Posterior:
     """The posterior that an argument stands for."""
-    return (
-        MeanField() if identifier is None else config.resolve(identifier, name, Posterior, _NAMED)
-    )
+    if identifier is None:
+        return MeanField(bound=1.0)
+    return config.resolve(identifier, name, Posterior, _NAMED)

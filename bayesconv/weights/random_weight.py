@@ -129,13 +129,20 @@ class RandomWeight:
         """Draws `start` to `start + count`, as `[count] + shape`."""
         return self.posterior.draw(params or self.params(), self.noise(seed, key, start, count))
 
-    def kl(self, seed: tf.Tensor, key: str) -> tf.Tensor:
-        """The KL divergence from the prior; with members, the mean of theirs."""
+    def kl(self, seed: tf.Tensor, key: str, pull: tf.Tensor | None = None) -> tf.Tensor:
+        """The KL divergence from the prior; with members, the mean of theirs.
+
+        `pull` scales its gradient by the mean of a bounded posterior, and not its value.
+        """
         if self.prior is None:
             return tf.zeros([], self.spec.dtype)
         count = self.members or 1
         noise = self.noise(seed, f"{key}/kl", 0, count)
-        return self.posterior.kl(self.params(), self.prior, noise) / count
+        params = self.params()
+        if pull is not None and getattr(self.posterior, "bound", None) is not None:
+            held = tf.stop_gradient(params["mean"])
+            params["mean"] = held + tf.cast(pull, held.dtype) * (params["mean"] - held)
+        return self.posterior.kl(params, self.prior, noise) / count
 
 
 # A network's random weights by key.

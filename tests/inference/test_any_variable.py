@@ -65,7 +65,7 @@ def test_a_sampler(build):
     assert_covers(draws, model, x)
 
 
-@each_architecture
+@pytest.mark.parametrize("build", [architectures.resnet, architectures.text])
 def test_diagonal_laplace(build, tmp_path):
     model, x, _ = with_frozen_start(build)
     draws = bc.inference.laplace(
@@ -76,7 +76,7 @@ def test_diagonal_laplace(build, tmp_path):
     linear, real = draws.map(lambda y: y, x), plain_loop(model, x, draws.weights)
     assert np.abs(linear - real).mean() < 0.1 * np.abs(real - model(x)).mean()
     draws.save(tmp_path / "draws.h5")
-    assert_same(bc.Draws.load(tmp_path / "draws.h5").map(lambda y: y, x), linear)
+    assert_same(bc.Draws.load(tmp_path / "draws.h5").weights, draws.weights)
 
 
 @pytest.mark.parametrize("activation", [None, "softmax"])

@@ -48,6 +48,13 @@ def test_the_files_of_converted_models_and_of_dropout_open(version):
         assert_same(make.results(found), dict(np.load(folder / "any_model.npz")))
 
 
+@pytest.mark.parametrize("version", range(3, FORMAT_VERSION + 1))
+def test_the_state_of_ivon_opens(version):
+    folder = ROOT / f"tests/fixtures/v{version}"
+    variables = keras.saving.load_model(folder / "ivon.keras").optimizer.variables
+    assert_same({v.name: v.numpy() for v in variables}, dict(np.load(folder / "ivon.npz")), 0)
+
+
 def test_a_new_process_needs_no_custom_objects_and_no_tfp(tmp_path):
     model, (x, y) = compiled(cnn(prior="empirical_bayes")), images()
     model.fit(x, y, verbose=0)

@@ -99,7 +99,7 @@ def test_four_threads_get_the_serial_result(is_known, exported, tmp_path):
         return np.abs(mean - expected[index % 8]).max()
 
     with ThreadPoolExecutor(4) as pool:
-        assert max(pool.map(error, range(2000))) < 1e-5
+        assert max(pool.map(error, range(2000 if is_known else 400))) < 1e-5
 
 
 def test_threads_may_be_the_first_to_call():

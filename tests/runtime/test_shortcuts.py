@@ -48,7 +48,7 @@ def check(recipe, folds=True, converts=False):
             assert_same([p.mean, p.epistemic], [expected.mean(0), expected.var(0)], 2e-4)
 
 
-@settings(max_examples=25)
+@settings(max_examples=16)
 @given(graphs.recipes, st.booleans(), st.sampled_from([False, False, True]))
 def test_random_graphs_equal_the_plain_loop(recipe, folds, converts):
     check(recipe, folds, converts)

@@ -1,0 +1,27 @@
+"""The lines that `BayesianModel.summary` adds to its network's."""
+
+import math
+
+import numpy as np
+
+from bayesconv.runtime import table
+from bayesconv.utils.types import Network
+from bayesconv.weights.posteriors import MeanField
+
+
+def random_weights(net: Network, dataset_size: int | None) -> list[str]:
+    """A table of the random weights, with the bound on each one's scales for that much data."""
+    rows = [["Random weight", "Size", "Posterior", "Prior", "Scale bound", "At the bound"]]
+    for key, weight in table.entries(table.require_owners(net)).items():
+        posterior, bound, share = weight.posterior, "none", ""
+        if isinstance(posterior, MeanField) and posterior.bound is not None:
+            bound = "set by fit"
+            if dataset_size is not None:
+                largest = float(posterior.largest_scale(dataset_size))
+                scales = np.sqrt(posterior.variance(weight.params()))
+                bound, share = f"{largest:.3g}", f"{np.mean(scales > 0.99 * largest):.0%}"
+        if weight.prior is not None:
+            kinds = (type(part).__name__ for part in (posterior, weight.prior))
+            rows.append([key, f"{math.prod(weight.spec.shape):,}", *kinds, bound, share])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
