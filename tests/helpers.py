@@ -6,12 +6,18 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import bayesconv as bc
 from bayesconv.runtime import table
 
 ROOT = Path(__file__).parents[1]
+
+
+def slow(*cases):
+    """Cases of a test that run only under `-m slow`."""
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def normal(*shape, seed=0):

@@ -19,6 +19,7 @@ def test_snippets(page, tmp_path, monkeypatch):
     exec(compile("\n".join(SNIPPET.findall(page.read_text())), page, "exec"), {"__name__": "page"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebook(path, tmp_path, monkeypatch):
     nbclient = pytest.importorskip("nbclient", reason="needs the `docs` extra")

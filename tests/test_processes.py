@@ -52,14 +52,14 @@ assert_same(model.get_weights(), before, 1e-7)
 
 problem = LinearGaussian()
 with mirrored.scope():
-    model = problem.model(draws=16)
-    model.compile(bc.optimizers.IVON())
+    model = problem.model(draws=64)
+    model.compile(bc.optimizers.IVON(0.1, beta_2=0.96))
 model.dataset_size, batch = 16, (problem.x, problem.y)
 batches = tf.data.Dataset.from_tensors(batch).repeat()
-logs = model.fit(batches, steps_per_epoch=1000, validation_data=batch, verbose=0).history
+logs = model.fit(batches, steps_per_epoch=300, validation_data=batch, verbose=0).history
 q, p = model.network.layers[0].kernel_posterior, model.predict_distribution(problem.x, 16, seed=0)
 assert_same(np.ravel(q.mean()), problem.mean, 0.01)
-assert_same(np.ravel(q.variance()) * np.diag(problem.precision), np.ones(3), 0.08)
+assert_same(np.ravel(q.variance()) * np.diag(problem.precision), np.ones(3), 0.05)
 assert_same(logs["val_nll"], [4 * bc.metrics.nll(p, problem.y)], 1e-4)
 print("done")
 """

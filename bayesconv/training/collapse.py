@@ -33,7 +33,7 @@ class CollapseWarning(keras.callbacks.Callback):
         best, rise = self._best[0], nll - self._best[0]
         least = _NATS * self.model.target_size
         is_lost = rise > max(_SHARE * (self._epochs[0][0] - best), least)
-        loss_fell = float(self.model.kl_weight) * (self._best[1] - kl) > rise
+        loss_fell = self.model.kl_weight.numpy() * (self._best[1] - kl) > rise
         # Noise that only undoes overfitting raises `nll` too, but leaves `val_nll` near its best.
         is_harmless = held_out < self._best_held_out + least / 2
         if is_lost and loss_fell and not is_harmless:

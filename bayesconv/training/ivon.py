@@ -204,7 +204,7 @@ class _Planner(keras.callbacks.Callback):
         self._optimizer, self._epoch, self._is_planned = optimizer, 0, optimizer.steps is not None
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if self.model.kl_weight == 0:
+        if self.model.kl_weight.numpy() == 0:
             raise checks.refuse("kl_weight", "be positive for IVON, whose scales follow it", 0)
         self._epoch = epoch
 
@@ -215,7 +215,7 @@ class _Planner(keras.callbacks.Callback):
         if not batches:
             # A stream of unknown length: the batches so far tell how many the dataset fills.
             (seen,) = (metric.count for metric in self.model.metrics if metric.name == "nll")
-            batches = math.ceil(self.model.dataset_size * batch / float(seen))
+            batches = math.ceil(self.model.dataset_size * batch / float(seen.numpy()))
         updates = 1 / (self._optimizer.gradient_accumulation_steps or 1)
         done = self._epoch * batches + batch
         self._optimizer.plan(done * updates, self.params["epochs"] * batches * updates)

@@ -330,7 +330,7 @@ class BayesianModel(ElboSteps):
         if isinstance(self.network, keras.Model):
             structure.innermost(self.network).summary(**options)
         show: Callable[[str], None] = options.get("print_fn") or print
-        settings = f"dataset_size={self.dataset_size}, kl_weight={float(self.kl_weight):g}"
+        settings = f"dataset_size={self.dataset_size}, kl_weight={self.kl_weight.numpy():g}"
         show("\n".join([*lines, settings]))
 
     def get_config(self) -> dict[str, Any]:

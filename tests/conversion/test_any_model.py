@@ -8,7 +8,7 @@ import tensorflow as tf
 import bayesconv as bc
 from bayesconv.runtime import table
 from tests import architectures
-from tests.helpers import assert_same, compiled, images, normal, plain_loop, served
+from tests.helpers import assert_same, compiled, images, normal, plain_loop, served, slow
 
 stock = keras.layers
 each_architecture = pytest.mark.parametrize("build", architectures.ALL)
@@ -30,7 +30,7 @@ def test_every_variable_is_drawn_and_runs_as_in_the_original(build):
     assert np.abs(net(x) - net(x)).max() > 1e-3
 
 
-@pytest.mark.parametrize("build", architectures.ALL[:3])
+@pytest.mark.parametrize("build", [architectures.resnet, *slow(*architectures.ALL[1:])])
 def test_a_converted_model_learns_is_saved_and_served_and_comes_back(build, tmp_path):
     original, (x, y) = build(), architectures.data(build)
     before, outputs = original.get_weights(), original(x)
@@ -65,6 +65,7 @@ def test_a_converted_model_learns_is_saved_and_served_and_comes_back(build, tmp_
     assert back.fit(x, y, verbose=0).history["loss"][0] < 0.5
 
 
+@pytest.mark.slow
 def test_convnext_converts_and_learns():
     original = keras.applications.ConvNeXtTiny(
         weights=None, input_shape=(32, 32, 3), classes=2, classifier_activation=None
@@ -231,7 +232,7 @@ def test_tied_variables_stay_tied():
     assert_same(bc.sample_outputs(net, x, 4, seed=0)[:, 0], drawn @ np.swapaxes(drawn, 1, 2))
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", "float64"])
+@pytest.mark.parametrize("policy", ["mixed_float16", *slow("mixed_bfloat16", "float64")])
 def test_other_precisions_train(policy):
     keras.config.set_dtype_policy(policy)
     original, (x, y) = architectures.resnet(), images()

@@ -21,6 +21,7 @@ def settle(model, x):
     model(x, training=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ResNet50", "MobileNetV2", "EfficientNetB0", "Xception", "U-Net"])
 def test_applications_keep_their_outputs_and_train(name):
     size = 72 if name == "Xception" else 64

@@ -8,10 +8,16 @@ import tensorflow as tf
 import bayesconv as bc
 from bayesconv.runtime import table
 from tests import architectures
-from tests.helpers import assert_same, assert_within_errors, images, normal, plain_loop
+from tests.helpers import assert_same, assert_within_errors, images, normal, plain_loop, slow
 
 stock = keras.layers
-each_architecture = pytest.mark.parametrize("build", architectures.ALL)
+each_architecture = pytest.mark.parametrize(
+    "build",
+    [
+        architectures.conv_lstm,
+        *slow(architectures.resnet, architectures.attention, architectures.text),
+    ],
+)
 
 
 def with_frozen_start(build):
@@ -65,7 +71,7 @@ def test_a_sampler(build):
     assert_covers(draws, model, x)
 
 
-@pytest.mark.parametrize("build", [architectures.resnet, architectures.text])
+@pytest.mark.parametrize("build", [architectures.resnet, *slow(*architectures.ALL[1:])])
 def test_diagonal_laplace(build, tmp_path):
     model, x, _ = with_frozen_start(build)
     draws = bc.inference.laplace(

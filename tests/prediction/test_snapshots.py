@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import bayesconv as bc
-from tests.helpers import assert_same, cnn, compiled, images, normal, served
+from tests.helpers import assert_same, cnn, compiled, images, normal, served, slow
 from tests.runtime.graphs import Centre
 
 stock = keras.layers
@@ -84,7 +84,7 @@ def residual(is_known):
 
 
 @pytest.mark.parametrize("exported", [False, True])
-@pytest.mark.parametrize("is_known", [True, False])
+@pytest.mark.parametrize("is_known", [True, *slow(False)])
 def test_four_threads_get_the_serial_result(is_known, exported, tmp_path):
     draws = residual(is_known).draw(4, seed=0)
     batches = [normal(1 + seed % 3, 8, 8, 4, seed=seed) for seed in range(8)]

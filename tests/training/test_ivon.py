@@ -8,7 +8,7 @@ import tensorflow as tf
 import bayesconv as bc
 from bayesconv.optimizers import IVON
 from tests import architectures
-from tests.helpers import LinearGaussian, assert_same, cnn, images
+from tests.helpers import LinearGaussian, assert_same, cnn, images, slow
 
 
 def with_ivon(net, optimizer=None, likelihood="categorical", **options):
@@ -57,7 +57,7 @@ def assert_learns(model, x, y, **options):
     assert p.epistemic.max() > 0
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", "float64", "jit"])
+@pytest.mark.parametrize("policy", ["mixed_float16", *slow("mixed_bfloat16", "float64", "jit")])
 def test_precisions_and_xla(policy):
     keras.config.set_dtype_policy("float32" if policy == "jit" else policy)
     layers = [keras.Input((6, 6, 2)), keras.layers.Flatten(), bc.layers.Dense(3)]
@@ -103,7 +103,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     assert_same(loaded.network.get_weights(), model.network.get_weights(), 1e-4)
 
 
-@pytest.mark.parametrize("is_known", [True, False])
+@pytest.mark.parametrize("is_known", [*slow(True), False])
 def test_each_fit_has_a_whole_schedule(is_known):
     model, moves = with_ivon(cnn(), dataset_size=24), []
     batches = tf.data.Dataset.from_tensor_slices(images()).batch(4)

@@ -6,7 +6,7 @@ from scipy import special
 
 import bayesconv as bc
 from bayesconv import datasets
-from tests.helpers import LinearGaussian, assert_same, cnn, compiled, images, normal, unet
+from tests.helpers import LinearGaussian, assert_same, cnn, compiled, images, normal, slow, unet
 
 # So narrow that every draw is the mean, which makes a loss reproducible by hand.
 SHARP = {"posterior": bc.posteriors.MeanField(1e-7)}
@@ -143,7 +143,7 @@ def test_a_seed_makes_a_run_repeatable():
     assert not np.allclose(run(2), first)
 
 
-@pytest.mark.parametrize("estimator", ["reparameterization", "flipout", "local"])
+@pytest.mark.parametrize("estimator", ["reparameterization", *slow("flipout", "local")])
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16", "float64", "jit"])
 def test_precisions_and_xla(policy, estimator):
     keras.config.set_dtype_policy("float32" if policy == "jit" else policy)
