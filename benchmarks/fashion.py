@@ -61,11 +61,15 @@ def validation_split():
     return Data(x[:55000], y[:55000], x[55000:], y[55000:], unfamiliar)
 
 
+def auroc(p, unfamiliar):
+    """By mutual information, or by entropy for a plain network."""
+    return bc.metrics.auroc(p, unfamiliar, "epistemic" if p.num_draws > 1 else "total")
+
+
 def scores(p, unfamiliar, y):
     """The `SCORES` of the predictions for familiar images, labelled `y`, and unfamiliar ones."""
     report = bc.metrics.report(p, y)
-    auroc = bc.metrics.auroc(p, unfamiliar, "epistemic" if p.num_draws > 1 else "total")
-    return [report["accuracy"], report["nll"], report["ece"], auroc]
+    return [report["accuracy"], report["nll"], report["ece"], auroc(p, unfamiliar)]
 
 
 def score(draws, data):

@@ -123,7 +123,7 @@ def run(name, method, seed, split):
             found[length] = bc.metrics.report(p, data.y_eval)
             if data.unfamiliar is not None:
                 unfamiliar = draws.predict_distribution(data.unfamiliar, verbose=False)
-                found[length]["auroc"] = fashion.scores(p, unfamiliar, data.y_eval)[-1]
+                found[length]["auroc"] = fashion.auroc(p, unfamiliar)
 
     # One stream, since starting an epoch costs more than a small task's steps.
     rows = tf.data.Dataset.range(len(data.x)).shuffle(len(data.x)).repeat().batch(task.batch_size)

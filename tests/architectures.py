@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from tests.helpers import normal
+from tests.helpers import images, normal
 
 stock, ops = keras.layers, keras.ops
 register = keras.saving.register_keras_serializable("tests")
@@ -64,10 +64,10 @@ def text():
 
 def data(build, n=24):
     """Three classes, told by the brightness of an image or by the first token."""
-    y = np.arange(n) % 3
+    x, y = images(n)
     if build is text:
-        return np.int32([[label + 1, 1 + i % 2, 2, 0, 0] for i, label in enumerate(y)]), y
-    return normal(n, 6, 6, 2) * 0.3 + np.float32(y - 1)[:, None, None, None], y
+        x = np.int32([[label + 1, 1 + i % 2, 2, 0, 0] for i, label in enumerate(y)])
+    return x, y
 
 
 ALL = [resnet, attention, conv_lstm, text]

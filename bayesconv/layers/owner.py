@@ -10,7 +10,6 @@ from bayesconv.utils.types import Constraint, Regularizer
 from bayesconv.weights.current_pass import kl_in_losses
 from bayesconv.weights.kl_scale import KLScale
 from bayesconv.weights.noise import hash_name
-from bayesconv.weights.posteriors import Posterior
 from bayesconv.weights.priors import FromTFP
 from bayesconv.weights.random_weight import RandomWeight
 
@@ -54,8 +53,10 @@ class WeightOwner(keras.layers.Layer):
             mean.regularizer = Penalty(self, weight, regularizer)
         if constraint is not None:
             mean.constraint = _PerMember(constraint) if self.members else constraint
-        for part in weight.posterior.ceilings(tf.zeros([])):
-            weight.variables[part].constraint = _Ceiling(weight.posterior, part, self.kl_scale)
+        with tf.init_scope():
+            bounded = weight.posterior.ceilings(weight.params(), tf.zeros([]))
+        for part in bounded:
+            weight.variables[part].constraint = _Ceiling(weight, part, self.kl_scale)
         if isinstance(weight.prior, FromTFP):
             known = self.prior_variables
             known.extend([v for v in weight.prior.variables if not any(v is k for k in known)])
@@ -143,13 +144,12 @@ class _Ceiling(keras.constraints.Constraint):
     Unlike a change of variables, this leaves the meaning of saved weights as it is.
     """
 
-    def __init__(self, posterior: Posterior, name: str, scale: KLScale) -> None:
-        self._posterior, self._name, self._scale = posterior, name, scale
+    def __init__(self, weight: RandomWeight, name: str, scale: KLScale) -> None:
+        self._weight, self._name, self._scale = weight, name, scale
 
     def __call__(self, values: Any) -> tf.Tensor:
-        values = tf.convert_to_tensor(values)
-        examples = tf.cast(self._scale.examples, values.dtype)
-        return tf.minimum(values, self._posterior.ceilings(examples)[self._name])
+        ceilings = self._weight.posterior.ceilings(self._weight.params(), self._scale.examples)
+        return tf.minimum(tf.convert_to_tensor(values), ceilings[self._name])
 
 
 class _PerMember(keras.constraints.Constraint):

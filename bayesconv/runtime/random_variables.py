@@ -64,7 +64,7 @@ class RandomVariables(WeightOwner, structure.Transparent):
         self.built = True
 
     def _parts_for(self, key: str, variable: keras.Variable) -> tuple[Any, Any]:
-        if key.endswith(("bias", "beta")):
+        if table.spec_of(key, variable).is_bias:
             return self._bias_posterior, self._bias_prior
         needs_matrix = isinstance(self._posterior, posteriors.RankOne) and variable.ndim < 2
         return self._bias_posterior if needs_matrix else self._posterior, self._prior

@@ -10,7 +10,7 @@ from bayesconv.training.update import Step, UpdateRule
 from bayesconv.utils import checks, config
 from bayesconv.weights.posteriors import MeanField, Point
 
-# How many times over a run renews the curvature, and the most that one step may renew.
+# How often the curvature is renewed in the course of a run, and the most that one step renews.
 _RENEWALS, _MAX_RENEWAL = 8.0, 0.01
 # The memory of a tensor's mean squared step, and the most that one entry may move, in its units.
 _SIZE_MEMORY, _MAX_MOVE = 0.999, 3.0
@@ -209,8 +209,13 @@ class _Planner(keras.callbacks.Callback):
         self._epoch = epoch
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        batches = self.params["steps"]
-        if self._is_planned or not self._optimizer.built or not (batches or batch):
+        if self._is_planned or not self._optimizer.built:
+            return
+        if not (self.params or {}).get("epochs"):
+            # A user's own `CallbackList` need not know the length of the run.
+            self._optimizer.check_outside_fit()
+        batches = self.params.get("steps")
+        if not (batches or batch):
             return
         if not batches:
             # A stream of unknown length: the batches so far tell how many the dataset fills.

@@ -17,7 +17,6 @@ from bayesconv.prediction.draws import Draws
 from bayesconv.prediction.outputs import widen
 from bayesconv.prediction.prediction import Predictions
 from bayesconv.runtime import structure, table, tiling
-from bayesconv.runtime.fingerprint import Fingerprint
 from bayesconv.runtime.functions import posterior_snapshot
 from bayesconv.runtime.program import Program
 from bayesconv.runtime.weight_source import DEFAULT_BUDGET
@@ -71,7 +70,7 @@ class BayesianModel(ElboSteps):
         inferred = kwargs.pop("inferred_size", None)
         super().__init__(network, likelihood, draws, validation_draws, **kwargs)
         self.kl_weight = kl_weight
-        self._tested: Fingerprint | None = None
+        self._tested: Program | None = None
         self.set_dataset_size(dataset_size)
         if dataset_size is None and inferred is not None:
             self.kl_scale.set(inferred)
@@ -118,8 +117,7 @@ class BayesianModel(ElboSteps):
         # TensorFlow skips a property's setter when the value is the one that the getter gives.
         self._given_size = checks.optional_integer(n, "dataset_size")
         if self._given_size is not None:
-            self.kl_scale.set(self._given_size)
-            self._bound_scales()
+            self._require_size(self._given_size)
 
     def _network_size(self) -> int | None:
         """The size that `set_dataset_size` gave the network, if any."""
@@ -135,6 +133,7 @@ class BayesianModel(ElboSteps):
             )
         if size != self.dataset_size:
             self.kl_scale.set(size)
+        self._bound_scales()
 
     def call(self, inputs: Tensors, training: bool | None = None) -> Tensors:
         """The predictive mean: over the draws of one step in training, else over 32.
@@ -156,10 +155,9 @@ class BayesianModel(ElboSteps):
         count = self._default_draws(program, inputs)
         return self._mean(self._predictive(program, inputs, count, first.next_seed(place)))
 
-    def _prepare_program(self) -> None:
+    def _prepare_program(self) -> Program | None:
         """Makes it before a step is traced, where a layer's own gradient tape would not record."""
-        if self.network.built:
-            Program.of(self.network)
+        return Program.of(self.network) if self.network.built else None
 
     def _build_optimizer(self) -> None:
         """A step that makes variables is traced twice, which takes minutes for a large network."""
@@ -170,19 +168,17 @@ class BayesianModel(ElboSteps):
 
     def make_train_function(self, force: bool = False) -> None:
         self._require_size(self.dataset_size)
-        self._prepare_program()
-        self._bound_scales()
-        self._build_optimizer()
         if force or self.train_function is None:  # type: ignore[has-type]
+            self._prepare_program()
+            self._build_optimizer()
             super().make_train_function(force=True)
             self.train_function: Any = self._watched(self.train_function, True)
 
     def make_test_function(self, force: bool = False) -> None:
         self._require_size(self.dataset_size)
-        self._prepare_program()
         # Keras's own step outlives a change to the layers.
-        tested, self._tested = self._tested, Fingerprint(self.network)
-        if force or self.test_function is None or tested != self._tested:  # type: ignore[has-type]
+        tested, self._tested = self._tested, self._prepare_program()
+        if force or self.test_function is None or tested is not self._tested:  # type: ignore[has-type]
             super().make_test_function(force=True)
             self.test_function: Any = self._watched(self.test_function, False)
 

@@ -17,9 +17,9 @@ def random_weights(net: Network, dataset_size: int | None) -> list[str]:
         if isinstance(posterior, MeanField) and posterior.bound is not None:
             bound = "set by fit"
             if dataset_size is not None:
-                largest = float(posterior.largest_scale(dataset_size))
+                largest = np.asarray(posterior.largest_scale(weight.params(), dataset_size))
                 scales = np.sqrt(posterior.variance(weight.params()))
-                bound, share = f"{largest:.3g}", f"{np.mean(scales > 0.99 * largest):.0%}"
+                bound, share = f"{largest.mean():.3g}", f"{np.mean(scales > 0.99 * largest):.0%}"
         if weight.prior is not None:
             kinds = (type(part).__name__ for part in (posterior, weight.prior))
             rows.append([key, f"{math.prod(weight.spec.shape):,}", *kinds, bound, share])

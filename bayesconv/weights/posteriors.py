@@ -17,6 +17,9 @@ DEFAULT_SCALE = 0.01
 # A bound of 1 lets each weight's noise reach this over the root of its fan-in: the first number for
 # any dataset, plus the second for each example. `benchmarks/suite.py` scores the rule.
 _LEAST_NOISE, _NOISE_PER_EXAMPLE = 0.6, 1e-4
+# On very little data a network memorises by growing its weights until that noise no longer matters.
+# So the noise may also reach this share of their size, a share that fades beyond so many examples.
+_RELATIVE_NOISE, _FEW_EXAMPLES = 0.8, 200.0
 # Biases, gains and embeddings have no fan-in to spread their noise over, so they get this one.
 _NOMINAL_FAN_IN = 100
 
@@ -109,9 +112,13 @@ class Posterior(config.Configurable):
         """`sample`, with the members taking turns."""
         return self.sample(self.per_draw(params, noise.start, noise.count), noise)
 
-    def ceilings(self, examples: tf.Tensor) -> Params:
+    def ceilings(self, params: Params, examples: tf.Tensor) -> Params:
         """The most that training on so many `examples` may raise some of the parameters to."""
         return {}
+
+    def pulled(self, params: Params, pull: tf.Tensor) -> Params:
+        """`params` for the KL early in training, when the prior pulls at this share of its force."""
+        return params
 
     def for_bias(self) -> "Posterior":
         """The posterior of the bias, where a layer is given none."""
@@ -177,18 +184,29 @@ class MeanField(Posterior):
         scale = tf.maximum(self.relative_scale * tf.abs(initial), self.initial_scale)
         return {"mean": initial, "raw_scale": tf.math.log(scale) / self.gain}
 
-    def largest_scale(self, examples: float | tf.Tensor) -> float | tf.Tensor:
-        """The bound on this weight's standard deviations, for a dataset of that size."""
-        name, fan_in = self.spec.name, self.spec.fan_in
-        if name.endswith("bias") or (fan_in == 1 and not name.endswith("kernel")):
-            fan_in = _NOMINAL_FAN_IN
-        noise = _LEAST_NOISE + _NOISE_PER_EXAMPLE * examples
-        return (self.bound or math.inf) * noise / math.sqrt(fan_in)
+    def largest_scale(self, params: Params, examples: float | tf.Tensor) -> tf.Tensor:
+        """The bound on this weight's standard deviations; with members, on each one's."""
+        spec, mean = self.spec, self.mean(params)
+        examples = tf.cast(examples, mean.dtype)
+        has_fan_in = spec.name.endswith("kernel") or (spec.fan_in > 1 and not spec.is_bias)
+        fan_in = spec.fan_in if has_fan_in else _NOMINAL_FAN_IN
+        largest = (_LEAST_NOISE + _NOISE_PER_EXAMPLE * examples) / math.sqrt(fan_in)
+        if has_fan_in:
+            square = tf.reduce_mean(tf.square(mean), range(-len(spec.shape), 0), keepdims=True)
+            share = _RELATIVE_NOISE * _FEW_EXAMPLES / tf.maximum(examples, _FEW_EXAMPLES)
+            largest = tf.maximum(largest, share * tf.sqrt(square))
+        return (self.bound or math.inf) * largest
 
-    def ceilings(self, examples: tf.Tensor) -> Params:
+    def ceilings(self, params: Params, examples: tf.Tensor) -> Params:
         if self.bound is None:
             return {}
-        return {"raw_scale": tf.math.log(self.largest_scale(examples)) / self.gain}
+        return {"raw_scale": tf.math.log(self.largest_scale(params, examples)) / self.gain}
+
+    def pulled(self, params: Params, pull: tf.Tensor) -> Params:
+        if self.bound is None:
+            return params
+        held = tf.stop_gradient(params["mean"])
+        return params | {"mean": held + tf.cast(pull, held.dtype) * (params["mean"] - held)}
 
     def _log_scale(self, params: Params) -> tf.Tensor:
         return self.gain * params["raw_scale"]

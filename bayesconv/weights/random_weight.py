@@ -132,16 +132,13 @@ class RandomWeight:
     def kl(self, seed: tf.Tensor, key: str, pull: tf.Tensor | None = None) -> tf.Tensor:
         """The KL divergence from the prior; with members, the mean of theirs.
 
-        `pull` scales its gradient by the mean of a bounded posterior, and not its value.
+        `pull` changes its gradient and not its value: see `Posterior.pulled`.
         """
         if self.prior is None:
             return tf.zeros([], self.spec.dtype)
         count = self.members or 1
         noise = self.noise(seed, f"{key}/kl", 0, count)
-        params = self.params()
-        if pull is not None and getattr(self.posterior, "bound", None) is not None:
-            held = tf.stop_gradient(params["mean"])
-            params["mean"] = held + tf.cast(pull, held.dtype) * (params["mean"] - held)
+        params = self.params() if pull is None else self.posterior.pulled(self.params(), pull)
         return self.posterior.kl(params, self.prior, noise) / count
 
 

@@ -21,3 +21,8 @@ class WeightSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     fan_in: int = 1
+
+    @property
+    def is_bias(self) -> bool:
+        """Whether the weight is added to a layer's output, as far as its name tells."""
+        return self.name.endswith(("bias", "beta"))

@@ -14,7 +14,9 @@ X, Y = np.zeros((8, 16), "float32"), np.zeros((8, 1), "float32")
 
 
 def dense(**options):
-    return keras.Sequential([keras.Input((16,)), bc.layers.Dense(1, **options)])
+    return keras.Sequential(
+        [keras.Input((16,)), bc.layers.Dense(1, **{"kernel_initializer": "zeros"} | options)]
+    )
 
 
 def bound(examples, fan_in=16):
@@ -38,6 +40,16 @@ def test_the_bound_loosens_with_the_data(options):
     model.compile(keras.optimizers.Adam(0.05))
     train(model)
     assert np.allclose(scales(model.network), bound(10_000))
+
+
+@pytest.mark.parametrize(("examples", "share"), [(8, 0.8), (400, 0.4)])
+def test_on_little_data_it_follows_each_members_weights(examples, share):
+    net, optimizer = dense(members=2), keras.optimizers.SGD(1.0)
+    bc.set_dataset_size(net, examples)
+    variables = net.layers[0].random_weights["kernel"].variables
+    variables["mean"].assign(np.stack([np.full((16, 1), 2.0), np.full((16, 1), -0.01)]))
+    optimizer.apply([tf.fill([2, 16, 1], -100.0)], [variables["raw_scale"]])
+    assert_same(scales(net), np.repeat([2 * share, bound(examples)], 16))
 
 
 def test_one_argument_removes_it():
@@ -76,8 +88,11 @@ def test_converted_and_pruned_networks_are_bounded_too():
     model.fit(*architectures.data(architectures.text, 8), batch_size=1, epochs=6, verbose=0)
     spreads = {key: np.std(w, 0).max() for key, w in bc.draw_weights(model, 2000, 0).items()}
     assert_same(spreads["0/embeddings"] / bound(8, 100), 1.0, 0.05)
-    assert_same(spreads["1/cell/kernel"] / bound(8, 4), 1.0, 0.05)
-    pruned = compiled(bc.prune(dense(), 0.5), "gaussian", rate=0.05)
+    size = np.sqrt(np.mean(bc.mean_weights(model)["1/cell/kernel"] ** 2))
+    assert_same(spreads["1/cell/kernel"] / max(bound(8, 4), 0.8 * size), 1.0, 0.05)
+    pruned = compiled(
+        bc.prune(dense(kernel_initializer="random_normal"), 0.5), "gaussian", rate=0.05
+    )
     train(pruned)
     assert_same(scales(pruned.network).max(), bound(8))
 
@@ -87,7 +102,7 @@ def test_converted_and_pruned_networks_are_bounded_too():
     [(None, 0, 0), (None, 500, 0.25), (None, 1900, 1), ("mean_field", 0, 1)],
 )
 def test_the_prior_pulls_at_bounded_means_gradually_and_the_loss_is_whole(posterior, step, share):
-    net = dense(posterior=posterior, use_bias=False)
+    net = dense(posterior=posterior, use_bias=False, kernel_initializer="ones")
     model = bc.BayesianModel(net, bc.likelihoods.Gaussian(1.0), dataset_size=8)
     model.compile(keras.optimizers.SGD(1.0), run_eagerly=True)
     model.optimizer.iterations.assign(step)
