@@ -117,7 +117,7 @@ class Posterior(config.Configurable):
         return {}
 
     def pulled(self, params: Params, pull: tf.Tensor) -> Params:
-        """`params` for the KL early in training, when the prior pulls at this share of its force."""
+        """`params` for the KL early in training, while the prior has this share of its pull."""
         return params
 
     def for_bias(self) -> "Posterior":
