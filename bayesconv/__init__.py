@@ -20,6 +20,7 @@ from bayesconv.conversion.convert import convert
 from bayesconv.conversion.pruning import prune
 from bayesconv.conversion.to_keras import to_keras
 from bayesconv.prediction.draws import Draws
+from bayesconv.prediction.novelty import Novelty
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.runtime.functions import (
     apply,
@@ -36,6 +37,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BayesianModel",
     "Draws",
+    "Novelty",
     "Prediction",
     "apply",
     "calibration",

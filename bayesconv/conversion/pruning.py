@@ -14,6 +14,10 @@ from bayesconv.runtime.random_variables import RandomVariables
 from bayesconv.utils import checks
 from bayesconv.utils.types import Network
 from bayesconv.weights.posteriors import MeanField, Pruned
+from bayesconv.weights.spec import Params
+
+# Ratios that differ by less than this share count as equal.
+_TIE = 1e-4
 
 
 def signal_to_noise(net: Network) -> dict[str, np.ndarray]:
@@ -28,10 +32,22 @@ def signal_to_noise(net: Network) -> dict[str, np.ndarray]:
     return ratios
 
 
+def _kept(ratios: dict[str, np.ndarray], means: Params, fraction: float) -> dict[str, np.ndarray]:
+    """Which entries stay. Ratios that only rounding tells apart, as after `convert`, go by size."""
+    ratio, size = (np.concatenate([np.ravel(a) for a in each.values()]) for each in (ratios, means))
+    threshold = np.quantile(ratio, fraction, method="lower")
+    ratio[np.isclose(ratio, threshold, _TIE, 0)] = threshold
+    kept = np.ones(len(ratio), bool)
+    kept[np.lexsort([np.abs(size), ratio])[: round(fraction * len(ratio))]] = False
+    parts = np.split(kept, np.cumsum([each.size for each in ratios.values()])[:-1])
+    return {key: part.reshape(ratios[key].shape) for key, part in zip(ratios, parts, strict=True)}
+
+
 def prune(net: Network, fraction: float) -> Network:
     """A copy of the network in which the kernel entries of lowest signal-to-noise are zero.
 
-    They stay zero in every draw and in further training, and add no KL. Biases are kept.
+    Of entries with equal ratios the smallest go. They stay zero in every draw and in further
+    training, and add no KL. Biases are kept.
 
     Args:
         net: A Sequential or Functional network, or a `BayesianModel` of one.
@@ -52,7 +68,7 @@ def prune(net: Network, fraction: float) -> Network:
         raise checks.refuse("net", "have MeanField kernels, and no other random ones", others)
     places = {found[k.removesuffix(weights[k].spec.name)] for k in ratios}
     require_replaceable(net, places)
-    threshold = np.quantile(np.concatenate([r.ravel() for r in ratios.values()]), fraction)
+    masks = _kept(ratios, table.means({key: weights[key] for key in ratios}), fraction)
     made: dict[Network, Network] = {}
 
     def replace(old: Network) -> Network | None:
@@ -69,5 +85,6 @@ def prune(net: Network, fraction: float) -> Network:
             for name, variable in old.variables_by_name().items():
                 variables[name].assign(variable)
             for name in old.kernel_names:  # type: ignore[attr-defined]
-                variables[f"{name}_mask"].assign(np.float32(ratios[place + name] > threshold))
+                mask = variables[f"{name}_mask"]
+                mask.assign(mask.numpy() * masks[place + name])
     return result

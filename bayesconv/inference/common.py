@@ -1,27 +1,30 @@
 """What the inference methods share: how they take a model, and how they hand back draws."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bayesconv import likelihoods
-from bayesconv.conversion import convert, selection
+from bayesconv.conversion import convert, rebuild, selection
 from bayesconv.conversion.logits import with_logits
-from bayesconv.likelihoods import LikelihoodArgument, Likelihoods
+from bayesconv.likelihoods import Bernoulli, Categorical, LikelihoodArgument, Likelihoods
 from bayesconv.likelihoods.classification import Classification
-from bayesconv.prediction.draws import Draws
 from bayesconv.prediction.outputs import Outputs
 from bayesconv.runtime import structure, table
 from bayesconv.runtime.program import Program
-from bayesconv.runtime.snapshot import Snapshot
 from bayesconv.runtime.weight_source import WeightSource
-from bayesconv.utils import checks
+from bayesconv.utils import checks, data
 from bayesconv.utils.types import Arrays, Network
 from bayesconv.weights.noise import Noise, as_seed
 from bayesconv.weights.random_weight import Table
 from bayesconv.weights.spec import Params
+
+_LINKS = {"Softmax": (Categorical, "categorical"), "Sigmoid": (Bernoulli, "bernoulli")}
 
 
 class Subject(NamedTuple):
@@ -40,12 +43,6 @@ class Subject(NamedTuple):
     @property
     def outputs(self) -> Outputs:
         return Outputs(self.network, self.likelihood)
-
-    def draws(
-        self, program: Program, source: WeightSource, centre: Params | None = None, seed: int = 0
-    ) -> Draws:
-        snapshot = Snapshot.take(program, source, centre=centre, seed=seed)
-        return Draws(self.network, snapshot, self.likelihood)
 
 
 def prepare(
@@ -70,6 +67,8 @@ def prepare(
     if not table.owners(net):
         stock = convert.built(net)
         logits = all(isinstance(each, Classification) for each in keras.tree.flatten(found))
+        if logits:
+            _refuse_other_links(stock, found, x)
         finish = (lambda copy: with_logits(copy, x)) if logits else None
         choice = selection.Choice(replaced(stock), [], [])
         net, sources = convert.carry_out(stock, choice, {"posterior": "point"}, logits, finish)
@@ -77,6 +76,20 @@ def prepare(
     elif (members := table.members(table.require_owners(net))) and not allow_members:
         raise checks.refuse("members", "be None for this inference method", members)
     return Subject(net, found, sources)
+
+
+def _refuse_other_links(model: Network, found: Likelihoods, x: Arrays | None) -> None:
+    """Dropping a sigmoid and applying a softmax in its place would change the model's answers."""
+    x = structure.input_specs(model) if x is None else x
+    if x is None or (structure.is_graph(model) and not rebuild.final_links(model)):
+        return
+    outputs = Outputs(model, found)
+    last_ops = outputs.flat(Program.of(model).trace(x).last_ops)
+    for likelihood, op in zip(outputs.likelihoods, last_ops, strict=True):
+        kind, name = _LINKS.get(op, (Classification, ""))
+        if isinstance(likelihood, Categorical | Bernoulli) and not isinstance(likelihood, kind):
+            rule = f"be '{name}' for a model that ends in a {op.lower()}"
+            raise checks.refuse("likelihood", rule, type(likelihood).__name__.lower())
 
 
 def with_normalizations(model: Network) -> list[Network]:
@@ -94,21 +107,53 @@ def trained(program: Program) -> Table:
     return found
 
 
+def _pairing(draws: int, start: int, count: int) -> tuple[int, np.ndarray]:
+    """The first independent deviation that some draws need, and their mixture of those from it on.
+
+    Draws come in opposite pairs. An odd number ends in three that are a third of a turn apart.
+    """
+    index = np.arange(start, start + count)
+    in_three = (draws % 2 == 1) & (draws > 1) & (index >= draws - 3)
+    source = np.where(in_three, (draws - 3) // 2, index // 2)
+    angle = np.where(in_three, 2 * math.pi / 3, math.pi) * (index - 2 * source)
+    columns = np.arange(source[0], source[-1] + 1 + in_three[-1]) - source[:, None]
+    first, second = np.cos(angle)[:, None], (np.sin(angle) * in_three)[:, None]
+    return int(source[0]), first * (columns == 0) + second * (columns == 1)
+
+
 def gaussian_draws(
     entries: Table,
     means: Params,
     deviations: Callable[[Callable[[str], Noise]], Params],
     draws: int,
     seed: int | None,
+    *,
+    paired: bool = False,
 ) -> WeightSource:
-    """Draws that are `means` plus `deviations(noise_of)`; keys that it leaves out stay fixed."""
+    """Draws that are `means` plus `deviations(noise_of)`; keys that it leaves out stay fixed.
+
+    With `paired`, the deviations of two or more draws add up to zero.
+    """
     base = as_seed(seed)
 
+    def shifts(start: int, count: int) -> Params:
+        if not paired:
+            return deviations(lambda name: Noise(base, name, start, count))
+        parts = []
+        # The mixture is a dense matrix, so it is kept small.
+        for offset, size in data.spans(count, 256):
+            first, mixture = _pairing(draws, start + offset, size)
+            made = deviations(functools.partial(Noise, base, start=first, count=mixture.shape[1]))
+            parts.append(
+                {k: tf.tensordot(tf.cast(mixture, v.dtype), v, 1) for k, v in made.items()}
+            )
+        return keras.tree.map_structure(lambda *each: tf.concat(each, 0), *parts)
+
     def take(start: int, count: int) -> Params:
-        shifts = deviations(lambda name: Noise(base, name, start, count))
+        found = shifts(start, count)
         return {
-            key: mean + tf.cast(shifts[key], mean.dtype)
-            if key in shifts
+            key: mean + tf.cast(found[key], mean.dtype)
+            if key in found
             else tf.broadcast_to(mean, [count, *mean.shape])
             for key, mean in means.items()
         }

@@ -1,183 +1,175 @@
-"""The Gauss-Newton curvature of a network's likelihood, for the Laplace approximation."""
+"""The Gauss-Newton curvature of a network's likelihood, from gradients along probes.
 
-import itertools
+A *probe* is a vector shaped like an example's outputs. If the probes' outer products add up to the
+likelihood's Fisher information, then those of their gradients add up to the Gauss-Newton matrix.
+"""
+
+import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv import layers
-from bayesconv.conversion import namesakes
-from bayesconv.layers.convolution import Conv
-from bayesconv.layers.linear import LinearLayer
-from bayesconv.layers.transposed import ConvTranspose
-from bayesconv.likelihoods import Bernoulli, Categorical, targets
-from bayesconv.ops.axes import shape_of
 from bayesconv.prediction.outputs import Outputs, widen
-from bayesconv.runtime import passes, structure, table
+from bayesconv.runtime import passes, table
 from bayesconv.runtime.program import Program
+from bayesconv.runtime.weight_source import DEFAULT_BUDGET
 from bayesconv.utils import checks, data
-from bayesconv.utils.types import Arrays, Network
-from bayesconv.weights.current_pass import Pass
-from bayesconv.weights.noise import Noise
+from bayesconv.utils.types import Tensors
 from bayesconv.weights.random_weight import Table
 from bayesconv.weights.spec import Params
 
 _MAX_FULL = 10_000
+# An example gets up to so many probes, until the examples have had this many in all. After that one
+# each is enough, since the errors of random probes average out.
+_MAX_PROBES, _PROBE_BUDGET = 64, 2**15
 
 
-class Curvature(NamedTuple):
-    """A curvature in its eigenbasis; `rotate` takes coordinates there to weights."""
+class Examples(NamedTuple):
+    """Some inputs, and for each likelihood the weight of every number in its outputs."""
 
-    eigenvalues: dict[str, np.ndarray]
-    rotate: Callable[[Params], Params]
+    x: Tensors
+    weights: list[np.ndarray]
+
+
+class Block(NamedTuple):
+    """The curvature of some weights, in its eigenbasis.
+
+    Attributes:
+        rotate: Takes coordinates `[draws] + eigenvalues.shape` to changes of the weights.
+    """
+
+    eigenvalues: np.ndarray
+    rotate: Callable[[tf.Tensor], Params]
+
+
+class Summand(Protocol):
+    """Sums the curvature of the weights `keys` over batches of examples."""
+
     keys: list[str]
 
+    def add(self, examples: Examples) -> None: ...
 
-def diagonal(
-    program: Program, outputs: Outputs, free: Table, batches: Iterator[Arrays], seed: tf.Tensor
-) -> Curvature:
-    """Each example is a draw of its own, so one backward pass gives per-example gradients.
+    def finish(self) -> dict[str, Block]:
+        """The blocks, under names that address their noise."""
 
-    They are taken along a random probe whose covariance is the likelihood's Fisher information,
-    so their squares estimate the Gauss-Newton diagonal without bias.
+
+class Probes:
+    """Makes the unit vectors from which `along` makes probes.
+
+    Args:
+        seed: Fixes the random ones.
+        exact: Take one vector for each output where there are few, which leaves no error.
+        many: Otherwise take as many random ones as the budget allows, rather than one.
     """
-    entries, keys = program.table_for(free), list(free)
-    means = table.means(entries)
 
-    @tf.function(autograph=False)
-    def squares(x: Any, first: tf.Tensor) -> list[tf.Tensor]:
-        n = data.count(x)
-        copies = {key: tf.broadcast_to(mean, [n, *mean.shape]) for key, mean in means.items()}
-        with tf.GradientTape() as tape:
-            tape.watch(copies)
-            own = keras.tree.map_structure(lambda a: a[:, None], x)
-            y = passes.run(program, entries, own, copies, n, per_draw=True)
-            flat = [widen(output[:, 0]) for output in outputs.flat(y)]
-        noise, probes = Noise(seed, "probes", first, n), []
-        for likelihood, output in zip(outputs.likelihoods, flat, strict=True):
-            d, u = likelihood.fisher(output)
-            probe = tf.sqrt(d) * tf.cast(noise.signs(shape_of(output)[1:]), d.dtype)
-            total = tf.reduce_sum(probe, likelihood.axis, keepdims=True)
-            probes.append(probe if u is None else probe - u * total)
-        gradients = tape.gradient(flat, [copies[key] for key in keys], probes, "zero")
-        return [
-            tf.reduce_sum(tf.square(tf.convert_to_tensor(gradient)), 0) for gradient in gradients
-        ]
+    def __init__(self, seed: int, *, exact: bool, many: bool = False) -> None:
+        self._random, self._used = np.random.default_rng(seed), 0
+        self._exact, self._many = exact, many
 
-    totals, seen = {key: np.zeros(means[key].shape) for key in keys}, 0
-    for batch in batches:
-        tensors = keras.tree.map_structure(tf.convert_to_tensor, batch)
-        for key, value in zip(keys, squares(tensors, tf.constant(seen)), strict=True):
-            totals[key] += np.asarray(value)
-        seen += data.count(batch)
-    return Curvature(totals, lambda coordinates: coordinates, keys)
+    def units(self, examples: Examples) -> Iterator[list[np.ndarray]]:
+        n, sizes = data.count(examples.x), [each[0].size for each in examples.weights]
+        has_budget = self._used < _PROBE_BUDGET
+        is_exact = self._exact and has_budget and sum(sizes) <= _MAX_PROBES
+        count = sum(sizes) if is_exact else _MAX_PROBES if self._many and has_budget else 1
+        self._used += n * count
+        for index in range(count):
+            if is_exact:
+                units = np.tile(np.eye(count)[index], (n, 1))
+            else:
+                units = self._random.choice([-1, 1], (n, sum(sizes))) / math.sqrt(count)
+            parts = zip(np.split(units, np.cumsum(sizes)[:-1], 1), examples.weights, strict=True)
+            yield [part.reshape(weights.shape) * np.sqrt(weights) for part, weights in parts]
 
 
-def _as_ours(layer: Network, x: tf.Tensor) -> LinearLayer | None:
-    """`layer`, or our namesake of it, if it is one linear op and a bias; built for `x`."""
-    if not isinstance(layer, LinearLayer):
-        if type(layer) not in namesakes.OURS or layer.lora_enabled:
-            return None
-        layer = namesakes.ours(layer, posterior="point")
-        layer.build(tuple(x.shape))
-    plain = isinstance(layer, layers.Dense | Conv | ConvTranspose)
-    return layer if plain and getattr(layer, "groups", 1) == 1 else None
+def along(outputs: Outputs, flat: list[tf.Tensor], units: list[tf.Tensor]) -> list[tf.Tensor]:
+    """The probes at the outputs `flat`: `units` times a root of the Fisher information."""
+    probes = []
+    for likelihood, y, unit in zip(outputs.likelihoods, flat, units, strict=True):
+        d, u = likelihood.fisher(tf.cast(y, tf.float64))
+        probe = tf.sqrt(d) * unit
+        if u is not None:
+            probe -= u * tf.reduce_sum(probe, likelihood.axis, keepdims=True)
+        probes.append(tf.cast(probe, y.dtype))
+    return probes
 
 
-def last_layer(
-    program: Program, outputs: Outputs, batches: Iterator[Arrays], full: bool
-) -> Curvature:
-    """The layer is `patches @ matrix`, with the bias as the matrix's last row."""
-    if not outputs.single:
-        raise checks.refuse("curvature", "be 'diagonal' for several outputs", "last layer")
-    (likelihood,), means = outputs.likelihoods, table.means(program.own)
-    places = structure.walk(program.net)
-
-    def run(x: Arrays) -> tuple[Network, tf.Tensor, tf.Tensor]:
-        """The last linear layer to be called, its inputs, and the network's outputs."""
-        calls: list[tuple[Network, tf.Tensor]] = []
-        current = Pass(passes.by_weight(program.own, means), needs_gradients=False, calls=calls)
-        (y,) = outputs.flat(passes.one_draw(program.net, x, current, seed=tf.zeros(2, tf.int64)))
-        linear = [call for call in calls if isinstance(call[0], (LinearLayer, *namesakes.LINEAR))]
-        return *(linear or calls)[-1], y
-
-    def rows(values: tf.Tensor) -> tf.Tensor:
-        values = targets.move(values, likelihood.axis, -1)
-        return tf.cast(tf.reshape(values, [-1, values.shape[-1]]), tf.float64)
-
-    def patches(inputs: tf.Tensor) -> tf.Tensor:
-        seen = layer.patches(widen(layer.to_channels_last(inputs)))
-        seen = tf.cast(tf.reshape(seen, [-1, seen.shape[-1]]), tf.float64)
-        return tf.pad(seen, [(0, 0), (0, int(layer.use_bias))], constant_values=1)
-
-    first = next(batches)
-    last, inputs, y = run(keras.tree.map_structure(tf.constant, data.take(first, slice(2))))
-    layer: Any = (
-        _as_ours(last, inputs) if isinstance(last, (LinearLayer, *namesakes.LINEAR)) else None
-    )
-    keys = [places[last] + name for name in getattr(layer, "random_weights", ())]
-    is_output = layer is not None and all(key in program.whole for key in keys)
-    if is_output:
-        kernel, *bias = table.means({key: program.whole[key] for key in keys}).values()
-        matrix = np.array(tf.concat([layer.as_matrix(kernel), *(b[None] for b in bias)], 0), float)
-        made, given = np.asarray(patches(inputs)) @ matrix, np.asarray(rows(y))
-        # `Logits` gives log-probabilities, which differ from the layer's by a constant per row.
-        undone = (
-            isinstance(likelihood, Categorical) and layer.activation is keras.activations.softmax
-        )
-        if isinstance(likelihood, Categorical):
-            made, given = (a - a.mean(-1, keepdims=True) for a in (made, given))
-        undone |= (
-            isinstance(likelihood, Bernoulli) and layer.activation is keras.activations.sigmoid
-        )
-        is_output = (
-            (undone or layer.activation is keras.activations.linear)
-            and made.shape == given.shape
-            and np.allclose(made, given, 0, 0.02 * np.abs(given).max())
-        )
-    if not is_output:
-        raise ValueError(
-            "`curvature` must be 'diagonal' unless the outputs are those of one Dense, Conv or "
-            f"ConvTranspose layer, with no groups or activation. Received: '{last.name}' last"
-        )
-    if full and matrix.size > _MAX_FULL:
-        rule = f"be 'kronecker' for over {_MAX_FULL} weights, and the last layer has {matrix.size}"
+def check_full(size: int) -> None:
+    if size > _MAX_FULL:
+        rule = f"be 'kronecker' for over {_MAX_FULL} weights, and `subset` has {size}"
         raise checks.refuse("curvature", rule, "full")
 
-    @tf.function(autograph=False, reduce_retracing=True)
-    def terms(x: Any) -> list[tf.Tensor]:
-        _, inputs, y = run(x)
-        seen, (d, u) = patches(inputs), likelihood.fisher(tf.cast(y, tf.float64))
-        d, u = rows(d), rows(tf.zeros_like(d) if u is None else u)
-        if not full:
-            outer = tf.linalg.diag(tf.reduce_sum(d, 0)) - tf.matmul(u, u, transpose_a=True)
-            return [
-                tf.matmul(seen, seen, transpose_a=True),
-                outer,
-                tf.cast(tf.shape(d)[0], d.dtype),
-            ]
-        spread = tf.reshape(seen[:, :, None] * u[:, None], [-1, matrix.size])
-        blocks = tf.einsum("mi,mjk->kij", seen, seen[:, :, None] * d[:, None])
-        return [blocks, tf.matmul(spread, spread, transpose_a=True)]
 
-    sums: Any = itertools.repeat(0)
-    for batch in itertools.chain([first], batches):
-        new = terms(keras.tree.map_structure(tf.convert_to_tensor, batch))
-        sums = [total + np.asarray(term) for total, term in zip(sums, new, strict=False)]
-    if full:
-        hessian = np.einsum("kij,kl->ikjl", sums[0], np.eye(matrix.shape[1])).reshape(sums[1].shape)
-        values, basis = np.linalg.eigh(hessian - sums[1])
-    else:
-        (a, left), (g, right) = np.linalg.eigh(sums[0] / sums[2]), np.linalg.eigh(sums[1])
-        values = np.outer(np.maximum(a, 0), np.maximum(g, 0))
+def full_block(matrix: np.ndarray, unflatten: Callable[[tf.Tensor], Params]) -> Block:
+    values, basis = np.linalg.eigh(matrix)
+    rotation = tf.constant(basis.T)
+    return Block(values, lambda z: unflatten(tf.cast(z, tf.float64) @ rotation))
 
-    def rotate(coordinates: Params) -> Params:
-        z = np.asarray(coordinates["last"])
-        shift = (z @ basis.T).reshape(-1, *matrix.shape) if full else left @ z @ right.T
-        kernel = layer.as_kernel(tf.constant(shift[:, : len(matrix) - layer.use_bias]))
-        return dict(zip(keys, [kernel, shift[:, -1]], strict=False))
 
-    return Curvature({"last": values}, rotate, keys)
+class PerExample:
+    """The diagonal, or the whole matrix, for any variables.
+
+    Each example is a draw of its own, so one backward pass gives all their gradients apart.
+    """
+
+    def __init__(
+        self, program: Program, outputs: Outputs, free: Table, seed: int, full: bool = False
+    ) -> None:
+        self.keys, self._shapes = list(free), [weight.spec.shape for weight in free.values()]
+        self._program, self._outputs, self._full = program, outputs, full
+        if full:
+            check_full(sum(map(math.prod, self._shapes)))
+        self._entries = program.table_for(free)
+        self._size = max(1, DEFAULT_BUDGET // (32 * table.bytes_per_draw(self._entries.values())))
+        self._probes, self._totals = Probes(seed, exact=full, many=full), Totals()
+        self._terms = tf.function(self._products, autograph=False)
+
+    def _products(self, x: Tensors, units: list[tf.Tensor]) -> list[tf.Tensor]:
+        n, means = data.count(x), table.means(self._entries)
+        copies = {key: tf.broadcast_to(mean, [n, *mean.shape]) for key, mean in means.items()}
+        free = [copies[key] for key in self.keys]
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(free)
+            own = keras.tree.map_structure(lambda a: a[:, None], x)
+            y = passes.run(self._program, self._entries, own, copies, n, per_draw=True)
+            flat = [widen(output[:, 0]) for output in self._outputs.flat(y)]
+        gradients = tape.gradient(flat, free, along(self._outputs, flat, units), "zero")
+        gradients = list(map(tf.convert_to_tensor, gradients))
+        if not self._full:
+            return [tf.reduce_sum(tf.square(gradient), 0) for gradient in gradients]
+        return [tf.concat([tf.cast(tf.reshape(g, [n, -1]), tf.float64) for g in gradients], 1)]
+
+    def add(self, examples: Examples) -> None:
+        for start, count in data.spans(data.count(examples.x), self._size):
+            part = data.take(examples, slice(start, start + count))
+            terms = [self._terms(part.x, units) for units in self._probes.units(part)]
+            if self._full:
+                rows = np.concatenate([each for (each,) in terms])
+                self._totals.add([rows.T @ rows])
+            else:
+                self._totals.add(*terms)
+
+    def _unflatten(self, flat: tf.Tensor) -> Params:
+        parts = tf.split(flat, list(map(math.prod, self._shapes)), 1)
+        each = zip(self.keys, parts, self._shapes, strict=True)
+        return {key: tf.reshape(part, [-1, *shape]) for key, part, shape in each}
+
+    def finish(self) -> dict[str, Block]:
+        if self._full:
+            return {"full": full_block(self._totals.sums[0], self._unflatten)}
+        pairs = zip(self.keys, self._totals.sums, strict=True)
+        return {key: Block(total, lambda z, key=key: {key: z}) for key, total in pairs}  # type: ignore[misc]
+
+
+class Totals:
+    """Running float64 sums of a list of arrays."""
+
+    def __init__(self) -> None:
+        self.sums: list[np.ndarray] = []
+
+    def add(self, terms: list[tf.Tensor]) -> None:
+        self.sums = self.sums or [np.zeros(term.shape) for term in terms]
+        for total, term in zip(self.sums, terms, strict=True):
+            total += np.asarray(term)

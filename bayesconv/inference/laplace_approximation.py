@@ -1,31 +1,42 @@
 """The Laplace approximation (MacKay 1992)."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
 from bayesconv.conversion import selection
-from bayesconv.inference import common, gauss_newton
+from bayesconv.inference import common, kronecker, linear_views, noise_scale
+from bayesconv.inference import prior_precision as precisions
+from bayesconv.inference.common import Subject
+from bayesconv.inference.gauss_newton import Block, PerExample, Summand
+from bayesconv.inference.training_data import TrainingData
 from bayesconv.likelihoods import LikelihoodArgument
-from bayesconv.prediction.draws import Draws
-from bayesconv.runtime import table
+from bayesconv.prediction import fitting
+from bayesconv.prediction.draws import Draws, adjusted
+from bayesconv.runtime import structure, table
 from bayesconv.runtime.program import Program
-from bayesconv.runtime.weight_source import DEFAULT_BUDGET
+from bayesconv.runtime.snapshot import Snapshot
 from bayesconv.utils import checks, data
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Data, Network
 from bayesconv.weights.noise import Noise, as_seed
 from bayesconv.weights.spec import Params
 
+# How many draws show whether a prior is too wide.
+_TRIAL_DRAWS = 8
+
 
 def laplace(
     model: Network,
     x: Data,
+    y: Arrays | None = None,
     *,
     likelihood: LikelihoodArgument | None = None,
+    subset: str | None = None,
     curvature: str = "kronecker",
+    validation_data: Data | tuple[Arrays, ...] | None = None,
+    sample_weight: Arrays | None = None,
     prior_precision: float | None = None,
     draws: int = 32,
     seed: int | None = None,
@@ -35,74 +46,179 @@ def laplace(
 ) -> Draws:
     """Draws from a Gaussian around the trained weights, which are taken as the posterior's mode.
 
-    The outputs are linear in the last layer, so its draws run through the network as they are.
-    Draws over all layers run through the network linearised about the mode: that is the model
-    whose posterior this is, and the real network would underfit (Immer et al. 2021).
+    The draws run through the network linearised about the mode: that is the model whose posterior
+    this is, and the real network would underfit (Immer et al. 2021). They come in opposite pairs,
+    so the mean of their outputs is the plain network's.
 
     Args:
         model: A trained stock model, a Bayesian network, or a `BayesianModel`.
-        x: The training inputs: arrays or a batched dataset. The curvature needs no labels.
-        likelihood: Needed unless `model` is a `BayesianModel`. A noise scale is used as it is.
-        curvature: `"kronecker"` or `"full"` over the last layer, or `"diagonal"` over all the
-            trainable variables.
+        x: The training inputs: arrays, or a batched dataset, which may yield targets and weights.
+        y: The targets of arrays. They fit a noise scale that is neither given nor trained, and tell
+            which labels the likelihood ignores or weights.
+        likelihood: Needed unless `model` is a `BayesianModel`.
+        subset: The `"last"` dense or convolutional layer, or `"all"` the trainable variables. By
+            default the last, except with the diagonal.
+        curvature: `"kronecker"`, `"full"` or `"diagonal"`. Kronecker factors serve the dense and
+            convolutional layers, and leave other variables a diagonal.
+        validation_data: Held-out `(x, y)`, `(x, y, sample_weight)` or a dataset of those. Their NLL
+            then picks the prior's precision, and a temperature or any noise scale not given.
+        sample_weight: The weights that training gave to the arrays' examples or elements.
         prior_precision: Of a zero-mean Gaussian prior, which replaces the layers' own. By default
-            the one of highest marginal likelihood; it is in the result's `diagnostics`.
+            that of highest marginal likelihood, raised until the draws leave the predictions on `x`
+            nearly as they are. It is in the result's `diagnostics`.
         draws: How many draws.
-        seed: Fixes them, and the random probes of the diagonal.
+        seed: Fixes them, and any random probes of the curvature.
         dataset_size: Where `x` is a sample of the training data, the size of the whole.
-        batch_size: Examples per step.
+        batch_size: The most examples per step.
         verbose: Show a progress bar on long runs.
     """
-    from scipy.optimize import brentq
-
     checks.one_of(curvature, "curvature", ["kronecker", "full", "diagonal"])
-    diagonal = curvature == "diagonal"
-    size, sizes = checks.integer(batch_size, "batch_size"), []
-    first, x = data.peek(x)
-    replaced = common.with_normalizations if diagonal else lambda m: selection.linear_layers(m)[-1:]
-    subject = common.prepare(model, likelihood, replaced, first)
-    program, outputs = Program.of(subject.network), subject.outputs
-    if diagonal:
-        free = common.trained(program)
-        per_example = table.bytes_per_draw(program.table_for(free).values())
-        size = max(1, min(size, DEFAULT_BUDGET // (32 * per_example)))
+    default = "all" if curvature == "diagonal" else "last"
+    subset = checks.one_of(default if subset is None else subset, "subset", ["last", "all"])
+    draws, size = checks.integer(draws, "draws"), checks.integer(batch_size, "batch_size")
+    dataset_size, seed = checks.optional_integer(dataset_size, "dataset_size"), int(as_seed(seed))
+    if prior_precision is not None:
+        prior_precision = checks.positive(prior_precision, "prior_precision")
+    training, held_out = TrainingData(x, y, sample_weight), _held_out(validation_data)
+    subject = common.prepare(model, likelihood, _replaced(subset, curvature), training.first.x)
+    program = Program.of(subject.network)
+    is_given = [getattr(each, "fixed_scale", None) for each in subject.outputs.likelihoods]
+    subject = _with_noise(subject, program, training, held_out)
+    noise_scale.warn_if_missing(outputs := subject.outputs, "Pass `y` or `validation_data`")
 
-    def batches() -> Iterator[Arrays]:
-        with progress(None, "Laplace", verbose) as bar:
-            for block in data.blocks(x):
-                outputs.check(program.trace(block))
-                for start, count in data.spans(data.count(block), size):
-                    yield data.take(block, slice(start, start + count))
-                    sizes.append(count)
-                    bar.update(count)
+    summands, is_linear = _summands(subject, program, subset, curvature, training.first.x, seed)
+    with progress(None, "Laplace", verbose) as bar:
+        for examples in training.examples(program, outputs, size):
+            for summand in summands:
+                summand.add(examples)
+            bar.update(data.count(examples.x))
+    factor = (dataset_size or training.count) / training.count
+    gaussian = _Gaussian(program, summands, factor, is_linear, seed)
 
-    if diagonal:
-        found = gauss_newton.diagonal(program, outputs, free, batches(), as_seed(seed))
-    else:
-        found = gauss_newton.last_layer(program, outputs, batches(), curvature == "full")
-    entries = program.table_for(found.keys)
-    means = table.means(entries)
-    factor = (checks.optional_integer(dataset_size, "dataset_size") or sum(sizes)) / sum(sizes)
-    values = {name: np.maximum(v, 0) * factor for name, v in found.eigenvalues.items()}
-    if prior_precision is None:
-        norm = sum(np.square(np.float64(means[key])).sum() for key in found.keys)
-
-        def slope(log_precision: float) -> float:
-            """That of the log marginal likelihood, which is concave in `log_precision`."""
-            precision = math.exp(log_precision)
-            return sum((v / (v + precision)).sum() for v in values.values()) - precision * norm
-
-        bounded = slope(-20) > 0 > slope(20)
-        prior_precision = math.exp(
-            brentq(slope, -20, 20) if bounded else math.copysign(20, slope(0))
+    if (precision := prior_precision) is None:
+        sample, quiet = training.sample(), progress(None, "", verbose=False)
+        precision = precisions.harmless(
+            gaussian.precision_of_most_evidence(),
+            outputs,
+            lambda value: gaussian.snapshot(value, _TRIAL_DRAWS).outputs(sample, None, quiet),
         )
-    precision = checks.positive(prior_precision, "prior_precision")
-    scales = {name: tf.cast((v + precision) ** -0.5, "float32") for name, v in values.items()}
 
-    def deviations(noise_of: Callable[[str], Noise]) -> Params:
-        return found.rotate({k: s * noise_of(k).normal(list(s.shape)) for k, s in scales.items()})
+    def fit(value: float) -> list[fitting.Fit]:
+        found = fitting.collect([gaussian.snapshot(value, draws)], outputs, held_out, verbose)
+        pairs = zip(found, is_given, strict=True)
+        return [fitting.fit_breadth(rows, is_free=not given) for rows, given in pairs]
 
-    source = common.gaussian_draws(entries, means, deviations, draws, seed)
-    result = subject.draws(program, source, means if diagonal else None)
+    fits: list[fitting.Fit] = []
+    if held_out and prior_precision is None:
+        precision, fits = precisions.of_least_nll(precision, fit)
+    elif held_out:
+        fits = fit(precision)
+    result = Draws(subject.network, gaussian.snapshot(precision, draws), subject.likelihood)
     result.diagnostics["prior_precision"] = precision
-    return result
+    return adjusted(result, [each.adjustment for each in fits]) if fits else result
+
+
+def _held_out(given: Data | tuple[Arrays, ...] | None) -> list[data.Batch]:
+    """`validation_data` in memory, since each precision is scored on it."""
+    if given is None:
+        return []
+    is_arrays = isinstance(given, tuple | list) and len(given) in (2, 3)
+    found = list(data.labelled(*given if is_arrays else [given]))
+    if found[0].y is None:
+        rule = "be `(x, y)`, `(x, y, sample_weight)` or a dataset of those"
+        raise checks.refuse("validation_data", rule, type(given))
+    return found
+
+
+def _replaced(subset: str, curvature: str) -> Callable[[Network], list[Network]]:
+    """The stock layers that ours replace, so that examples or draws can share a pass."""
+    if subset == "last":
+        return lambda model: selection.linear_layers(model)[-1:]
+    kinds = (
+        selection.batch_normalizations if curvature == "kronecker" else common.with_normalizations
+    )
+    return lambda model: [layer for layer in kinds(model) if layer.trainable_weights]
+
+
+def _with_noise(
+    subject: Subject, program: Program, training: TrainingData, held_out: list[data.Batch]
+) -> Subject:
+    """Fits any missing noise scale to the plain network's errors, if there are targets."""
+    if not noise_scale.is_missing(subject.outputs) or not (
+        held_out or training.first.y is not None
+    ):
+        return subject
+    batches = held_out or training.batches(again=True)
+    found = noise_scale.fitted(Snapshot.at_means(program), subject.outputs, batches, not held_out)
+    return subject._replace(likelihood=found)
+
+
+def _summands(
+    subject: Subject, program: Program, subset: str, curvature: str, x: Arrays, seed: int
+) -> tuple[list[Summand], bool]:
+    """What sums the curvature, and whether the outputs are known to be linear in those weights."""
+    outputs, full, x = subject.outputs, curvature == "full", data.take(x, slice(2))
+    outputs.check(program.trace(x))
+    if subset == "all":
+        free, views = common.trained(program), []
+        if curvature == "kronecker":
+            found = linear_views.find(subject.network, program, x).values()
+            views = [view for view in found if view and set(view.keys) <= set(free)]
+        summands: list[Summand] = [kronecker.Layers(program, outputs, views, seed)] if views else []
+        covered = {key for view in views for key in view.keys}
+        if rest := {key: weight for key, weight in free.items() if key not in covered}:
+            summands.append(PerExample(program, outputs, rest, seed, full))
+        return summands, False
+    if not outputs.single:
+        raise checks.refuse("subset", "be 'all' for a network with several outputs", subset)
+    place, view = [(None, None), *linear_views.find(subject.network, program, x).items()][-1]
+    if view is None:
+        names = [layer.name for layer, at in structure.walk(program.net).items() if at == place]
+        raise ValueError(
+            "`subset` must be 'all' unless the last linear layer is a plain dense, convolutional, "
+            "transposed or depthwise one, outside any loop. Received: subset='last', with "
+            + (f"'{names[0]}' last" if names else "no such layer")
+        )
+    is_output = kronecker.is_output(program, outputs, view, x)
+    if is_output and curvature != "diagonal":
+        return [kronecker.OutputLayer(program, outputs, view, full)], True
+    if curvature == "kronecker":
+        return [kronecker.Layers(program, outputs, [view], seed)], False
+    free = {key: program.whole[key] for key in view.keys}
+    return [PerExample(program, outputs, free, seed, full)], is_output
+
+
+class _Gaussian:
+    """The approximate posterior, under a prior of any precision."""
+
+    def __init__(
+        self, program: Program, summands: list[Summand], factor: float, is_linear: bool, seed: int
+    ) -> None:
+        self._program, self._is_linear, self._seed = program, is_linear, seed
+        self._keys = [key for summand in summands for key in summand.keys]
+        self._entries = program.table_for(self._keys)
+        self._means = table.means(self._entries)
+        self._blocks = {
+            name: Block(np.maximum(block.eigenvalues, 0) * factor, block.rotate)
+            for summand in summands
+            for name, block in summand.finish().items()
+        }
+
+    def precision_of_most_evidence(self) -> float:
+        norm = sum(np.square(np.float64(self._means[key])).sum() for key in self._keys)
+        return precisions.of_most_evidence([b.eigenvalues for b in self._blocks.values()], norm)
+
+    def snapshot(self, precision: float, draws: int) -> Snapshot:
+        parts = [
+            (name, tf.constant(np.float32((block.eigenvalues + precision) ** -0.5)), block.rotate)
+            for name, block in self._blocks.items()
+        ]
+
+        def deviations(noise_of: Callable[[str], Noise]) -> Params:
+            each = (rotate(s * noise_of(name).normal(list(s.shape))) for name, s, rotate in parts)
+            return {key: value for part in each for key, value in part.items()}
+
+        source = common.gaussian_draws(
+            self._entries, self._means, deviations, draws, self._seed, paired=True
+        )
+        return Snapshot.take(self._program, source, centre=None if self._is_linear else self._means)

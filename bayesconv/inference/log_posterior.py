@@ -1,30 +1,38 @@
 """The unnormalised log posterior of a network, for a batch of weight vectors."""
 
 import math
+import warnings
 from collections.abc import Mapping
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.inference import common
-from bayesconv.likelihoods import LikelihoodArgument
+from bayesconv.inference import common, noise_scale
+from bayesconv.likelihoods import LikelihoodArgument, Likelihoods
+from bayesconv.likelihoods.regression import lacks_scale
 from bayesconv.ops.axes import product, shape_of
 from bayesconv.prediction.draws import Draws
 from bayesconv.runtime import passes, table
 from bayesconv.runtime.program import Program
+from bayesconv.runtime.snapshot import Snapshot
+from bayesconv.runtime.weight_source import WeightSource
 from bayesconv.utils import checks, data
 from bayesconv.utils.types import Array, Arrays, Network
 from bayesconv.weights.noise import Noise, as_seed
 from bayesconv.weights.random_weight import check_weights
 from bayesconv.weights.spec import Params
 
+# So many of the draws are enough to fit a noise scale to.
+_NOISE_DRAWS = 32
+
 
 class LogPosterior:
     """A `target_log_prob_fn` for any TFP kernel: states `[..., size]` give `[...]`.
 
     A state is all the trainable variables, flattened. Those without a prior of their own get the
-    default one. Frozen variables, batch statistics and a learned noise scale stay as they are.
+    default one. Frozen variables, batch statistics and a noise scale stay as they are. A scale that
+    is neither given nor trained is first fitted to the errors of the model's present weights.
 
     Args:
         model: A `BayesianModel`, a Bayesian network or a stock model.
@@ -35,6 +43,7 @@ class LogPosterior:
     Attributes:
         size: The length of a state.
         examples: The number of training examples.
+        fitted_noise: The least of the scales that were fitted, or None.
     """
 
     def __init__(
@@ -43,15 +52,26 @@ class LogPosterior:
         x, y = data.as_arrays(x), data.map_arrays(np.asarray, y)
         self.examples = data.count([x, y], "x` and `y")
         subject = common.prepare(model, likelihood, common.with_normalizations, x)
-        self.network, self.likelihood = subject.network, subject.likelihood
-        self._program, self._outputs = Program.of(self.network), subject.outputs
-        self._outputs.check_targets(self._program.trace(x), y)
+        self.network, self._program = subject.network, Program.of(subject.network)
+        subject.outputs.check_targets(self._program.trace(x), y)
+        self._unfitted, self._batch = subject.outputs, data.Batch(x, y)
+        self.fitted_noise: float | None = None
+        if noise_scale.is_missing(self._unfitted):
+            plain = Snapshot.at_means(self._program)
+            fitted = noise_scale.fitted(plain, self._unfitted, [self._batch])
+            subject = subject._replace(likelihood=fitted)
+            self.fitted_noise = min(self._fitted_scales(fitted))
+        self.likelihood, self._outputs = subject.likelihood, subject.outputs
         self._data = keras.tree.map_structure(tf.convert_to_tensor, (x, y))
         self._free = common.trained(self._program)
         self._table = self._program.table_for(self._free)
         self._means = table.means(self._table)
         self._sizes = [math.prod(weight.spec.shape) for weight in self._free.values()]
         self.size = sum(self._sizes)
+
+    def _fitted_scales(self, fitted: Likelihoods) -> list[float]:
+        pairs = zip(self._unfitted.likelihoods, self._unfitted.flat(fitted), strict=True)
+        return [float(new.scale) for old, new in pairs if lacks_scale(old)]
 
     def flatten(self, weights: Mapping[str, Array]) -> tf.Tensor:
         """A dict of weights, `shape + weight shape`, as states `shape + [size]`.
@@ -121,8 +141,25 @@ class LogPosterior:
         return tf.reshape(total, batch)
 
     def draws(self, states: Array) -> Draws:
-        """States `[draws, chains, size]` as `Draws`, whose `origin` is the chain."""
-        return Draws(self.network, self.unflatten(states), self.likelihood)
+        """States `[draws, chains, size]` as `Draws`, whose `origin` is the chain.
+
+        A noise scale that was fitted before sampling is fitted again, to the draws' errors.
+        """
+        weights, likelihood = self.unflatten(states), self.likelihood
+        if self.fitted_noise is not None:
+            flat = {k: tf.reshape(w, [-1, *self._means[k].shape]) for k, w in weights.items()}
+            some = {k: w[:: math.ceil(len(w) / _NOISE_DRAWS)] for k, w in flat.items()}
+            snapshot = Snapshot.take(self._program, WeightSource.holding(some))
+            likelihood = noise_scale.fitted(snapshot, self._unfitted, [self._batch], False)
+            before, after = map(self._fitted_scales, (self.likelihood, likelihood))
+            if np.max(np.divide(before, after)) > 2:
+                warnings.warn(
+                    f"The chains ran under the noise scale {before} of the model's first weights, "
+                    f"but fit the targets to {after}, so the draws are too wide. Train the model "
+                    "first, or give the scale, as in `Gaussian(0.1)`.",
+                    stacklevel=3,
+                )
+        return Draws(self.network, weights, likelihood)
 
     def predictions(self, draws: Draws, examples: int = 32) -> np.ndarray:
         """Each draw's predictive means on some training examples: `[len(draws), values]`."""

@@ -4,12 +4,13 @@ import warnings
 
 import numpy as np
 
-from bayesconv.inference import common
+from bayesconv.inference import common, noise_scale
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.prediction.draws import Draws
 from bayesconv.runtime import dropout as masks
 from bayesconv.runtime import structure, table
 from bayesconv.runtime.program import Program
+from bayesconv.runtime.snapshot import Snapshot
 from bayesconv.runtime.weight_source import WeightSource
 from bayesconv.utils import checks
 from bayesconv.utils.types import Network
@@ -29,7 +30,7 @@ def dropout(
 
     Args:
         model: A trained stock model. A Bayesian one has its weights drawn too.
-        likelihood: Needed unless `model` is a `BayesianModel`. A noise scale is used as it is.
+        likelihood: Needed unless `model` is a `BayesianModel`.
         draws: How many draws.
         seed: Fixes the masks.
     """
@@ -51,6 +52,7 @@ def dropout(
             "whatever `training` is, and hand them the flag.",
             stacklevel=2,
         )
-    result = subject.draws(program, WeightSource.drawing(program.own, count, seed), seed=seed)
-    result.origin = np.arange(count) % (table.members(program.owners) or 1)
-    return result
+    noise_scale.warn_if_missing(subject.outputs, "Call `calibrate` on the result")
+    snapshot = Snapshot.take(program, WeightSource.drawing(program.own, count, seed), seed=seed)
+    origin = np.arange(count) % (table.members(program.owners) or 1)
+    return Draws(subject.network, snapshot, subject.likelihood, origin=origin)

@@ -47,6 +47,7 @@ def sghmc(
         epochs: The length of the whole run.
         batch_size: Examples per step, drawn with replacement; all of them if there are no more.
         learning_rate: That at the start of a cycle, from which it falls to zero along a cosine.
+            Where a noise scale under 1 has to be fitted, it is multiplied by that scale's square.
         momentum: One minus the friction.
         cycles: How many cycles; 0 keeps the learning rate constant.
         burn_in: The share of each cycle that gives no draws.
@@ -59,7 +60,8 @@ def sghmc(
     batch = min(checks.integer(batch_size, "batch_size"), n)
     rounds = max(checks.integer(cycles, "cycles", 0), 1)
     length = math.ceil(checks.positive(epochs, "epochs") * n / batch / rounds)
-    peak = checks.positive(learning_rate, "learning_rate")
+    # A small noise scale multiplies the gradients, and the caller could not allow for a fitted one.
+    peak = checks.positive(learning_rate, "learning_rate") * min(target.fitted_noise or 1, 1) ** 2
     if checks.positive(momentum, "momentum", or_zero=True) >= 1:
         raise checks.refuse("momentum", "be below 1", momentum)
     heat = 2 * (1 - momentum) * checks.positive(temperature, "temperature", or_zero=True) / n

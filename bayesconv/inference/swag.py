@@ -2,6 +2,7 @@
 
 import collections
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,15 +11,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.inference import common
+from bayesconv.inference import common, noise_scale
 from bayesconv.layers.normalization import STATISTICS, BatchNormalization
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.prediction.draws import Draws
 from bayesconv.runtime import passes, structure, table
 from bayesconv.runtime.program import Program
+from bayesconv.runtime.snapshot import Snapshot
 from bayesconv.runtime.weight_source import WeightSource
 from bayesconv.utils import checks, data
-from bayesconv.utils.types import Data, Network, Tensors
+from bayesconv.utils.types import Arrays, Data, Network, Tensors
 from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.random_weight import Table
@@ -51,15 +53,33 @@ class SWAG(keras.callbacks.Callback):
         self._recent: Any = collections.deque(maxlen=checks.integer(rank, "rank", 2))
         self._mean: dict[str, Any] = collections.defaultdict(float)
         self._squares: dict[str, Any] = collections.defaultdict(float)
-        self._count = self._steps = 0
-        self._started = False
+        self._count = self._steps = self._batches = 0
+        self._started, self._next_epoch = False, self.start_epoch
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self.every and (together := self.model.steps_per_execution) > self.every:
+            warnings.warn(
+                f"SWAG sees the weights only once in `steps_per_execution={together}` steps, so it "
+                f"will miss iterates at `every={self.every}`. Lower the one or raise the other.",
+                stacklevel=1,
+            )
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._started = epoch >= self.start_epoch
+        if epoch > self._next_epoch:
+            warnings.warn(
+                f"SWAG has no iterates from before epoch {epoch}, where training resumed, since no "
+                f"backup holds them. Train for longer, or accept that with `start_epoch={epoch}`.",
+                stacklevel=1,
+            )
+        self._started, self._batches = epoch >= self.start_epoch, 0
+        self._next_epoch = max(self._next_epoch, epoch + 1)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._steps += self._started
-        if self._started and self.every and self._steps % self.every == 0:
+        # One call stands for all the steps of an execution. Keras counts an epoch's last in full.
+        done = min(batch + 1, (self.params or {}).get("steps") or batch + 1)
+        before, self._steps = self._steps, self._steps + self._started * (done - self._batches)
+        self._batches = done
+        if self.every and self._steps // self.every > before // self.every:
             self._collect()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -81,6 +101,7 @@ class SWAG(keras.callbacks.Callback):
         seed: int | None = None,
         *,
         x: Data | None = None,
+        y: Arrays | None = None,
         likelihood: LikelihoodArgument | None = None,
         batch_size: int = 256,
     ) -> Draws:
@@ -91,6 +112,8 @@ class SWAG(keras.callbacks.Callback):
             seed: Fixes them.
             x: Training inputs, needed with batch normalisation: each draw's statistics are
                 measured anew on them. A few thousand examples are enough.
+            y: Their targets, unless a dataset yields those. They fit a noise scale that is neither
+                given nor trained.
             likelihood: Needed unless the model is a `BayesianModel`.
             batch_size: Examples per step of that measurement.
         """
@@ -122,9 +145,16 @@ class SWAG(keras.callbacks.Callback):
             }
 
         drawn = common.gaussian_draws(entries, means, deviations, draws, seed)
+        is_read = x is not None and (momenta or noise_scale.is_missing(subject.outputs))
+        batches = list(data.labelled(x, y)) if is_read else []
         if momenta:
-            drawn = _with_statistics(program, entries, momenta, drawn, x, batch_size)
-        return subject.draws(program, drawn)
+            drawn = _with_statistics(program, entries, momenta, drawn, batches, batch_size)
+        snapshot = Snapshot.take(program, drawn).kept()
+        if noise_scale.is_missing(subject.outputs) and batches and batches[0].y is not None:
+            fitted = noise_scale.fitted(snapshot, subject.outputs, batches)
+            subject = subject._replace(likelihood=fitted)
+        noise_scale.warn_if_missing(subject.outputs, "Pass `x` and `y`")
+        return Draws(subject.network, snapshot, subject.likelihood)
 
 
 def _momenta(program: Program) -> dict[str, float]:
@@ -145,13 +175,15 @@ def _with_statistics(
     entries: Table,
     momenta: dict[str, float],
     source: WeightSource,
-    x: Data | None,
+    batches: list[data.Batch],
     batch_size: int,
 ) -> WeightSource:
-    """`source` with each draw's batch statistics measured on `x`."""
-    if x is None:
-        raise checks.refuse("x", "hold training inputs for a network with batch normalisation", x)
-    x = data.concatenate(list(data.blocks(x)))
+    """`source` with each draw's batch statistics measured on `batches`."""
+    if not batches:
+        raise checks.refuse(
+            "x", "hold training inputs for a network with batch normalisation", None
+        )
+    x = data.concatenate([batch.x for batch in batches])
 
     @tf.function(autograph=False, reduce_retracing=True)
     def measure(batch: Tensors, weights: Params, seed: tf.Tensor) -> Params:

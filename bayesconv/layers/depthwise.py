@@ -68,6 +68,10 @@ class DepthwiseConv(_Depthwise):
     def output_depth(self, depth: int) -> int:
         return depth * self.depth_multiplier
 
+    def _identity_kernel(self, dtype: tf.DType) -> tf.Tensor:
+        size = math.prod(self.kernel_size)
+        return tf.reshape(tf.eye(size, dtype=dtype), [*self.kernel_size, 1, size])
+
     def option_prefix(self, name: str) -> str:
         return "depthwise" if name == "kernel" else name
 

@@ -148,7 +148,8 @@ class LinearLayer(RandomLayer):
     def patches(self, x: tf.Tensor) -> tf.Tensor:
         """What each output position sees of `x`: the op is `patches(x) @ as_matrix(kernel)`.
 
-        It serves a layer with one kernel and no groups. Both `x` and the result are channels last.
+        It serves a layer with one kernel, and takes one group's channels. Both `x` and the result
+        are channels last.
         """
         return self.linear("kernel", x, self._identity_kernel(x.dtype), "BNHWC")
 

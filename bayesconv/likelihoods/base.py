@@ -78,6 +78,13 @@ class Likelihood(keras.layers.Layer):
         """
         raise NotImplementedError(f"{type(self).__name__} must implement `fisher` for Laplace.")
 
+    def broaden(self, params: tf.Tensor, factor: float) -> tf.Tensor:
+        """`params` at this temperature, or with so many times the noise; for `Draws.calibrate`.
+
+        A likelihood that has neither returns `params` itself.
+        """
+        return params
+
     def in_support(self, y: tf.Tensor) -> tf.Tensor:
         """Which targets are possible."""
         return tf.math.is_finite(y)

@@ -35,6 +35,9 @@ class Classification(Likelihood):
     def log_prob(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(y * self.class_log_probs(params), -1)
 
+    def broaden(self, params: tf.Tensor, factor: float) -> tf.Tensor:
+        return params / factor
+
     def training_weights(self, observed: Observed, class_weights: Any = None) -> tf.Tensor:
         weights = observed.weights
         for table in (self.class_weights, class_weights):

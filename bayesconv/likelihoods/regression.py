@@ -10,9 +10,14 @@ from bayesconv.utils import checks, config, lazy
 from bayesconv.utils.types import Distribution
 
 
-class _Normal(Likelihood):
+class _LocationScale(Likelihood):
     """Parameters are a location and a scale."""
 
+    def broaden(self, params: tf.Tensor, factor: float) -> tf.Tensor:
+        return params * [1.0, factor]
+
+
+class _Normal(_LocationScale):
     def distribution(self, params: tf.Tensor) -> Distribution:
         return lazy.tfd().Normal(params[..., 0], params[..., 1])
 
@@ -30,7 +35,7 @@ class _Normal(Likelihood):
         return 0.5 * tf.math.erfc((params[..., 0] - y) / (params[..., 1] * math.sqrt(2)))
 
 
-class _OneScale(Likelihood):
+class OneScale(_LocationScale):
     """The outputs are locations, and all elements share one scale, fixed or learned."""
 
     def __init__(self, scale: float | None = None, *, gain: float = 5.0, **kwargs: Any) -> None:
@@ -60,8 +65,20 @@ class _OneScale(Likelihood):
         return super().get_config() | {"scale": self.fixed_scale, "gain": self.gain}
 
 
+def lacks_scale(likelihood: Likelihood) -> bool:
+    """Whether it has a noise scale that was neither given nor ever trained."""
+    is_learned = isinstance(likelihood, OneScale) and likelihood.fixed_scale is None
+    return is_learned and likelihood.log_scale.numpy() == 0
+
+
+def rescaled(likelihood: OneScale, factor: float) -> OneScale:
+    """A copy whose noise scale is fixed, at `factor` times the present one."""
+    scale = factor * float(likelihood.scale)
+    return type(likelihood).from_config(likelihood.get_config() | {"scale": scale})
+
+
 @config.register
-class Gaussian(_OneScale, _Normal):
+class Gaussian(OneScale, _Normal):
     """The outputs plus Gaussian noise.
 
     Args:
@@ -99,7 +116,7 @@ class Heteroscedastic(_Normal):
 
 
 @config.register
-class StudentT(_OneScale):
+class StudentT(OneScale):
     """The outputs plus heavy-tailed noise, which outliers sway less.
 
     Args:

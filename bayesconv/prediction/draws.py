@@ -4,9 +4,10 @@ import copy
 import io
 import tempfile
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import h5py
 import keras
@@ -18,12 +19,15 @@ from tqdm import tqdm
 from bayesconv import likelihoods
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.ops.args import Ints
-from bayesconv.prediction import accumulator, draws_file
+from bayesconv.prediction import accumulator, draws_file, fitting, rollout, storage
+from bayesconv.prediction.adjustment import Adjusted, Adjustment, Run
 from bayesconv.prediction.export import export
+from bayesconv.prediction.novelty import Novelty
 from bayesconv.prediction.outputs import Outputs
 from bayesconv.prediction.prediction import Predictions
 from bayesconv.runtime import structure, tiling
 from bayesconv.runtime.copying import Copier
+from bayesconv.runtime.executor import Chunk
 from bayesconv.runtime.functions import program_for
 from bayesconv.runtime.snapshot import Piece, Snapshot, gather
 from bayesconv.runtime.weight_source import DEFAULT_BUDGET, WeightSource
@@ -33,6 +37,8 @@ from bayesconv.utils.types import Arrays, Data, FilePath, Network, Tensors
 from bayesconv.weights.noise import as_seed
 from bayesconv.weights.random_weight import check_weights
 from bayesconv.weights.spec import Params
+
+D = TypeVar("D", bound="Draws")
 
 
 class Draws:
@@ -73,7 +79,10 @@ class Draws:
         self._snapshot = weights.kept()
         self.likelihood = Copier()(likelihoods.get(likelihood))
         self.diagnostics: dict[str, float] = {}
-        self._outputs = Outputs(self._snapshot.layout, self.likelihood)
+        outputs = Outputs(self._snapshot.layout, self.likelihood)
+        self._adjusted = Adjusted(
+            self._snapshot, outputs, [Adjustment()] * len(outputs.likelihoods)
+        )
         self.origin = np.arange(len(self)) % chains if origin is None else np.asarray(origin)
         if self.origin.shape != (len(self),):
             raise checks.refuse("origin", f"have one entry for each of {len(self)} draws", origin)
@@ -92,26 +101,50 @@ class Draws:
 
     @property
     def weights(self) -> Params:
-        """All the weights, `[draws] + weight shape`, whether or not they fit the budget."""
+        """All the weights, `[draws] + weight shape`, whether or not they fit the budget.
+
+        `calibrate` leaves them as they are, since it acts on the outputs.
+        """
         return dict(self._snapshot.source.take(0, len(self)))
 
-    def _parameters(self, outputs: Arrays, temperature: float = 1.0) -> list[tf.Tensor]:
-        outputs = keras.tree.map_structure(tf.convert_to_tensor, outputs)
-        return self._outputs.parameters(outputs, temperature)
+    @property
+    def _outputs(self) -> Outputs:
+        return self._adjusted.outputs
 
-    def _pieces(
+    def _runner(self, x: Arrays, batch_size: int | None, tile: Ints | None, margin: Ints) -> Run:
+        def run(snapshot: Snapshot, bar: tqdm) -> Iterator[Piece]:
+            if tile is None:
+                return snapshot.pieces(x, batch_size, bar)
+            axis = self._outputs.likelihoods[0].axis
+            return tiling.tiled_pieces(snapshot, x, tile, margin, axis, bar)
+
+        return self._adjusted.spreading(x, run)
+
+    def calibrate(
         self,
-        snapshot: Snapshot,
-        x: Arrays,
-        batch_size: int | None,
-        tile: Ints | None,
-        margin: Ints,
-        bar: tqdm,
-    ) -> Iterator[Piece]:
-        if tile is None:
-            return snapshot.pieces(x, batch_size, bar)
-        axis = self._outputs.likelihoods[0].axis
-        return tiling.tiled_pieces(snapshot, x, tile, margin, axis, bar)
+        x: Data,
+        y: Arrays | None = None,
+        *,
+        sample_weight: Arrays | None = None,
+        verbose: bool = True,
+    ) -> Self:
+        """New draws whose spread, and temperature or noise scale, give the least NLL on `x`.
+
+        The draws' outputs move towards their centre or away from it. The centre is their mean or
+        the plain network's output, whichever does better. No spread at all is among the choices,
+        so on these examples the result does not lose to the plain network. The fitted values are
+        in `diagnostics`, and replace those of an earlier call.
+
+        Args:
+            x: Inputs that training never saw: arrays, or a dataset that yields their targets too.
+            y: The targets of arrays.
+            sample_weight: As in `fit`.
+            verbose: Show a progress bar on long runs.
+        """
+        batches = data.labelled(x, y, sample_weight)
+        snapshots = [self._snapshot, self._adjusted.plain]
+        found = fitting.collect(snapshots, self._outputs, batches, verbose)
+        return adjusted(self, list(map(fitting.fit_spread, found)))
 
     def predict_distribution(
         self,
@@ -144,8 +177,9 @@ class Draws:
                 self._outputs.check(snapshot.trace(tiling.first_tile(block, tile, each[0].axis)))
                 shape = len(self), data.count(block)
                 sums = [accumulator.Accumulator(one, *shape, keep_draws) for one in each]
-                for draws, rows, y in self._pieces(snapshot, block, batch_size, tile, margin, bar):
-                    for total, params in zip(sums, self._parameters(y, temperature), strict=True):
+                for draws, rows, y in self._runner(block, batch_size, tile, margin)(snapshot, bar):
+                    found = self._adjusted.parameters(y, temperature)
+                    for total, params in zip(sums, found, strict=True):
                         total.add(draws, rows, params)
                 for finished, total in zip(done, sums, strict=True):
                     finished.append(total.finish())
@@ -165,18 +199,17 @@ class Draws:
         """The posterior of any quantity: `fn` of each draw's outputs, stacked as `[draws, ...]`.
 
         `fn` gets one draw's raw outputs for all of `x`, `[n, ...]`, as NumPy arrays. The other
-        arguments are those of `predict_distribution`.
+        arguments are those of `predict_distribution`. A calibrated spread and temperature apply.
         """
         x = data.concatenate(list(data.blocks(x)))
         results: list[Any] = []
         size = 1
         with self._snapshot.bar(x, verbose) as bar:
+            run = self._runner(x, batch_size, tile, margin)
             while len(results) < len(self):
                 count = min(size, len(self) - len(results))
-                part = self._snapshot.part(len(results), count)
-                y = gather(
-                    self._pieces(part, x, batch_size, tile, margin, bar), count, data.count(x)
-                )
+                pieces = run(self._snapshot.part(len(results), count), bar)
+                y = self._adjusted.tempered(gather(pieces, count, data.count(x)))
                 results += [data.map_arrays(np.array, fn(data.take(y, i))) for i in range(count)]
                 used = sum(a.nbytes for a in keras.tree.flatten(y)) // count
                 size = max(1, self._snapshot.budget // (8 * used))
@@ -189,7 +222,7 @@ class Draws:
         *,
         seed: int | None = None,
         noise: bool = True,
-        advance: Callable[[np.ndarray, np.ndarray, int], np.ndarray] | None = None,
+        advance: rollout.Advance | None = None,
     ) -> np.ndarray:
         """Forecasts by feeding predictions back in. Each trajectory keeps one draw throughout.
 
@@ -211,25 +244,23 @@ class Draws:
         first, steps = data.as_arrays(x), checks.integer(steps, "steps")
         self._outputs.check(snapshot.trace(first))
         dtype = np.result_type(first.dtype, "float32")
-        random, paths = np.random.default_rng(int(as_seed(seed))), []
+        random, paths = np.random.default_rng(int(as_seed(seed))) if noise else None, []
         for start, count in data.spans(len(self), snapshot.plan(first, len(first))[0]):
-            chunk, windows = snapshot.chunk(start, count), np.stack([first] * count).astype(dtype)
-            path = []
-            for step in range(steps):
-                y = snapshot.run(windows, chunk, own_inputs=True)
-                (params,) = self._parameters(y[:, :, -1] if y.shape.rank == 4 else y)
-                values = likelihood.mean(params)
-                if noise:
-                    key = random.integers(2**31, size=2, dtype="int32")
-                    values = likelihood.distribution(params).sample(seed=key)
-                path.append(np.reshape(values, (count, len(first), -1)))
-                windows = np.asarray((advance or _shift)(windows, path[-1], step), dtype)
-            paths.append(np.stack(path, 2))
+            predict = partial(self._next_values, snapshot.chunk(start, count))
+            windows = np.stack([first] * count).astype(dtype)
+            paths.append(rollout.trajectories(predict, likelihood, windows, steps, random, advance))
         return np.concatenate(paths)
+
+    def _next_values(self, chunk: Chunk, windows: np.ndarray) -> tf.Tensor:
+        """The parameters of what follows each draw's own windows."""
+        y = self._adjusted.on_own_inputs(windows, chunk)
+        return self._adjusted.parameters(y[:, :, -1] if y.shape.rank == 4 else y)[0]
 
     def save(self, path: FilePath) -> None:
         """Writes one HDF5 file. An existing file is replaced only once the new one is whole."""
-        extras = draws_file.Extras(self.likelihood, self.origin, self.diagnostics)
+        extras = draws_file.Extras(
+            self.likelihood, self.origin, self.diagnostics, self._adjusted.each
+        )
         draws_file.write(path, self._snapshot, extras)
 
     @classmethod
@@ -246,7 +277,7 @@ class Draws:
         `custom_objects` and `safe_mode` are Keras's. Turn the latter off only for a file that you
         trust, since a `Lambda` layer in it can then run any code.
         """
-        file = draws_file.open_file(path)
+        file = storage.open_file(path, draws_file.KIND)
         return cls._from_file(file, custom_objects, memory_budget, safe_mode)
 
     @classmethod
@@ -254,6 +285,7 @@ class Draws:
         snapshot, extras = draws_file.read(file, custom_objects, budget, safe_mode)
         draws = cls(snapshot.layout, snapshot, extras.likelihood, origin=extras.origin)
         draws.diagnostics = extras.diagnostics
+        draws._adjusted = replace(draws._adjusted, each=extras.adjustments)
         return draws
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -271,10 +303,16 @@ class Draws:
         # The snapshot never changes, so the two can share it.
         new = type(self)(self._snapshot.layout, self._snapshot, self.likelihood)
         new.origin, new.diagnostics = copy.deepcopy((self.origin, self.diagnostics), memo)
+        new._adjusted = replace(new._adjusted, each=self._adjusted.each)
         return new
 
     def export(
-        self, path: FilePath, input_signature: Tensors | None = None, *, temperature: float = 1.0
+        self,
+        path: FilePath,
+        input_signature: Tensors | None = None,
+        *,
+        temperature: float = 1.0,
+        novelty: Novelty | None = None,
     ) -> None:
         """Writes a SavedModel that needs only TensorFlow, and that converts to TFLite.
 
@@ -285,19 +323,21 @@ class Draws:
             path: The directory to write.
             input_signature: `TensorSpec`s in the structure of `x`; by default the network's inputs.
             temperature: As for `predict_distribution`.
+            novelty: Adds its score as `novelty`, and once it is calibrated, `p_value`. If it was
+                calibrated beside a prediction, both are joined with these draws' `epistemic`.
         """
-        export(path, self._snapshot, self._outputs, input_signature, temperature)
+        export(path, self._adjusted, input_signature, temperature, novelty)
+
+
+def adjusted(draws: D, each: list[Adjustment]) -> D:
+    """A copy of `draws` under other adjustments."""
+    new = copy.copy(draws)
+    new._adjusted, figures = draws._adjusted.under(each)
+    new.likelihood = new._outputs.pack(new._outputs.likelihoods)
+    new.diagnostics = draws.diagnostics | figures
+    return new
 
 
 def _unpickle(cls: type[Draws], file: bytes, custom: dict[str, Any], budget: int) -> Draws:
     # A pickle can run any code as it is, so safe mode would guard nothing.
     return cls._from_file(h5py.File(io.BytesIO(file)), custom, budget, safe_mode=False)
-
-
-def _shift(windows: np.ndarray, values: np.ndarray, step: int) -> np.ndarray:
-    if windows.ndim != 4 or windows.shape[-1] != values.shape[-1]:
-        raise ValueError(
-            "Without `advance`, `x` must be [n, time, c] and the network must predict its c "
-            f"channels. Received: x.shape={windows.shape[1:]} and {values.shape[-1]} predicted"
-        )
-    return np.concatenate([windows[:, :, 1:], values[:, :, None]], 2)

@@ -1,8 +1,6 @@
 """The file that holds a `Draws`. `docs/saving.md` states its format."""
 
 import json
-import tempfile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
@@ -11,17 +9,19 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv import likelihoods
+from bayesconv.prediction import storage
+from bayesconv.prediction.adjustment import Adjustment
 from bayesconv.prediction.outputs import Outputs
 from bayesconv.runtime.program import Program
 from bayesconv.runtime.snapshot import Snapshot
 from bayesconv.runtime.table import bytes_per_draw
 from bayesconv.runtime.weight_source import WeightSource
-from bayesconv.utils import checks, config, data, files
+from bayesconv.utils import data
 from bayesconv.utils.cache import TRACING
 from bayesconv.utils.types import FilePath, Network
 from bayesconv.weights.spec import Params
 
-_KIND = "bayesconv.Draws"
+KIND = "Draws"
 
 
 class Extras(NamedTuple):
@@ -30,6 +30,7 @@ class Extras(NamedTuple):
     likelihood: likelihoods.Likelihoods
     origin: np.ndarray
     diagnostics: dict[str, float]
+    adjustments: list[Adjustment]
 
 
 def _likelihood_variables(net: Network, likelihood: likelihoods.Likelihoods) -> dict[str, Any]:
@@ -39,16 +40,14 @@ def _likelihood_variables(net: Network, likelihood: likelihoods.Likelihoods) -> 
 
 def write(path: FilePath, snapshot: Snapshot, extras: Extras) -> None:
     source = snapshot.source
-    with files.replacing(path) as draft, h5py.File(draft, "w") as file:
-        network = draft.with_name(f"{draft.name}.keras")
-        with TRACING:
-            keras.saving.save_model(snapshot.network(), network)
-        file["network"] = np.fromfile(network, "uint8")
-        file.attrs["kind"], file.attrs["format_version"] = _KIND, config.FORMAT_VERSION
+    with TRACING:
+        net = snapshot.network()
+    with storage.writing(path, KIND, net) as file:
         serialize = keras.saving.serialize_keras_object
         file["likelihood"] = json.dumps(keras.tree.map_structure(serialize, extras.likelihood))
         file["diagnostics"] = json.dumps(extras.diagnostics)
         file["origin"] = extras.origin
+        file["calibration"] = json.dumps([one._asdict() for one in extras.adjustments])
         file["masks"] = json.dumps({"seed": snapshot.seed, "dropout": sorted(snapshot.dropout)})
         for name, variable in _likelihood_variables(snapshot.layout, extras.likelihood).items():
             file[name] = variable.numpy()
@@ -62,27 +61,12 @@ def write(path: FilePath, snapshot: Snapshot, extras: Extras) -> None:
                 file[f"weights/{key}"][start : start + count] = value
 
 
-def open_file(path: FilePath) -> h5py.File:
-    """It stays open while weights may still be read from it, so replacing it changes nothing."""
-    wrong = checks.refuse("path", "be a whole file that `Draws.save` wrote", str(path))
-    if Path(path).stat().st_size == 0 or not h5py.is_hdf5(path):
-        raise wrong
-    try:
-        file = h5py.File(path, "r")
-    except OSError as error:
-        raise wrong from error
-    if file.attrs.get("kind") != _KIND:
-        raise wrong
-    return file
-
-
 def read(
     file: h5py.File, custom_objects: Any, budget: int, safe_mode: bool
 ) -> tuple[Snapshot, Extras]:
-    config.check_format(file.attrs["format_version"])
-    with tempfile.TemporaryDirectory() as folder, keras.saving.custom_object_scope(custom_objects):
-        file["network"][()].tofile(path := Path(folder, "network.keras"))
-        net = keras.saving.load_model(path, compile=False, safe_mode=safe_mode)
+    """The file stays open while weights may be read from it, so replacing it changes nothing."""
+    net = storage.read_network(file, custom_objects, safe_mode)
+    with keras.saving.custom_object_scope(custom_objects):
         likelihood = likelihoods.get(json.loads(file["likelihood"][()]))
     for name, variable in _likelihood_variables(net, likelihood).items():
         variable.assign(file[name][()])
@@ -112,7 +96,10 @@ def read(
     snapshot = Snapshot.take(
         program, source, budget=budget, centre=centre, seed=masks["seed"]
     ).kept()
-    extras = Extras(likelihood, origin, json.loads(file["diagnostics"][()]))
+    adjustments = [Adjustment()] * len(Outputs(net, likelihood).likelihoods)
+    if "calibration" in file:
+        adjustments = [Adjustment(**one) for one in json.loads(file["calibration"][()])]
+    extras = Extras(likelihood, origin, json.loads(file["diagnostics"][()]), adjustments)
     if snapshot.source.in_memory or not table:
         file.close()
     return snapshot, extras

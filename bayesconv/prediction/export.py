@@ -1,7 +1,7 @@
 """Exports draws as a SavedModel that runs without this library."""
 
 import os
-from collections.abc import Mapping
+from typing import Any
 
 import tensorflow as tf
 
@@ -9,9 +9,10 @@ from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.classification import Classification
 from bayesconv.ops.axes import shape_of
 from bayesconv.prediction import summaries
-from bayesconv.prediction.outputs import Outputs
+from bayesconv.prediction.adjustment import Adjusted, mean_of
+from bayesconv.prediction.novelty import Novelty, portable
 from bayesconv.runtime import fusion, structure
-from bayesconv.runtime.snapshot import Snapshot
+from bayesconv.utils import checks
 from bayesconv.utils.cache import TRACING
 from bayesconv.utils.types import FilePath, Network, Tensors
 from bayesconv.weights.current_pass import setting
@@ -49,11 +50,12 @@ def _resources(net: Network) -> list[object]:
 
 def export(
     path: FilePath,
-    snapshot: Snapshot,
-    outputs: Outputs,
+    draws: Adjusted,
     signature: Tensors | None,
     temperature: float,
+    novelty: Novelty | None,
 ) -> None:
+    snapshot, outputs = draws.snapshot, draws.outputs
     signature = structure.input_specs(snapshot.layout) if signature is None else signature
     if signature is None:
         raise ValueError(
@@ -61,20 +63,28 @@ def export(
             "inputs. Received: input_signature=None"
         )
     outputs.check(snapshot.trace(signature))
-    numbers, run = snapshot.portable()
+    needs_plain = any(one.about_plain for one in draws.each)
+    snapshots = [snapshot, draws.plain] if needs_plain else [snapshot]
+    parts: list[Any] = [(each.layout, *each.portable()) for each in snapshots]
+    if novelty is not None:
+        if not isinstance(novelty, Novelty):
+            raise checks.refuse("novelty", "be None or a `bayesconv.Novelty`", novelty)
+        parts.append(portable(novelty))
     module = tf.Module()
-    module.numbers = [tf.Variable(value, trainable=False) for value in numbers]
-    module.resources = _resources(snapshot.layout)
+    module.numbers = [[tf.Variable(v, trainable=False) for v in numbers] for _, numbers, _ in parts]
+    module.resources = [resource for net, _, _ in parts for resource in _resources(net)]
     module.scales = [v.value for likelihood in outputs.likelihoods for v in likelihood.weights]
 
+    def run(index: int, *arguments: object) -> Tensors:
+        return parts[index][2](*arguments, list(map(tf.convert_to_tensor, module.numbers[index])))
+
     def serve(x: Tensors) -> dict[str, tf.Tensor]:
-        y = run(x, [tf.convert_to_tensor(variable) for variable in module.numbers])
-        params = outputs.parameters(y, temperature)
-        results = outputs.pack(list(map(_served, outputs.likelihoods, params)))
-        if outputs.single:
-            return results
-        named = results.items() if isinstance(results, Mapping) else enumerate(results)
-        return {f"{name}_{key}": value for name, result in named for key, value in result.items()}
+        own = run(0, x)
+        plain = run(1, x) if needs_plain else None
+        y = draws.spread_out(own, lambda about_plain: mean_of(plain if about_plain else own))
+        params = draws.parameters(y, temperature)
+        results = outputs.named(list(map(_served, outputs.likelihoods, params)))
+        return results if novelty is None else results | run(-1, x, results.get("epistemic"))
 
     module.serve = tf.function(serve, input_signature=[signature], autograph=False)
     with TRACING, setting(fusion.exporting, True):

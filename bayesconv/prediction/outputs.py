@@ -53,6 +53,17 @@ class Outputs:
             f"Received: likelihoods {self._names or count} for {got}"
         )
 
+    def order(self, y: Any) -> list[int]:
+        """For each likelihood, the index of its output among the leaves of `y`."""
+        indices = list(range(len(keras.tree.flatten(y))))
+        return self.flat(keras.tree.pack_sequence_as(y, indices))
+
+    def named(self, values: list[dict[str, Any]]) -> dict[str, Any]:
+        """One dict from one per likelihood. Among several, keys begin with the output's name."""
+        prefixes = [""] if self.single else [f"{key}_" for key in self._keys(values)]
+        pairs = zip(prefixes, values, strict=True)
+        return {prefix + key: value for prefix, each in pairs for key, value in each.items()}
+
     def pack(self, values: list[Any]) -> Any:
         """One value per likelihood, in the structure that the user gave."""
         if self._names:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from bayesconv.ops import support
 from bayesconv.ops.axes import shape_of
 from bayesconv.runtime import fusion, hoisting, passes, tracing
+from bayesconv.runtime.linearization import linearized
 from bayesconv.runtime.program import Program
 from bayesconv.runtime.scope import Substitution
 from bayesconv.utils import data
@@ -58,8 +59,7 @@ class Executor:
 
     def __init__(self, program: Program, table: Table) -> None:
         self.program, self.table = program, table
-        drawn = {id(v) for w in table.values() for v in (*w.own_variables(), w.target)}
-        self.stock = [variable for variable in program.variables if id(variable) not in drawn]
+        self.stock = program.undrawn(table)
         self._can_fold, self._split = program.can_fold(table), program.split(table)
 
     def trace(self, x: Arrays) -> tracing.Trace:
@@ -86,7 +86,7 @@ class Executor:
 
         if not state.centre:
             return fusion.guarded(lambda: function(draw.weights))
-        return fusion.guarded(lambda: passes.linearized(function, state.centre, draw.weights))
+        return fusion.guarded(lambda: linearized(function, state.centre, draw.weights))
 
     def _after_trunk(self, x: Tensors, state: State) -> tuple[passes.Callee, Tensors]:
         """For a network that can be folded: the part that a draw changes, and its inputs."""

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from bayesconv.runtime import copying, dropout, fusion, structure
 from bayesconv.utils.types import Network
-from bayesconv.weights.current_pass import current_pass, setting
+from bayesconv.weights.current_pass import Call, current_pass, setting
 
 
 class Method(copying.Override):
@@ -103,8 +103,9 @@ class Overrides:
             current, outer = current_pass.get(), _caller.get()
             if current is None:
                 return call(*args, **kwargs)
+            record = Call(layer, args[0] if args else None)
             if current.calls is not None:
-                current.calls.append((layer, args[0] if args else None))
+                current.calls.append(record)
             training = kwargs["training"] if "training" in kwargs else self._flag.read()
             here = _Caller(training, tf.compat.v1.get_default_graph())
             with setting(_caller, here):
@@ -115,6 +116,7 @@ class Overrides:
             if outer is not None and outer.training is False and training is not False:
                 self.needed = self.needed or training is not None
                 self._flag(None, training=False)
+            record.outputs = outputs
             return outputs
 
         watched.__wrapped__ = call  # type: ignore[attr-defined]

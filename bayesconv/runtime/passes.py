@@ -151,26 +151,3 @@ def run(
         return one_draw(net, inputs(i), current, training=training)
 
     return looped(step, draws, program.trace(example, table).outputs)
-
-
-def linearized(function: Callable[[Params], Tensors], centre: Params, weights: Params) -> Tensors:
-    """The first-order expansion of `function` about `centre`, at `weights`."""
-    # A gradient is linear in its seed, so differentiating it by the seed gives the Jacobian's
-    # product with a vector. Unlike forward mode, this works in every graph.
-    with tf.GradientTape() as outer:
-        with tf.GradientTape() as inner:
-            inner.watch(centre)
-            y = function(centre)
-        outputs = keras.tree.flatten(y)
-        seeds = [tf.zeros_like(output) for output in outputs]
-        outer.watch(seeds)
-        gradients = inner.gradient(outputs, centre, seeds)
-        change = tf.add_n(
-            [
-                tf.reduce_sum(tf.convert_to_tensor(gradient) * (weights[key] - centre[key]))
-                for key, gradient in gradients.items()
-                if gradient is not None
-            ]
-        )
-    steps = outer.gradient(change, seeds, unconnected_gradients="zero")
-    return keras.tree.pack_sequence_as(y, [a + b for a, b in zip(outputs, steps, strict=True)])

@@ -85,6 +85,11 @@ class Program:
             return self.own
         return {key: w for key, w in self.whole.items() if key in self.own or key in keys}
 
+    def undrawn(self, weights: Table) -> list[keras.Variable]:
+        """The variables that a call still reads when `weights` are drawn."""
+        drawn = {id(v) for w in weights.values() for v in (*w.own_variables(), w.target)}
+        return [variable for variable in self.variables if id(variable) not in drawn]
+
     def can_fold(self, weights: Table, training: bool = False) -> bool:
         """Whether all the draws of `weights` may share one pass. Only our layers take batches."""
         return (

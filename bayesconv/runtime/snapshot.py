@@ -13,6 +13,7 @@ from bayesconv.runtime import executor, tracing
 from bayesconv.runtime.copying import Copier
 from bayesconv.runtime.executor import Chunk, Executor, State
 from bayesconv.runtime.program import Program
+from bayesconv.runtime.table import first_means
 from bayesconv.runtime.weight_source import DEFAULT_BUDGET, WeightSource
 from bayesconv.utils import checks, data
 from bayesconv.utils.progress import progress
@@ -69,6 +70,13 @@ class Snapshot:
         by_id = {id(variable): value for variable, value in values}
         state = State([by_id[id(variable)] for variable in runner.stock], centre or {})
         return cls(runner, state, values, source, checks.integer(budget, "memory_budget"), seed)
+
+    @classmethod
+    def at_means(cls, program: Program) -> "Snapshot":
+        """The plain network, as a single draw: each random weight is at its mean."""
+        means = {key: mean[None] for key, mean in first_means(program.own).items()}
+        source = WeightSource.holding(means) if means else WeightSource.drawing({}, 1, 0)
+        return cls.take(program, source)
 
     @property
     def table(self) -> Table:
@@ -138,8 +146,7 @@ class Snapshot:
         room = min(_ACTIVATION_BYTES[support.default_device()], self.budget // 16)
         fitting = min(max(1, room // trace.activation_bytes), _MAX_BATCH)
         examples = min(checks.optional_integer(batch_size, "batch_size") or fitting, data.count(x))
-        output_bytes = sum(map(tracing.example_bytes, keras.tree.flatten(trace.outputs)))
-        draws = self.budget // (_OUTPUT_SHARE * examples * output_bytes)
+        draws = self.budget // (_OUTPUT_SHARE * examples * trace.output_bytes)
         if self._executor.always_folds(trace):
             draws = min(draws, room // (self._executor.folded_bytes(trace) * examples))
         draws = min(draws, self.source.chunk_size(self.budget))
@@ -165,6 +172,17 @@ class Snapshot:
     def outputs(self, x: Arrays, batch_size: int | None, bar: tqdm) -> Arrays:
         """All the outputs for arrays `x`, as NumPy arrays `[draws, n, ...]`."""
         return gather(self.pieces(x, batch_size, bar), self.source.size, data.count(x))
+
+
+def mean_over_draws(pieces: Iterator[Piece], draws: int, examples: int) -> Arrays:
+    """The mean of `gather`'s result, without holding all of that."""
+    means: list[np.ndarray] = []
+    for _, rows, piece in pieces:
+        parts = [np.asarray(a) for a in keras.tree.flatten(piece)]
+        means = means or [np.zeros((examples, *part.shape[2:])) for part in parts]
+        for mean, part in zip(means, parts, strict=True):
+            mean[rows] += part.sum(0, "float64") / draws
+    return keras.tree.pack_sequence_as(piece, means)
 
 
 def gather(pieces: Iterator[Piece], draws: int, examples: int) -> Arrays:

@@ -118,6 +118,11 @@ def means(table: Table) -> Params:
     return {key: weight.posterior.mean(weight.params()) for key, weight in table.items()}
 
 
+def first_means(table: Table) -> Params:
+    """The posterior means; of an ensemble, those of the first member."""
+    return {key: mean[0] if table[key].members else mean for key, mean in means(table).items()}
+
+
 def fresh_draws(found: Owners, count: int) -> tuple[Params, dict[RandomWeight, tf.Tensor]]:
     """`count` draws of each weight from its owner's generator, and the seeds that made them."""
     drawn, seeds = {}, {}

@@ -15,6 +15,7 @@ from bayesconv.weights.random_weight import RandomWeight, Table
 
 _PASS_THROUGH = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "Transpose")
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_NESTING = {*_CALLS, "While", "If", "Case", "StatelessWhile", "StatelessIf", "StatelessCase"}
 _RANDOM = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial", "RngRead")
 
 
@@ -44,6 +45,11 @@ class Trace(NamedTuple):
     repeated: frozenset[RandomWeight]
     is_random: bool
     batch_size: int | None
+
+    @property
+    def output_bytes(self) -> int:
+        """The size of one example's outputs."""
+        return sum(map(example_bytes, keras.tree.flatten(self.outputs)))
 
 
 def spec_of(a: Any, leading: Sequence[int | None] = (None,)) -> tf.TensorSpec:
@@ -83,11 +89,15 @@ def _largest(tensors: Iterable[tf.Tensor], batch_size: int | None) -> int:
     return max((example_bytes(t) for t in floating if t.shape[0] == batch_size), default=4)
 
 
+def inner_op_types(graph: tf.Graph) -> set[str]:
+    """The types of the ops inside the graph's loops, branches and function calls."""
+    if not {op.type for op in graph.get_operations()} & _NESTING:
+        return set()
+    return {node.op for each in graph.as_graph_def().library.function for node in each.node_def}
+
+
 def _has_random_op(graph: tf.Graph) -> bool:
-    types = {op.type for op in graph.get_operations()}
-    if types & {"While", "If", "Case", *_CALLS}:
-        functions = graph.as_graph_def().library.function
-        types |= {node.op for function in functions for node in function.node_def}
+    types = {op.type for op in graph.get_operations()} | inner_op_types(graph)
     # A call back into Python may do anything.
     return any(name.startswith(_RANDOM) or name.endswith("PyFunc") for name in types)
 
@@ -130,7 +140,7 @@ def trace(net: Network, table: Table, x: Arrays, batch_size: int | None) -> Trac
     _refuse_old_traces(table, function.variables, current.used - runs[-1][0].used)
     first = len(keras.tree.flatten(x))
     varying = reached(graph, graph.inputs[first : first + len(specs)])
-    places, called = structure.walk(net), [layer for layer, _ in current.calls or []]
+    places, called = structure.walk(net), [call.layer for call in current.calls or []]
     return Trace(
         keras.tree.map_structure(spec_of, outputs),
         keras.tree.map_structure(lambda output: source_of(output).type, outputs),

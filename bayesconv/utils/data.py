@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
+
+from bayesconv.utils import checks
 
 
 def is_stream(x: Any) -> bool:
@@ -58,20 +60,46 @@ def concatenate(parts: list[Any], axis: int = 0) -> Any:
     return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays, axis), *parts)
 
 
-def blocks(x: Any) -> Iterator[Any]:
-    """Arrays as one block; a stream as its batches of inputs, without their labels."""
+class Batch(NamedTuple):
+    """Some inputs as arrays, with their targets and sample weights if those are known."""
+
+    x: Any
+    y: Any = None
+    sample_weight: Any = None
+
+    def split(self, size: int) -> Iterator["Batch"]:
+        """Pieces of at most `size` examples, all in arrays."""
+        parts = [None if part is None else map_arrays(np.asarray, part) for part in self]
+        names = (name for name, part in zip(self._fields, parts, strict=True) if part is not None)
+        total = count([part for part in parts if part is not None], "` and `".join(names))
+        for start in range(0, total, size):
+            rows = slice(start, start + size)
+            yield Batch(*(None if part is None else take(part, rows) for part in parts))
+
+
+def labelled(x: Any, y: Any = None, sample_weight: Any = None) -> Iterator[Batch]:
+    """Arrays as one batch; a stream as its own batches, which hold any targets and weights."""
     if not is_stream(x):
-        yield as_arrays(x)
+        yield Batch(as_arrays(x), y, sample_weight)
         return
+    for name, value in {"y": y, "sample_weight": sample_weight}.items():
+        if value is not None:
+            raise checks.refuse(name, "be None beside a dataset, which yields its own", type(value))
     if isinstance(x, tf.data.Dataset) and x.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise ValueError("`x` must end. Received: a dataset that repeats for ever")
     batches = (x[i] for i in range(len(x))) if isinstance(x, keras.utils.PyDataset) else x
     empty = True
     for batch in batches:
         empty = False
-        yield as_arrays(batch[0] if isinstance(batch, tuple) else batch)
+        inputs, *rest = batch[:3] if isinstance(batch, tuple) else [batch]
+        yield Batch(as_arrays(inputs), *rest)
     if empty:
         raise ValueError("`x` must hold at least one example. Received: an empty dataset")
+
+
+def blocks(x: Any) -> Iterator[Any]:
+    """Arrays as one block; a stream as its batches of inputs, without their labels."""
+    return (batch.x for batch in labelled(x))
 
 
 def spans(total: int, size: int) -> list[tuple[int, int]]:

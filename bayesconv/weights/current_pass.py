@@ -14,6 +14,15 @@ from bayesconv.weights.random_weight import RandomWeight
 
 
 @dataclass
+class Call:
+    """One call of a layer: its first argument, and once it is over, its result."""
+
+    layer: Any
+    inputs: Any
+    outputs: Any = None
+
+
+@dataclass
 class Pass:
     """One run of a network.
 
@@ -28,7 +37,7 @@ class Pass:
         untiled: For an input that only repeats one batch for every draw, that batch, by `ref()`.
         written: Filled with the new values of statistics that were not moved at once.
         used: Filled with the weights that were read.
-        calls: If a list, filled with each layer that is called and its first input.
+        calls: If a list, filled with the layers' calls, in the order in which they begin.
     """
 
     weights: dict[RandomWeight, tf.Tensor]
@@ -40,7 +49,7 @@ class Pass:
     untiled: dict[Any, tf.Tensor] = field(default_factory=dict)
     written: dict[RandomWeight, tf.Tensor] = field(default_factory=dict)
     used: set[RandomWeight] = field(default_factory=set)
-    calls: list[tuple[Any, Any]] | None = None
+    calls: list[Call] | None = None
 
     def __post_init__(self) -> None:
         # A single draw runs as a stock layer does, with no reshapes to stop ops from fusing.

@@ -170,3 +170,13 @@ def test_pruning_zeroes_the_lowest_signal_to_noise_for_good():
     drawn = bc.draw_weights(pruned, ())
     for key, ratio in zip(["0/kernel", "2/kernel"], ratios, strict=True):
         np.testing.assert_array_equal(drawn[key] == 0, ratio <= threshold)
+
+
+@pytest.mark.parametrize("fraction", [0.2, 0.5, 0.9])
+def test_pruning_a_fresh_conversion_removes_the_smallest_weights(fraction):
+    model = keras.Sequential([keras.Input((20,)), keras.layers.Dense(10), keras.layers.Dense(5)])
+    pruned = bc.mean_weights(bc.prune(bc.convert(model), fraction))
+    sizes = np.concatenate([np.abs(layer.kernel).ravel() for layer in model.layers])
+    gone = np.concatenate([np.ravel(pruned[f"{index}/kernel"]) == 0 for index in range(2)])
+    assert gone.sum() == round(250 * fraction)
+    assert sizes[gone].max() < sizes[~gone].min()

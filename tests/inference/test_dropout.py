@@ -18,7 +18,9 @@ def model_of(*layers):
 
 
 def outputs(model, x=X, draws=4, seed=0):
-    return bc.inference.dropout(model, "gaussian", draws, seed).map(lambda y: y, x)
+    return bc.inference.dropout(model, bc.likelihoods.Gaussian(1.0), draws, seed).map(
+        lambda y: y, x
+    )
 
 
 @pytest.mark.parametrize(

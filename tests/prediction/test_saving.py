@@ -55,6 +55,17 @@ def test_the_state_of_ivon_opens(version):
     assert_same({v.name: v.numpy() for v in variables}, dict(np.load(folder / "ivon.npz")), 0)
 
 
+@pytest.mark.parametrize("version", range(4, FORMAT_VERSION + 1))
+def test_calibrated_draws_and_a_novelty_open(version):
+    folder = ROOT / f"tests/fixtures/v{version}"
+    expected = dict(np.load(folder / "calibrated.npz"))
+    x, novelty = expected.pop("x"), bc.Novelty.load(folder / "novelty.h5")
+    p = bc.Draws.load(folder / "calibrated.h5").predict_distribution(x)
+    # Rounding may change a score's rank among the held-out ones, which are of these same inputs.
+    assert_same(novelty.p_value(x, p), expected.pop("p_value"), 0.15)
+    assert_same({"mean": p.mean, "score": novelty.score(x), "map": novelty.map(x)}, expected, 1e-3)
+
+
 def test_a_new_process_needs_no_custom_objects_and_no_tfp(tmp_path):
     model, (x, y) = compiled(cnn(prior="empirical_bayes")), images()
     model.fit(x, y, verbose=0)

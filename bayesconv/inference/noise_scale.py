@@ -1,0 +1,50 @@
+"""Finds the noise scale that a stock regression model never learned."""
+
+import warnings
+from collections.abc import Iterable
+
+from bayesconv.likelihoods import Likelihoods
+from bayesconv.likelihoods.regression import lacks_scale, rescaled
+from bayesconv.prediction import fitting
+from bayesconv.prediction.outputs import Outputs
+from bayesconv.runtime.snapshot import Snapshot
+from bayesconv.utils import data
+
+# Errors below this share of the targets' own deviation count as none.
+_EXACT_FIT = 0.01
+
+
+def is_missing(outputs: Outputs) -> bool:
+    return any(map(lacks_scale, outputs.likelihoods))
+
+
+def fitted(
+    snapshot: Snapshot, outputs: Outputs, batches: Iterable[data.Batch], in_training: bool = True
+) -> Likelihoods:
+    """The likelihoods, with each missing scale set to the one that makes the targets likeliest."""
+    found = []
+    weights = snapshot.layout.count_params()
+    for rows in fitting.collect([snapshot], outputs, batches):
+        likelihood = rows.likelihood
+        if lacks_scale(likelihood):
+            likelihood = rescaled(likelihood, fitting.fit_breadth(rows).adjustment.breadth)
+            is_exact = likelihood.scale < _EXACT_FIT * rows.targets.std()
+            if in_training and is_exact and weights >= rows.targets.size:
+                warnings.warn(
+                    "The network fits its training targets almost exactly, so their errors give "
+                    f"too small a noise scale, {float(likelihood.scale):.3g}. Fit it on held-out "
+                    "data, through `validation_data` or `Draws.calibrate`.",
+                    stacklevel=3,
+                )
+        found.append(likelihood)
+    return outputs.pack(found)
+
+
+def warn_if_missing(outputs: Outputs, remedy: str) -> None:
+    """Warns the caller of an inference method, which calls this itself."""
+    if is_missing(outputs):
+        warnings.warn(
+            "The likelihood's noise scale was never fitted, so it stands at 1, and intervals and "
+            f"scores will be wrong. {remedy}, or give the scale, as in `Gaussian(0.1)`.",
+            stacklevel=3,
+        )

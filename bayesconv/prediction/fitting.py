@@ -1,0 +1,177 @@
+"""Fits the spread of some draws, and a temperature or a noise scale, to labelled data."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from bayesconv.layers.base import fold, unfold
+from bayesconv.likelihoods import Likelihood
+from bayesconv.likelihoods.classification import Classification
+from bayesconv.prediction.adjustment import Adjustment
+from bayesconv.prediction.outputs import Outputs, checked, widen
+from bayesconv.runtime.snapshot import Snapshot
+from bayesconv.utils import data
+from bayesconv.utils.progress import progress
+
+# A fit reads at most so many outputs, from rows chosen at random, but never fewer rows than this.
+_NUMBERS, _LEAST_ROWS = 2**20, 2000
+# The bytes of all the draws' outputs that are held at once, before rows are chosen from them.
+_BLOCK_BYTES = 2**27
+# The logarithm of a breadth is sought within this of 0.
+_REACH = 14.0
+# The spreads that are tried first, each a quarter of the one before.
+_SPREADS = 16 / 4.0 ** np.arange(20)
+# Scores that differ by fewer nats than this count as equal.
+TIE = 2e-5
+
+
+class Rows(NamedTuple):
+    """Some examples or positions of one output, with their targets.
+
+    Attributes:
+        outputs: `[draws, rows, channels]`.
+        targets: As the likelihood's `log_prob` takes them.
+        weights: One for each of their elements.
+    """
+
+    likelihood: Likelihood
+    outputs: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
+
+    def take(self, chosen: np.ndarray) -> "Rows":
+        return Rows(
+            self.likelihood, self.outputs[:, chosen], self.targets[chosen], self.weights[chosen]
+        )
+
+    def joined(self, other: "Rows") -> "Rows":
+        outputs = np.concatenate([self.outputs, other.outputs], 1)
+        return Rows(self.likelihood, outputs, *data.concatenate([self[2:], other[2:]]))
+
+
+class Fit(NamedTuple):
+    """An adjustment and its score: the NLL per element, plus a little for a temperature's prior."""
+
+    score: float
+    adjustment: Adjustment
+
+
+def _as_rows(likelihood: Likelihood, y: np.ndarray, target: object, weight: object) -> Rows:
+    """Outputs `[draws, n, ...]` and their targets, with one row for each labelled position."""
+    y = np.asarray(widen(tf.constant(y)))
+    if not np.isfinite(y).all():
+        raise FloatingPointError("The network's outputs are not finite, so nothing can be fitted.")
+    observed = checked(likelihood, target, likelihood.parameters(tf.constant(y[0])), weight)
+    targets, weights = np.asarray(observed.values), np.asarray(observed.weights)
+    # Where a whole example is one element, it is one row.
+    leading = y.ndim - 2 if weights.ndim >= y.ndim - 2 > 1 else 1
+    if likelihood.axis == 1 and leading > 1:
+        y = np.moveaxis(y, 2, -1)
+        if weights.ndim > leading:
+            targets, weights = (np.moveaxis(a, 1, leading) for a in (targets, weights))
+    targets, weights = (a.reshape(-1, *a.shape[leading:]) for a in (targets, weights))
+    rows = Rows(likelihood, y.reshape(len(y), -1, *y.shape[leading + 1 :]), targets, weights)
+    return rows.take(np.flatnonzero(weights.reshape(len(weights), -1).any(1)))
+
+
+def collect(
+    snapshots: Sequence[Snapshot],
+    outputs: Outputs,
+    batches: Iterable[data.Batch],
+    verbose: bool = False,
+) -> list[Rows]:
+    """For each likelihood, a bounded sample of rows under all the draws of all the snapshots."""
+    draws, random = sum(each.source.size for each in snapshots), np.random.default_rng(0)
+    kept: dict[int, tuple[Rows, np.ndarray]] = {}
+
+    def keep(index: int, rows: Rows) -> None:
+        lots = random.random(len(rows.weights))
+        if index in kept:
+            rows, lots = kept[index][0].joined(rows), np.concatenate([kept[index][1], lots])
+        most = max(_NUMBERS // (draws * math.prod(rows.outputs.shape[2:])), _LEAST_ROWS)
+        chosen = np.argsort(lots)[:most]
+        kept[index] = rows.take(chosen), lots[chosen]
+
+    with progress(None, "Fitting", verbose) as bar:
+        for block in batches:
+            if block.y is None:
+                raise ValueError("`y` must hold the targets of the examples `x`. Received: y=None")
+            outputs.check(trace := snapshots[0].trace(block.x))
+            for batch in block.split(max(1, _BLOCK_BYTES // (draws * trace.output_bytes))):
+                y = data.concatenate([each.outputs(batch.x, None, bar) for each in snapshots])
+                given = outputs.flat(batch.y, "the targets `y`")
+                weights = outputs.flat(batch.sample_weight, "sample_weight")
+                each = zip(outputs.likelihoods, outputs.flat(y), given, weights, strict=True)
+                for index, parts in enumerate(each):
+                    keep(index, _as_rows(*parts))
+    if not all(len(lots) for _, lots in kept.values()):
+        raise ValueError("`y` must hold a target to fit. Received: only ignored or masked ones")
+    return [rows for rows, _ in kept.values()]
+
+
+def fit_breadth(rows: Rows, *, is_free: bool = True) -> Fit:
+    """The temperature, or the factor on the noise, under which the mixture of the draws does best.
+
+    A temperature's logarithm has a standard normal prior. Without one, held-out data that is all
+    classified rightly would send it to zero.
+    """
+    from scipy.optimize import minimize_scalar
+
+    likelihood, draws = rows.likelihood, len(rows.outputs)
+    params = unfold(likelihood.parameters(fold(tf.constant(rows.outputs))), draws)
+    targets = tf.constant(rows.targets)
+    prior = isinstance(likelihood, Classification) / (2 * np.count_nonzero(rows.weights))
+
+    def score(log_breadth: float) -> float:
+        terms = likelihood.log_prob(likelihood.broaden(params, math.exp(log_breadth)), targets)
+        mixed = np.where(rows.weights > 0, np.float64(tf.reduce_logsumexp(terms, 0)), 0)
+        nll = math.log(draws) - np.average(mixed, weights=rows.weights)
+        return float(np.fmin(nll + prior * log_breadth**2, np.finfo("float32").max))
+
+    fits = [Fit(score(0), Adjustment())]
+    if is_free and likelihood.broaden(params, 2.0) is not params:
+        found = minimize_scalar(score, bounds=(-_REACH, _REACH), options={"xatol": 0.005})
+        fits.append(Fit(float(found.fun), Adjustment(breadth=math.exp(found.x))))
+    return min(fits)
+
+
+def _spreads(rows: Rows, centre: np.ndarray, about_plain: bool) -> list[Fit]:
+    """Fits at a range of spreads about one centre, none and the draws' own among them."""
+    from scipy.optimize import minimize_scalar
+
+    deviations, fits = rows.outputs - centre, []
+
+    def score(spread: float) -> float:
+        outputs = centre + float(spread) * deviations if spread else centre
+        found, (_, breadth, _) = fit_breadth(rows._replace(outputs=outputs))
+        fits.append(
+            Fit(found, Adjustment(float(spread), breadth, about_plain and bool(spread != 1)))
+        )
+        return found
+
+    without = score(0)
+    for spread in _SPREADS:
+        if abs(score(spread) - without) < TIE and spread <= 1:
+            break
+    if (best := min(fits)).score < without - TIE:
+        near = best.adjustment.spread
+        minimize_scalar(lambda step: score(near * 2**step), bounds=(-2, 2), options={"xatol": 0.1})
+    return fits
+
+
+def fit_spread(rows: Rows) -> Adjustment:
+    """The best spread and breadth. The last draw of `rows` stands for the plain network.
+
+    Among equals it takes the spread nearest to the draws' own. So where none is best, a trace of it
+    stays, by which examples can still be ranked.
+    """
+    own = rows._replace(outputs=rows.outputs[:-1])
+    mean, plain = own.outputs.mean(0, keepdims=True), rows.outputs[-1:]
+    fits = _spreads(own, mean, about_plain=False)
+    if not np.allclose(plain, mean, 1e-4, 1e-4 * np.abs(plain).max()):
+        fits += _spreads(own, plain, about_plain=True)
+    equals = (fit.adjustment for fit in fits if fit.score <= min(fits).score + TIE)
+    return min(equals, key=lambda one: abs(math.log(one.spread)) if one.spread else math.inf)

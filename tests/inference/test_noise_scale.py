@@ -1,0 +1,73 @@
+"""A stock regression model has no noise scale: each method fits one, or warns."""
+
+import keras
+import numpy as np
+import pytest
+
+import bayesconv as bc
+from tests.helpers import assert_within_errors, normal, slow
+
+X = normal(400, 2)
+Y = X @ np.float32([[1], [-2]]) + 0.1 * normal(400, 1, seed=1)
+
+
+def trained(*layers):
+    model = keras.Sequential([keras.Input((2,)), *layers, keras.layers.Dense(1, use_bias=False)])
+    model.set_weights([np.linalg.lstsq(X, Y)[0]])
+    return model
+
+
+def swag(**options):
+    model, collector = trained(), bc.inference.SWAG(every=2)
+    model.compile(keras.optimizers.SGD(0.05), "mse")
+    model.fit(X, Y, callbacks=[collector], verbose=0)
+    return collector.draw(8, 0, likelihood="gaussian", **options)
+
+
+def laplace(*data, **options):
+    return bc.inference.laplace(trained(), *data, **{"likelihood": "gaussian"} | options, seed=0)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda: laplace(iter([(X[:200], Y[:200]), (X[200:], Y[200:])])),
+        lambda: swag(x=X, y=Y),
+        lambda: bc.inference.sghmc(trained(), X, Y, likelihood="gaussian", draws=8, seed=0),
+        *slow(lambda: laplace(X, Y), lambda: laplace(X, validation_data=(X, Y))),
+    ],
+)
+def test_it_is_fitted_to_the_targets(method):
+    draws = method()
+    assert_within_errors(float(draws.likelihood.scale), 0.1, 0.1 / 800**0.5)
+    assert_within_errors(bc.metrics.coverage(draws.predict_distribution(X), Y), 0.9, 0.3 / 20)
+    # The posterior's deviation is 0.005 under that noise, and ten times as much under 1.
+    assert np.std(draws.weights["0/kernel"], 0).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda: laplace(X, prior_precision=1),
+        swag,
+        lambda: bc.inference.dropout(trained(keras.layers.Dropout(0.1)), "student_t"),
+    ],
+)
+def test_without_targets_there_is_a_warning(method):
+    with pytest.warns(UserWarning, match="noise scale was never fitted"):
+        method()
+
+
+def test_a_given_scale_is_kept():
+    options = {"likelihood": bc.likelihoods.Gaussian(0.7), "prior_precision": 1}
+    assert laplace(X, Y, validation_data=(X, Y), **options).likelihood.scale == 0.7
+
+
+def test_errors_that_say_nothing_of_the_noise_are_warned_of():
+    model, target = trained(), bc.inference.LogPosterior
+    with pytest.warns(UserWarning, match="fits its training targets almost exactly"):
+        target(model, X[:2], model(X[:2]), likelihood="gaussian")
+    best = model.get_weights()[0].reshape(1, 1, 2)
+    model.set_weights([np.zeros((2, 1))])
+    with pytest.warns(UserWarning, match="the draws are too wide"):
+        target(model, X, Y, likelihood="gaussian").draws(best)
