@@ -87,13 +87,18 @@ def harmless(least: float, outputs: Outputs, run: Callable[[float], Arrays]) -> 
 
 def of_least_nll(start: float, fit: Callable[[float], list[Fit]]) -> tuple[float, list[Fit]]:
     """Walks from `start` for as long as the held-out score improves, and returns its fits too."""
-    best, fits = start, fit(start)
-    for ratio in (1 / _RATIO, _RATIO):
+    first = fit(start)
+
+    def walk(ratio: float) -> tuple[float, list[Fit]]:
+        best, fits = start, first
         for _ in range(_STEPS):
             found = fit(best * ratio)
             if sum(f.score for f in found) > sum(f.score for f in fits) - 5 * fitting.TIE:
                 break
             best, fits = best * ratio, found
-        if best != start:
-            break
-    return best, fits
+        return best, fits
+
+    wider, fits = walk(1 / _RATIO)
+    if wider == start:
+        return walk(_RATIO)
+    return (wider, fits) if fitting.is_clearly_better(fits, first) else (start, first)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -52,11 +53,28 @@ class Rows(NamedTuple):
         return Rows(self.likelihood, outputs, *data.concatenate([self[2:], other[2:]]))
 
 
-class Fit(NamedTuple):
-    """An adjustment and its score: the NLL per element, plus a little for a temperature's prior."""
+@dataclass(frozen=True, order=True)
+class Fit:
+    """An adjustment and how well it does. The better of two is the lesser.
+
+    Attributes:
+        score: The NLL per element, plus a little for a temperature's prior.
+        losses: Each row's share in that NLL, which is their mean.
+    """
 
     score: float
     adjustment: Adjustment
+    losses: np.ndarray = field(compare=False)
+
+
+def is_clearly_better(first: Sequence[Fit], second: Sequence[Fit]) -> bool:
+    """Whether the summed score is lower by more than its standard error, on the same rows.
+
+    Wider draws have to pass this, since on a few hundred examples they often win by chance.
+    """
+    pairs = list(zip(first, second, strict=True))
+    variance = sum(np.var(a.losses - b.losses) / len(a.losses) for a, b in pairs)
+    return sum(b.score - a.score for a, b in pairs) > math.sqrt(variance)
 
 
 def _as_rows(likelihood: Likelihood, y: np.ndarray, target: object, weight: object) -> Rows:
@@ -125,16 +143,19 @@ def fit_breadth(rows: Rows, *, is_free: bool = True) -> Fit:
     targets = tf.constant(rows.targets)
     prior = isinstance(likelihood, Classification) / (2 * np.count_nonzero(rows.weights))
 
-    def score(log_breadth: float) -> float:
-        terms = likelihood.log_prob(likelihood.broaden(params, math.exp(log_breadth)), targets)
-        mixed = np.where(rows.weights > 0, np.float64(tf.reduce_logsumexp(terms, 0)), 0)
-        nll = math.log(draws) - np.average(mixed, weights=rows.weights)
-        return float(np.fmin(nll + prior * log_breadth**2, np.finfo("float32").max))
+    def fit(log_breadth: float) -> Fit:
+        breadth = math.exp(log_breadth)
+        terms = likelihood.log_prob(likelihood.broaden(params, breadth), targets)
+        nll = math.log(draws) - np.float64(tf.reduce_logsumexp(terms, 0))
+        weighted = np.fmin(nll, np.finfo("float32").max) * rows.weights
+        losses = weighted.reshape(len(weighted), -1).sum(1) * (len(weighted) / rows.weights.sum())
+        score = float(losses.mean() + prior * log_breadth**2)
+        return Fit(score, Adjustment(breadth=breadth), losses)
 
-    fits = [Fit(score(0), Adjustment())]
+    fits = [fit(0)]
     if is_free and likelihood.broaden(params, 2.0) is not params:
-        found = minimize_scalar(score, bounds=(-_REACH, _REACH), options={"xatol": 0.005})
-        fits.append(Fit(float(found.fun), Adjustment(breadth=math.exp(found.x))))
+        search = {"bounds": (-_REACH, _REACH), "options": {"xatol": 0.005}}
+        fits.append(fit(minimize_scalar(lambda value: fit(value).score, **search).x))
     return min(fits)
 
 
@@ -146,11 +167,11 @@ def _spreads(rows: Rows, centre: np.ndarray, about_plain: bool) -> list[Fit]:
 
     def score(spread: float) -> float:
         outputs = centre + float(spread) * deviations if spread else centre
-        found, (_, breadth, _) = fit_breadth(rows._replace(outputs=outputs))
-        fits.append(
-            Fit(found, Adjustment(float(spread), breadth, about_plain and bool(spread != 1)))
-        )
-        return found
+        found = fit_breadth(rows._replace(outputs=outputs))
+        is_plain = about_plain and bool(spread != 1)
+        made = found.adjustment._replace(spread=float(spread), about_plain=is_plain)
+        fits.append(replace(found, adjustment=made))
+        return found.score
 
     without = score(0)
     for spread in _SPREADS:
@@ -173,5 +194,7 @@ def fit_spread(rows: Rows) -> Adjustment:
     fits = _spreads(own, mean, about_plain=False)
     if not np.allclose(plain, mean, 1e-4, 1e-4 * np.abs(plain).max()):
         fits += _spreads(own, plain, about_plain=True)
+    narrow = [fit for fit in fits if fit.adjustment.spread <= 1]
+    fits = fits if is_clearly_better([min(fits)], [min(narrow)]) else narrow
     equals = (fit.adjustment for fit in fits if fit.score <= min(fits).score + TIE)
     return min(equals, key=lambda one: abs(math.log(one.spread)) if one.spread else math.inf)

@@ -81,6 +81,15 @@ def test_it_recovers_the_spread_and_the_noise_of_a_regression(budget):
     assert_within_errors(bc.metrics.coverage(calibrated.predict_distribution(X), y), 0.9, 0.006)
 
 
+def test_narrow_draws_are_widened_only_on_evidence():
+    draws, _, weights = linear(bc.likelihoods.Gaussian(0.3), 1, spread=0.05)
+    centre, noise = weights.mean(0), 0.3 * normal(600, 1, seed=5)
+    wide = (centre + 8 * (weights - centre))[np.arange(600) % 8]
+    y = np.einsum("ni,nio->no", X[:600], wide) + noise
+    assert 6 < draws.calibrate(X[:600], y).diagnostics["spread"] < 10
+    assert draws.calibrate(X[:600], X[:600] @ centre + noise).diagnostics["spread"] <= 1
+
+
 def test_all_right_labels_do_not_send_the_temperature_to_zero():
     draws, kernel, _ = linear("categorical", spread=0.0, count=2)
     assert draws.calibrate(X[:20], (X[:20] @ kernel).argmax(1)).diagnostics["temperature"] > 0.05

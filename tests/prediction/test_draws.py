@@ -6,7 +6,7 @@ from scipy import special
 
 import bayesconv as bc
 from bayesconv.runtime.program import Program
-from tests.helpers import assert_same, cnn, compiled, images, normal, unet
+from tests.helpers import assert_same, cnn, compiled, images, normal, slow, unet
 
 WIDE = {"posterior": bc.posteriors.MeanField(0.2)}
 
@@ -76,7 +76,7 @@ def test_a_rollout_keeps_one_draw_per_trajectory():
         assert abs(shocks.std() - scale) < 4.5 * scale / (2 * shocks.size) ** 0.5 + 1e-5
 
 
-@pytest.mark.parametrize("likelihood", ["gaussian", "heteroscedastic"])
+@pytest.mark.parametrize("likelihood", ["gaussian", *slow("heteroscedastic")])
 def test_intervals_cover_and_doubt_grows_away_from_the_data(likelihood):
     def sample(n, seed):
         rng = np.random.default_rng(seed)

@@ -8,13 +8,13 @@ import tensorflow_probability as tfp
 import bayesconv as bc
 from bayesconv.utils.config import FORMAT_VERSION
 from tests.fixtures import make
-from tests.helpers import ROOT, assert_same, cnn, compiled, images, normal, python, unet
+from tests.helpers import ROOT, assert_same, cnn, compiled, images, normal, python, slow, unet
 from tests.runtime.test_network import Subclassed
 
 tfd = tfp.distributions
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", [1, *slow(*range(2, FORMAT_VERSION)), FORMAT_VERSION])
 def test_the_files_of_every_format_version_open(version):
     folder, (x, _) = ROOT / f"tests/fixtures/v{version}", make.data()
     expected = dict(np.load(folder / "expected.npz"))

@@ -187,7 +187,7 @@ def test_twelve_convolutions_learn_from_the_first_epoch():
     assert np.mean(model.predict(x[:300], draws=4).argmax(-1) == y[:300]) > 0.3
 
 
-@pytest.mark.parametrize("rank", [2, 3])
+@pytest.mark.parametrize("rank", [2, *slow(3)])
 def test_a_unet_gives_uncertainty_per_pixel(rank):
     x = normal(16, *[8] * rank, 1)
     y = (x[..., 0] > 0).astype(int)
