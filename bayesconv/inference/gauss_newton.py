@@ -56,6 +56,20 @@ class Summand(Protocol):
         """The blocks, under names that address their noise."""
 
 
+def graphed(function: Callable[..., list[tf.Tensor]]) -> Callable[..., list[tf.Tensor]]:
+    """`function` as one graph for each shape of its arguments.
+
+    A plain `tf.function` would warn of retracing once a few approximations had each traced it.
+    """
+    traced = tf.function(function, autograph=False)
+
+    def call(*arguments: Tensors) -> list[tf.Tensor]:
+        tensors = keras.tree.map_structure(tf.convert_to_tensor, arguments)
+        return traced.get_concrete_function(*tensors)(*tensors)
+
+    return call
+
+
 class Probes:
     """Makes the unit vectors from which `along` makes probes.
 
@@ -124,7 +138,7 @@ class PerExample:
         self._entries = program.table_for(free)
         self._size = max(1, DEFAULT_BUDGET // (32 * table.bytes_per_draw(self._entries.values())))
         self._probes, self._totals = Probes(seed, exact=full, many=full), Totals()
-        self._terms = tf.function(self._products, autograph=False)
+        self._terms = graphed(self._products)
 
     def _products(self, x: Tensors, units: list[tf.Tensor]) -> list[tf.Tensor]:
         n, means = data.count(x), table.means(self._entries)

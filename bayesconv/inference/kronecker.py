@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.inference import gauss_newton, linear_views
-from bayesconv.inference.gauss_newton import Block, Examples, Probes, Totals
+from bayesconv.inference.gauss_newton import Block, Examples, Probes, Totals, graphed
 from bayesconv.inference.linear_views import LinearView
 from bayesconv.likelihoods import Categorical, Likelihood, targets
 from bayesconv.prediction.outputs import Outputs, widen
@@ -87,8 +87,8 @@ class Layers:
         self.keys = [key for view in views for key in view.keys]
         self._program, self._outputs, self._views = program, outputs, views
         self._probes, self._totals = Probes(seed, exact=True), (Totals(), Totals())
-        self._of_patches = tf.function(self._patch_terms, autograph=False)
-        self._of_gradients = tf.function(self._gradient_terms, autograph=False)
+        self._of_patches = graphed(self._patch_terms)
+        self._of_gradients = graphed(self._gradient_terms)
 
     def _patch_terms(self, x: Tensors, weights: list[tf.Tensor]) -> list[tf.Tensor]:
         with TRACING:
@@ -153,7 +153,7 @@ class OutputLayer:
         self._program, self._outputs, self._totals = program, outputs, Totals()
         if full:
             gauss_newton.check_full(view.shape[1] * view.shape[2])
-        self._terms = tf.function(self._products, autograph=False)
+        self._terms = graphed(self._products)
 
     def _products(self, x: Tensors, weights: list[tf.Tensor]) -> list[tf.Tensor]:
         with TRACING:

@@ -43,7 +43,6 @@ class LogPosterior:
     Attributes:
         size: The length of a state.
         examples: The number of training examples.
-        fitted_noise: The least of the scales that were fitted, or None.
     """
 
     def __init__(
@@ -55,12 +54,10 @@ class LogPosterior:
         self.network, self._program = subject.network, Program.of(subject.network)
         subject.outputs.check_targets(self._program.trace(x), y)
         self._unfitted, self._batch = subject.outputs, data.Batch(x, y)
-        self.fitted_noise: float | None = None
         if noise_scale.is_missing(self._unfitted):
             plain = Snapshot.at_means(self._program)
             fitted = noise_scale.fitted(plain, self._unfitted, [self._batch])
             subject = subject._replace(likelihood=fitted)
-            self.fitted_noise = min(self._fitted_scales(fitted))
         self.likelihood, self._outputs = subject.likelihood, subject.outputs
         self._data = keras.tree.map_structure(tf.convert_to_tensor, (x, y))
         self._free = common.trained(self._program)
@@ -146,7 +143,7 @@ class LogPosterior:
         A noise scale that was fitted before sampling is fitted again, to the draws' errors.
         """
         weights, likelihood = self.unflatten(states), self.likelihood
-        if self.fitted_noise is not None:
+        if noise_scale.is_missing(self._unfitted):
             flat = {k: tf.reshape(w, [-1, *self._means[k].shape]) for k, w in weights.items()}
             some = {k: w[:: math.ceil(len(w) / _NOISE_DRAWS)] for k, w in flat.items()}
             snapshot = Snapshot.take(self._program, WeightSource.holding(some))
@@ -170,3 +167,8 @@ class LogPosterior:
             np.reshape(p.likelihood.mean(tf.constant(p.draws)), (len(draws), -1)) for p in found
         ]
         return np.concatenate(means, 1)
+
+
+def least_fitted_scale(target: LogPosterior) -> float:
+    """The least of the noise scales that `target` has fitted; 1 if none is under that."""
+    return min([1.0, *target._fitted_scales(target.likelihood)])

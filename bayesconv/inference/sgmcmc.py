@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.inference.log_posterior import LogPosterior
+from bayesconv.inference.log_posterior import LogPosterior, least_fitted_scale
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.prediction.draws import Draws
 from bayesconv.utils import checks
@@ -61,7 +61,7 @@ def sghmc(
     rounds = max(checks.integer(cycles, "cycles", 0), 1)
     length = math.ceil(checks.positive(epochs, "epochs") * n / batch / rounds)
     # A small noise scale multiplies the gradients, and the caller could not allow for a fitted one.
-    peak = checks.positive(learning_rate, "learning_rate") * min(target.fitted_noise or 1, 1) ** 2
+    peak = checks.positive(learning_rate, "learning_rate") * least_fitted_scale(target) ** 2
     if checks.positive(momentum, "momentum", or_zero=True) >= 1:
         raise checks.refuse("momentum", "be below 1", momentum)
     heat = 2 * (1 - momentum) * checks.positive(temperature, "temperature", or_zero=True) / n

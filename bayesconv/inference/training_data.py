@@ -12,11 +12,12 @@ import tensorflow as tf
 from bayesconv.inference import linear_views
 from bayesconv.inference.gauss_newton import Examples
 from bayesconv.likelihoods import Likelihood, targets
-from bayesconv.prediction.outputs import Outputs, checked
+from bayesconv.prediction.outputs import Outputs, check_sample_weight, checked
 from bayesconv.runtime import tracing
 from bayesconv.runtime.program import Program
-from bayesconv.utils import checks, data
+from bayesconv.utils import data
 from bayesconv.utils.cache import TRACING
+from bayesconv.utils.reservoir import Reservoir
 from bayesconv.utils.types import Arrays, Data
 
 # The largest activation of a batch. Its patches take up to some thirty times as much.
@@ -37,7 +38,7 @@ class TrainingData:
         self._given, batches = (x, y, sample_weight), data.labelled(x, y, sample_weight)
         self.first, self.count = next(batches), 0
         self._unread: Iterable[data.Batch] | None = itertools.chain([self.first], batches)
-        self._kept: list[Arrays] = []
+        self._sample = Reservoir()
 
     def batches(self, again: bool = False) -> Iterable[data.Batch]:
         """All of them. With `again` they will be asked for once more, so an iterator's are kept."""
@@ -48,7 +49,7 @@ class TrainingData:
 
     def examples(self, program: Program, outputs: Outputs, size: int) -> Iterator[Examples]:
         """Batches of at most `size`, weighted as training weights them."""
-        first, random = self.first, np.random.default_rng(0)
+        first = self.first
         by_label = outputs.ignores_labels or any(
             getattr(likelihood, "class_weights", None) for likelihood in outputs.likelihoods
         )
@@ -64,7 +65,8 @@ class TrainingData:
             if (signature := tracing.signature(block.x)) not in shapes:
                 shapes[signature] = _output_shapes(program, outputs, block.x)
             if signature == tracing.signature(first.x):
-                self._add_to_sample(block.x, random)
+                numbers = sum(math.prod(a.shape[1:]) for a in keras.tree.flatten(block.x))
+                self._sample.add(block.x, np.clip(_SAMPLE_NUMBERS // numbers, 1, _SAMPLE_EXAMPLES))
             # A dataset's labels may be of any kind where nothing needs them.
             block = block if by_label or self._given[1] is not None else block._replace(y=None)
             for batch in block.split(
@@ -78,19 +80,9 @@ class TrainingData:
                 yield Examples(keras.tree.map_structure(tf.convert_to_tensor, batch.x), weights)
                 self.count += n
 
-    def _add_to_sample(self, x: Arrays, random: np.random.Generator) -> None:
-        """Reservoir sampling (Vitter 1985)."""
-        numbers = sum(math.prod(a.shape[1:]) for a in keras.tree.flatten(x))
-        most = min(max(_SAMPLE_NUMBERS // numbers, 1), _SAMPLE_EXAMPLES)
-        seen = self.count + np.arange(data.count(x))
-        slots = np.where(seen < most, seen, random.integers(seen + 1))
-        for row in np.flatnonzero(slots < most):
-            example = data.take(x, np.array([row]))
-            self._kept[slots[row] : slots[row] + 1] = [example]
-
     def sample(self) -> Arrays:
         """Some of the inputs that `examples` has yielded."""
-        return data.concatenate(self._kept)
+        return self._sample.rows
 
 
 def _output_shapes(program: Program, outputs: Outputs, x: Arrays) -> list[tuple[int, ...]]:
@@ -111,14 +103,13 @@ def _weights(
         return np.ones(shape)
     params = likelihood.parameters(tf.zeros(shape))
     if y is None:
+        check_sample_weight(given)
         fitted = targets.fit_weights(
             tf.cast(given, params.dtype), params.shape[:-1], likelihood.axis
         )
         weights = np.broadcast_to(fitted, params.shape[:-1])
     else:
         weights = np.asarray(likelihood.training_weights(checked(likelihood, y, params, given)))
-    if not np.all(valid := np.isfinite(weights) & (weights >= 0)):
-        raise checks.refuse("sample_weight", "be finite and at least 0", weights[~valid][0].item())
     # Several channels may describe one element: its classes, or its mean and its scale.
     weights = np.expand_dims(weights, likelihood.axis) if weights.ndim < len(shape) else weights
     return np.tile(np.float64(weights), np.array(shape) // weights.shape)

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.utils import checks
+from bayesconv.utils.reservoir import Reservoir
 from bayesconv.utils.types import Array
 
 # So many rows are kept, from which to tell how far the covariance should be shrunk.
@@ -41,20 +42,16 @@ class CloudFit:
     """Fits a `Cloud` to rows that come in batches, in memory that does not grow with them."""
 
     def __init__(self) -> None:
-        self._random = np.random.default_rng(0)
         self._counts: collections.Counter[Any] = collections.Counter()
         self._sums: dict[Any, Any] = collections.defaultdict(float)
-        self._sample: list[np.ndarray] = []
+        self._sample = Reservoir()
 
     def add(self, rows: np.ndarray, labels: np.ndarray | None = None) -> None:
         labels = np.zeros(len(rows), int) if labels is None else labels
-        new = [rows, labels, self._random.random(len(rows))]
-        if not self._sample:
+        if not self._counts:
             # Sums about a value near the mean lose no digits.
             self._origin, self._scatter = rows.mean(0, "float64"), np.zeros([rows.shape[1]] * 2)
-        else:
-            new = [np.concatenate(pair) for pair in zip(self._sample, new, strict=True)]
-        self._sample = [each[np.argsort(new[2])[:_SAMPLE]] for each in new]
+        self._sample.add((rows, labels), _SAMPLE)
         shifted = rows - self._origin
         self._scatter += shifted.T @ shifted
         for label, count in zip(*np.unique(labels, return_counts=True), strict=True):
@@ -71,7 +68,7 @@ class CloudFit:
         means = {label: self._sums[label] / count for label, count in self._counts.items()}
         centres = np.array(list(means.values()))
         covariance = (self._scatter - centres.T * counts @ centres) / (total - len(counts))
-        rows, labels, _ = self._sample
+        rows, labels = self._sample.rows
         residuals = rows - self._origin - [means[label] for label in labels]
         # The estimate's error, and with it the best shrinkage, falls as one over the rows' number.
         shrinkage = ledoit_wolf_shrinkage(residuals, assume_centered=True) * len(rows) / total

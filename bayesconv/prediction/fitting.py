@@ -16,6 +16,7 @@ from bayesconv.prediction.outputs import Outputs, checked, widen
 from bayesconv.runtime.snapshot import Snapshot
 from bayesconv.utils import data
 from bayesconv.utils.progress import progress
+from bayesconv.utils.reservoir import Reservoir
 
 # A fit reads at most so many outputs, from rows chosen at random, but never fewer rows than this.
 _NUMBERS, _LEAST_ROWS = 2**20, 2000
@@ -43,15 +44,6 @@ class Rows(NamedTuple):
     targets: np.ndarray
     weights: np.ndarray
 
-    def take(self, chosen: np.ndarray) -> "Rows":
-        return Rows(
-            self.likelihood, self.outputs[:, chosen], self.targets[chosen], self.weights[chosen]
-        )
-
-    def joined(self, other: "Rows") -> "Rows":
-        outputs = np.concatenate([self.outputs, other.outputs], 1)
-        return Rows(self.likelihood, outputs, *data.concatenate([self[2:], other[2:]]))
-
 
 @dataclass(frozen=True, order=True)
 class Fit:
@@ -68,17 +60,19 @@ class Fit:
 
 
 def is_clearly_better(first: Sequence[Fit], second: Sequence[Fit]) -> bool:
-    """Whether the summed score is lower by more than its standard error, on the same rows.
+    """Whether the summed score is lower by more than twice its standard error, on the same rows.
 
     Wider draws have to pass this, since on a few hundred examples they often win by chance.
     """
     pairs = list(zip(first, second, strict=True))
     variance = sum(np.var(a.losses - b.losses) / len(a.losses) for a, b in pairs)
-    return sum(b.score - a.score for a, b in pairs) > math.sqrt(variance)
+    return sum(b.score - a.score for a, b in pairs) > 2 * math.sqrt(variance)
 
 
-def _as_rows(likelihood: Likelihood, y: np.ndarray, target: object, weight: object) -> Rows:
-    """Outputs `[draws, n, ...]` and their targets, with one row for each labelled position."""
+def _as_rows(
+    likelihood: Likelihood, y: np.ndarray, target: object, weight: object
+) -> list[np.ndarray]:
+    """Outputs `[draws, n, ...]`, targets and weights, each with the labelled positions first."""
     y = np.asarray(widen(tf.constant(y)))
     if not np.isfinite(y).all():
         raise FloatingPointError("The network's outputs are not finite, so nothing can be fitted.")
@@ -91,8 +85,8 @@ def _as_rows(likelihood: Likelihood, y: np.ndarray, target: object, weight: obje
         if weights.ndim > leading:
             targets, weights = (np.moveaxis(a, 1, leading) for a in (targets, weights))
     targets, weights = (a.reshape(-1, *a.shape[leading:]) for a in (targets, weights))
-    rows = Rows(likelihood, y.reshape(len(y), -1, *y.shape[leading + 1 :]), targets, weights)
-    return rows.take(np.flatnonzero(weights.reshape(len(weights), -1).any(1)))
+    y = y.reshape(len(y), -1, *y.shape[leading + 1 :]).swapaxes(0, 1)
+    return data.take([y, targets, weights], weights.reshape(len(weights), -1).any(1))
 
 
 def collect(
@@ -102,17 +96,8 @@ def collect(
     verbose: bool = False,
 ) -> list[Rows]:
     """For each likelihood, a bounded sample of rows under all the draws of all the snapshots."""
-    draws, random = sum(each.source.size for each in snapshots), np.random.default_rng(0)
-    kept: dict[int, tuple[Rows, np.ndarray]] = {}
-
-    def keep(index: int, rows: Rows) -> None:
-        lots = random.random(len(rows.weights))
-        if index in kept:
-            rows, lots = kept[index][0].joined(rows), np.concatenate([kept[index][1], lots])
-        most = max(_NUMBERS // (draws * math.prod(rows.outputs.shape[2:])), _LEAST_ROWS)
-        chosen = np.argsort(lots)[:most]
-        kept[index] = rows.take(chosen), lots[chosen]
-
+    draws = sum(each.source.size for each in snapshots)
+    samples = [Reservoir() for _ in outputs.likelihoods]
     with progress(None, "Fitting", verbose) as bar:
         for block in batches:
             if block.y is None:
@@ -123,11 +108,15 @@ def collect(
                 given = outputs.flat(batch.y, "the targets `y`")
                 weights = outputs.flat(batch.sample_weight, "sample_weight")
                 each = zip(outputs.likelihoods, outputs.flat(y), given, weights, strict=True)
-                for index, parts in enumerate(each):
-                    keep(index, _as_rows(*parts))
-    if not all(len(lots) for _, lots in kept.values()):
+                for sample, parts in zip(samples, each, strict=True):
+                    if len((rows := _as_rows(*parts))[0]):
+                        sample.add(rows, max(_NUMBERS // rows[0][0].size, _LEAST_ROWS))
+    if any(sample.rows is None for sample in samples):
         raise ValueError("`y` must hold a target to fit. Received: only ignored or masked ones")
-    return [rows for rows, _ in kept.values()]
+    return [
+        Rows(likelihood, np.ascontiguousarray(sample.rows[0].swapaxes(0, 1)), *sample.rows[1:])
+        for likelihood, sample in zip(outputs.likelihoods, samples, strict=True)
+    ]
 
 
 def fit_breadth(rows: Rows, *, is_free: bool = True) -> Fit:
@@ -196,5 +185,6 @@ def fit_spread(rows: Rows) -> Adjustment:
         fits += _spreads(own, plain, about_plain=True)
     narrow = [fit for fit in fits if fit.adjustment.spread <= 1]
     fits = fits if is_clearly_better([min(fits)], [min(narrow)]) else narrow
-    equals = (fit.adjustment for fit in fits if fit.score <= min(fits).score + TIE)
+    least = min(fits).score
+    equals = (fit.adjustment for fit in fits if fit.score <= least + TIE)
     return min(equals, key=lambda one: abs(math.log(one.spread)) if one.spread else math.inf)

@@ -164,6 +164,12 @@ def widen(x: tf.Tensor) -> tf.Tensor:
     return x if x.dtype == tf.float64 else tf.cast(x, tf.float32)
 
 
+def check_sample_weight(weights: Any) -> None:
+    weights = np.asarray(weights, "float64")
+    if not np.all(valid := np.isfinite(weights) & (weights >= 0)):
+        raise checks.refuse("sample_weight", "be finite and at least 0", weights[~valid][0].item())
+
+
 def checked(
     likelihood: Likelihood, y: Any, params: tf.Tensor, mask: Any = None, offset: int = 0
 ) -> Observed:
@@ -171,6 +177,8 @@ def checked(
     y = np.asarray(y)
     if y.dtype.kind not in "biuf":
         raise ValueError(f"`y` must be numeric. Received: y.dtype={y.dtype}")
+    if mask is not None:
+        check_sample_weight(mask)
     observed = likelihood.observe(y, params, mask)
     if not np.all(observed.valid):
         row = int(np.argwhere(~np.asarray(observed.valid))[0, 0])

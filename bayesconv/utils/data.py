@@ -72,8 +72,8 @@ class Batch(NamedTuple):
         parts = [None if part is None else map_arrays(np.asarray, part) for part in self]
         names = (name for name, part in zip(self._fields, parts, strict=True) if part is not None)
         total = count([part for part in parts if part is not None], "` and `".join(names))
-        for start in range(0, total, size):
-            rows = slice(start, start + size)
+        for start, length in spans(total, size):
+            rows = slice(start, start + length)
             yield Batch(*(None if part is None else take(part, rows) for part in parts))
 
 
