@@ -34,11 +34,24 @@ class KLWarmup(keras.callbacks.Callback):
         self._epoch, self._factor = 0, 1.0
 
     def _set(self, factor: float) -> None:
-        if factor != self._factor:
-            self._factor = factor
-            for scale in self._scales:
-                if scale.warmup is not None:
-                    scale.warmup.assign(factor)
+        for scale in self._scales:
+            if scale.warmup is not None:
+                scale.warmup.assign(factor)
+
+    def _warm_next_step(self) -> None:
+        """The factor holds only inside a step, since an interrupted `fit` tells no callback."""
+        model = self.model
+        step, history = model.train_function, getattr(model, "history", None)
+
+        def warmed(*args: Any) -> Any:
+            model.train_function = step
+            try:
+                self._set(self._factor if getattr(model, "history", None) is history else 1.0)
+                return step(*args)
+            finally:
+                self._set(1.0)
+
+        model.train_function = warmed
 
     def on_train_begin(self, logs: Any = None) -> None:
         wrapped = isinstance(self.model, structure.NetworkWrapper)
@@ -57,11 +70,9 @@ class KLWarmup(keras.callbacks.Callback):
         done = (
             int(self.model.optimizer.iterations) / length if length else self._epoch / self.epochs
         )
-        self._set(min(done, 1.0))
+        self._factor = min(done, 1.0)
+        self._warm_next_step()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if logs is not None:
             logs["kl_warmup"] = self._factor
-
-    def on_train_end(self, logs: Any = None) -> None:
-        self._set(1.0)

@@ -12,7 +12,7 @@ from bayesconv.conversion.selection import Choice, Selection
 from bayesconv.runtime import structure, table
 from bayesconv.runtime.copying import Copier
 from bayesconv.runtime.random_variables import RandomVariables
-from bayesconv.utils import checks
+from bayesconv.utils import checks, limits
 from bayesconv.utils.types import Network
 from bayesconv.weights import posteriors, priors
 from bayesconv.weights.posteriors import PosteriorArgument
@@ -73,7 +73,7 @@ def convert(
     options |= {
         "posterior": posterior or posteriors.MeanField(1e-4, relative_scale=0.05, bound=1.0),
         "prior": priors.get(prior),
-        "members": checks.optional_integer(members, "members"),
+        "members": None if members is None else limits.members(members),
     }
     reaches_all = include == "all" or not structure.is_graph(model)
     choose = selection.everything if reaches_all else selection.stock_layers

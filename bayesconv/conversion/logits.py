@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.runtime import structure
+from bayesconv.runtime import masks, structure
 from bayesconv.runtime.program import Program
 from bayesconv.utils import config
 from bayesconv.utils.types import Arrays, Network, Tensors
@@ -32,7 +32,10 @@ class Logits(structure.Transparent):
     def call(self, inputs: Tensors) -> Tensors:
         outputs = self.base(inputs)
         pairs = zip(self.links, keras.tree.flatten(outputs), strict=True)
-        flat = [output if link is None else _inverse(link, output) for link, output in pairs]
+        flat = [
+            y if link is None else masks.marked(_inverse(link, y), masks.read(y))
+            for link, y in pairs
+        ]
         return keras.tree.pack_sequence_as(outputs, flat)
 
     def get_config(self) -> dict[str, Any]:

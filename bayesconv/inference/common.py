@@ -18,7 +18,7 @@ from bayesconv.prediction.outputs import Outputs
 from bayesconv.runtime import structure, table
 from bayesconv.runtime.program import Program
 from bayesconv.runtime.weight_source import WeightSource
-from bayesconv.utils import checks, data
+from bayesconv.utils import checks, data, limits
 from bayesconv.utils.types import Arrays, Network
 from bayesconv.weights.noise import Noise, as_seed
 from bayesconv.weights.random_weight import Table
@@ -159,4 +159,4 @@ def gaussian_draws(
         }
 
     size = table.bytes_per_draw(entries.values())
-    return WeightSource(tuple(entries), checks.integer(draws, "draws"), take, size)
+    return WeightSource(tuple(entries), limits.draws(draws), take, size)

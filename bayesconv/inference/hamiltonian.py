@@ -11,7 +11,7 @@ import tensorflow as tf
 from bayesconv.inference.log_posterior import LogPosterior
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.prediction.draws import Draws
-from bayesconv.utils import checks, lazy
+from bayesconv.utils import checks, lazy, limits
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Network
 from bayesconv.weights.noise import as_seed
@@ -108,8 +108,9 @@ def _sample(
     seed: int | None = None,
     verbose: bool = True,
 ) -> Draws:
+    draws = limits.draws(draws, minimum=8)
+    chains = limits.chains(chains, draws)
     target, base_seed = LogPosterior(model, x, y, likelihood=likelihood), as_seed(seed)
-    draws = checks.integer(draws, "draws", 8)
     window = checks.integer(warmup, "warmup", 30) // _WINDOWS
     state = target.initial_states(chains, base_seed, jitter=0.1)
     # Sampling `state / scale` is the same as using a diagonal mass matrix.

@@ -14,10 +14,10 @@ from bayesconv.inference.training_data import TrainingData
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.prediction import fitting
 from bayesconv.prediction.draws import Draws, adjusted
-from bayesconv.runtime import structure, table
+from bayesconv.runtime import stateful, structure, table
 from bayesconv.runtime.program import Program
 from bayesconv.runtime.snapshot import Snapshot
-from bayesconv.utils import checks, data
+from bayesconv.utils import checks, data, limits
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Data, Network
 from bayesconv.weights.noise import Noise, as_seed
@@ -75,12 +75,13 @@ def laplace(
     checks.one_of(curvature, "curvature", ["kronecker", "full", "diagonal"])
     default = "all" if curvature == "diagonal" else "last"
     subset = checks.one_of(default if subset is None else subset, "subset", ["last", "all"])
-    draws, size = checks.integer(draws, "draws"), checks.integer(batch_size, "batch_size")
+    draws, size = limits.draws(draws), checks.integer(batch_size, "batch_size")
     dataset_size, seed = checks.optional_integer(dataset_size, "dataset_size"), int(as_seed(seed))
     if prior_precision is not None:
         prior_precision = checks.positive(prior_precision, "prior_precision")
     training, held_out = TrainingData(x, y, sample_weight), _held_out(validation_data)
     subject = common.prepare(model, likelihood, _replaced(subset, curvature), training.first.x)
+    stateful.refuse(subject.network, "`laplace`")
     program = Program.of(subject.network)
     is_given = [getattr(each, "fixed_scale", None) for each in subject.outputs.likelihoods]
     subject = _with_noise(subject, program, training, held_out)

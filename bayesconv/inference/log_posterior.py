@@ -13,11 +13,11 @@ from bayesconv.likelihoods import LikelihoodArgument, Likelihoods
 from bayesconv.likelihoods.regression import lacks_scale
 from bayesconv.ops.axes import product, shape_of
 from bayesconv.prediction.draws import Draws
-from bayesconv.runtime import passes, table
+from bayesconv.runtime import passes, stateful, table
 from bayesconv.runtime.program import Program
 from bayesconv.runtime.snapshot import Snapshot
 from bayesconv.runtime.weight_source import WeightSource
-from bayesconv.utils import checks, data
+from bayesconv.utils import arrays, checks, data, limits
 from bayesconv.utils.types import Array, Arrays, Network
 from bayesconv.weights.noise import Noise, as_seed
 from bayesconv.weights.random_weight import check_weights
@@ -48,18 +48,22 @@ class LogPosterior:
     def __init__(
         self, model: Network, x: Arrays, y: Arrays, *, likelihood: LikelihoodArgument | None = None
     ) -> None:
-        x, y = data.as_arrays(x), data.map_arrays(np.asarray, y)
+        x, y = data.as_arrays(x), data.to_numpy(y)
         self.examples = data.count([x, y], "x` and `y")
         subject = common.prepare(model, likelihood, common.with_normalizations, x)
         self.network, self._program = subject.network, Program.of(subject.network)
-        subject.outputs.check_targets(self._program.trace(x), y)
+        stateful.refuse(self.network, "a sampler")
         self._unfitted, self._batch = subject.outputs, data.Batch(x, y)
+        self._unfitted.check(trace := self._program.trace(x))
+        masks = self._unfitted.under_masks(None, passes.output_masks(self._program, x))
+        self._unfitted.check_targets(trace, y, masks)
         if noise_scale.is_missing(self._unfitted):
             plain = Snapshot.at_means(self._program)
             fitted = noise_scale.fitted(plain, self._unfitted, [self._batch])
             subject = subject._replace(likelihood=fitted)
         self.likelihood, self._outputs = subject.likelihood, subject.outputs
-        self._data = keras.tree.map_structure(tf.convert_to_tensor, (x, y))
+        self._outputs.check(trace)
+        self._data = arrays.map_arrays(tf.convert_to_tensor, {"x": x, "y": y, "masks": masks})
         self._free = common.trained(self._program)
         self._table = self._program.table_for(self._free)
         self._means = table.means(self._table)
@@ -111,7 +115,7 @@ class LogPosterior:
         self, chains: int, seed: int | None = None, jitter: float = 0.0
     ) -> tf.Tensor:
         """`[chains, size]`: draws from the layers' posteriors, plus noise of scale `jitter`."""
-        base, chains = as_seed(seed), checks.integer(chains, "chains")
+        base, chains = as_seed(seed), limits.chains(chains)
         states = self.flatten({key: w.draw(base, key, 0, chains) for key, w in self._free.items()})
         return states + jitter * Noise(base, "jitter", 0, chains, states.dtype).normal([self.size])
 
@@ -126,12 +130,13 @@ class LogPosterior:
         )
         *batch, size = shape_of(states)
         weights = self.unflatten(tf.reshape(states, [product(batch), size]))
-        x, y = self._data
+        taken = self._data
         if rows is not None:
-            x, y = keras.tree.map_structure(lambda a: tf.gather(a, rows), self._data)
+            taken = arrays.map_arrays(lambda a: tf.gather(a, rows), taken)
+        x, y, masks = taken["x"], taken["y"], taken["masks"]
         outputs = passes.run(self._program, self._table, x, weights, product(batch))
         params = self._outputs.parameters(outputs)
-        terms = self._outputs.log_likelihood(params, self._outputs.observe(params, y))
+        terms = self._outputs.log_likelihood(params, self._outputs.observe(params, y, masks))
         total = tf.cast(tf.reduce_mean(terms, 1) * self.examples, states.dtype)
         for key, weight in self._free.items():
             total += table.prior_of(weight).total_log_prob(weights[key])
@@ -161,7 +166,7 @@ class LogPosterior:
     def predictions(self, draws: Draws, examples: int = 32) -> np.ndarray:
         """Each draw's predictive means on some training examples: `[len(draws), values]`."""
         rows = np.linspace(0, self.examples - 1, min(examples, self.examples)).astype(int)
-        x = keras.tree.map_structure(lambda a: np.asarray(a)[rows], self._data[0])
+        x = keras.tree.map_structure(lambda a: np.asarray(a)[rows], self._data["x"])
         found = keras.tree.flatten(draws.predict_distribution(x, keep_draws=True, verbose=False))
         means = [
             np.reshape(p.likelihood.mean(tf.constant(p.draws)), (len(draws), -1)) for p in found

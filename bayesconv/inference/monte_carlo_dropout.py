@@ -12,7 +12,7 @@ from bayesconv.runtime import structure, table
 from bayesconv.runtime.program import Program
 from bayesconv.runtime.snapshot import Snapshot
 from bayesconv.runtime.weight_source import WeightSource
-from bayesconv.utils import checks
+from bayesconv.utils import limits
 from bayesconv.utils.types import Network
 from bayesconv.weights.noise import as_seed
 
@@ -34,7 +34,7 @@ def dropout(
         draws: How many draws.
         seed: Fixes the masks.
     """
-    count, seed = checks.integer(draws, "draws"), int(as_seed(seed))
+    count, seed = limits.draws(draws), int(as_seed(seed))
     subject = common.prepare(model, likelihood, lambda _: [], allow_members=True)
     places = masks.places(subject.network)
     program = Program.of(subject.network, places)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from bayesconv.inference.log_posterior import LogPosterior, least_fitted_scale
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.prediction.draws import Draws
-from bayesconv.utils import checks
+from bayesconv.utils import checks, limits
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Network
 from bayesconv.weights.noise import Noise, as_seed
@@ -55,6 +55,7 @@ def sghmc(
         seed: Fixes the run.
         verbose: Show a progress bar on long runs.
     """
+    chains = limits.chains(chains, draws := limits.draws(draws))
     target = LogPosterior(model, x, y, likelihood=likelihood)
     n, base_seed = target.examples, as_seed(seed)
     batch = min(checks.integer(batch_size, "batch_size"), n)
@@ -67,7 +68,7 @@ def sghmc(
     heat = 2 * (1 - momentum) * checks.positive(temperature, "temperature", or_zero=True) / n
     steps = np.arange(rounds * length)
     eligible = steps[steps % length >= checks.fraction(burn_in, "burn_in") * length] + 1
-    if len(eligible) < checks.integer(draws, "draws"):
+    if len(eligible) < draws:
         raise checks.refuse(
             "epochs", f"leave a step after burn-in for each of {draws} draws", epochs
         )

@@ -13,7 +13,7 @@ from bayesconv.inference import linear_views
 from bayesconv.inference.gauss_newton import Examples
 from bayesconv.likelihoods import Likelihood, targets
 from bayesconv.prediction.outputs import Outputs, check_sample_weight, checked
-from bayesconv.runtime import tracing
+from bayesconv.runtime import passes, tracing
 from bayesconv.runtime.program import Program
 from bayesconv.utils import data
 from bayesconv.utils.cache import TRACING
@@ -74,7 +74,10 @@ class TrainingData:
             ):
                 n = data.count(batch.x)
                 labels = outputs.flat(batch.y, "the targets `y`")
-                given = outputs.flat(batch.sample_weight, "sample_weight")
+                masks = passes.output_masks(program, batch.x)
+                given = outputs.flat(
+                    outputs.under_masks(batch.sample_weight, masks), "sample_weight"
+                )
                 each = zip(outputs.likelihoods, shapes[signature], labels, given, strict=True)
                 weights = [_weights(one, (n, *shape), y, w) for one, shape, y, w in each]
                 yield Examples(keras.tree.map_structure(tf.convert_to_tensor, batch.x), weights)

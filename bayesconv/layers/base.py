@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from bayesconv.layers.owner import WeightOwner
 from bayesconv.ops.axes import Size, shape_of
-from bayesconv.utils import checks
+from bayesconv.utils import arrays, checks, limits
 from bayesconv.utils.types import Distribution
 from bayesconv.weights.current_pass import Pass, current_pass
 from bayesconv.weights.noise import as_seed
@@ -31,6 +31,7 @@ def batch_shape(shape: int | Sequence[int]) -> list[int]:
     sizes = list(shape) if isinstance(shape, Sequence | tf.TensorShape) else [shape]
     if not all(checks.is_integer(size) and size >= 1 for size in sizes):
         raise checks.refuse("shape", "be a number of draws or a tuple of them, each >= 1", shape)
+    limits.draws(math.prod(map(int, sizes)), "shape")
     return [int(size) for size in sizes]
 
 
@@ -129,6 +130,7 @@ class RandomLayer(WeightOwner):
 
     def run_in_pass(self, x: tf.Tensor, training: bool, **kwargs: Any) -> tf.Tensor:
         current, own = current_pass.get(), self.random_weights.values()
+        x = arrays.to_tensor(x)
         if current is None:
             seed, count = self.next_seed(), self.members or 1
             drawn = dict(zip(own, self._draw(seed, count).values(), strict=True))

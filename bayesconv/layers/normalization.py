@@ -87,7 +87,7 @@ class BatchNormalization(RandomLayer):
             count = 1 if current.draws is None else current.draws
             y, statistics = self._per_draw(x, weights, count, training, mask)
         if training:
-            self._update(current, statistics)
+            self._update(current, statistics, tf.size(x) > 0)
         return tf.cast(y, self.compute_dtype)
 
     def _can_fuse(self, x: tf.Tensor) -> bool:
@@ -129,16 +129,17 @@ class BatchNormalization(RandomLayer):
         y = tf.nn.batch_normalization(y, mean, variance, beta, gamma, self.epsilon)
         return fold(y), (tf.squeeze(mean, axes), tf.squeeze(variance, axes))
 
-    def _update(self, current: Pass, statistics: Statistics) -> None:
+    def _update(self, current: Pass, statistics: Statistics, has_examples: tf.Tensor) -> None:
+        """A replica may get no example of an epoch's last batch, and then changes nothing."""
         for name, batch in zip(STATISTICS, statistics, strict=True):
             weight = self.random_weights[name]
             if current.updates:
                 stored = weight.variables["mean"]
-                batch = tf.reshape(batch, [-1, *stored.shape])
+                batch = tf.where(has_examples, tf.reshape(batch, [-1, *stored.shape]), stored)
                 weight.store(self.momentum * stored + (1 - self.momentum) * batch)
             else:
                 before = current.weights[weight]
-                batch = tf.reshape(batch, shape_of(before))
+                batch = tf.where(has_examples, tf.reshape(batch, shape_of(before)), before)
                 current.written[weight] = self.momentum * before + (1 - self.momentum) * batch
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:

@@ -5,13 +5,21 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesconv.utils import checks, config
+from bayesconv.utils import checks, config, limits
 from bayesconv.utils.types import Constraint, Regularizer
+from bayesconv.weights import decay
 from bayesconv.weights.current_pass import kl_in_losses
 from bayesconv.weights.kl_scale import KLScale
 from bayesconv.weights.noise import hash_name
 from bayesconv.weights.priors import FromTFP
 from bayesconv.weights.random_weight import RandomWeight
+
+
+class _Visible(tf.Module):
+    """Shows variables to TensorFlow's checkpoints and SavedModels, which go by attributes."""
+
+    def show(self, name: str, variable: keras.Variable) -> None:
+        setattr(self, name, variable)
 
 
 class WeightOwner(keras.layers.Layer):
@@ -28,9 +36,11 @@ class WeightOwner(keras.layers.Layer):
         config.check_format(kwargs.pop("format_version", config.FORMAT_VERSION))
         scaling = kwargs.pop("kl_scaling", None)
         super().__init__(**kwargs)
-        self.members = checks.optional_integer(members, "members")
+        self.members = None if members is None else limits.members(members)
         self.seed = checks.optional_integer(seed, "seed", 0)
         self.seed_generator = keras.random.SeedGenerator(None if seed is None else seed % 2**31)
+        self._visible = _Visible()
+        self._visible.show("seed_state", self.seed_generator.state)
         self.random_weights: dict[str, RandomWeight] = {}
         self.kl_scale = KLScale()
         self.place = ""
@@ -49,8 +59,12 @@ class WeightOwner(keras.layers.Layer):
         """Takes on a weight whose variables exist. The other arguments act on its mean."""
         self.random_weights[name] = weight
         mean = weight.variables["mean"]
-        if regularizer is not None or weight.prior is not None:
-            mean.regularizer = Penalty(self, weight, regularizer)
+        for variable in weight.own_variables():
+            self._visible.show(variable.name, variable)
+        for variable in weight.all_variables():
+            own = regularizer if variable is mean else None
+            if own is not None or weight.prior is not None:
+                variable.regularizer = Penalty(self, weight, variable, own)
         if constraint is not None:
             mean.constraint = _PerMember(constraint) if self.members else constraint
         with tf.init_scope():
@@ -74,6 +88,11 @@ class WeightOwner(keras.layers.Layer):
         own = [v for weight in self.random_weights.values() for v in weight.own_variables()]
         shared = {f"tfp_prior_{i}": v for i, v in enumerate(self.prior_variables)}
         return {variable.name: variable for variable in own} | shared
+
+    def variables_beside_means(self) -> list[keras.Variable]:
+        """The scales and the like, which weight decay must leave alone."""
+        means = {id(weight.variables["mean"]) for weight in self.random_weights.values()}
+        return [each for each in self.variables_by_name().values() if id(each) not in means]
 
     def save_own_variables(self, store: Any) -> None:
         # By name, so that the order in which variables are made is no part of the format.
@@ -115,10 +134,15 @@ class Penalty(keras.regularizers.Regularizer):
     """A weight's scaled KL, plus the user's `regularizer` on its mean.
 
     Unlike `add_loss`, a regulariser counts once for a shared layer and runs outside autocasting.
+    Keras drops that of a frozen variable. So each of a weight's variables has one, and the first
+    that is trainable adds the KL.
     """
 
-    def __init__(self, owner: WeightOwner, weight: RandomWeight, regularizer: Any) -> None:
+    def __init__(
+        self, owner: WeightOwner, weight: RandomWeight, variable: keras.Variable, regularizer: Any
+    ) -> None:
         self._owner, self._weight, self.regularizer = owner, weight, regularizer
+        self._position = [each is variable for each in weight.all_variables()].index(True)
 
     def __call__(self, mean: Any) -> tf.Tensor:
         owner, weight = self._owner, self._weight
@@ -126,8 +150,10 @@ class Penalty(keras.regularizers.Regularizer):
         if self.regularizer is not None:
             means = tf.unstack(tf.convert_to_tensor(mean)) if weight.members else [mean]
             total += tf.cast(sum(map(self.regularizer, means)), total.dtype) / len(means)
-        if weight.prior is None or not kl_in_losses.get():
+        is_first = not any(each.trainable for each in weight.all_variables()[: self._position])
+        if weight.prior is None or not kl_in_losses.get() or not is_first:
             return total
+        decay.spare(decay.optimizer_in_use(), owner.variables_beside_means())
         if owner.kl_scale.dataset_size is None:
             raise ValueError(
                 f"The KL of layer '{owner.name}' cannot enter a loss before the size of the "

@@ -40,6 +40,9 @@ class Likelihood(keras.layers.Layer):
     # Final ops that show that the network has already applied this likelihood's link.
     refused_ops: tuple[str, ...] = ()
 
+    # Whether several channels describe one element, so that it matters which axis they are on.
+    joins_channels = False
+
     def __init__(self, *, axis: int = -1, ignore_label: float | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if axis not in (-1, 1):

@@ -42,8 +42,9 @@ class Classification(Likelihood):
         weights = observed.weights
         for table in (self.class_weights, class_weights):
             if table is not None:
-                vector = targets.class_vector(table, observed.values.shape[-1])
-                weights *= tf.reduce_sum(observed.values * vector, -1)
+                classes = observed.values.shape[-1]
+                vector = table(classes) if callable(table) else targets.class_vector(table, classes)
+                weights *= tf.reduce_sum(observed.values * tf.cast(vector, weights.dtype), -1)
         return weights
 
     def get_config(self) -> dict[str, Any]:
@@ -56,6 +57,7 @@ class Classification(Likelihood):
 class Categorical(Classification):
     """One of `k` classes per element. Labels are integers, or one-hot along the channel axis."""
 
+    joins_channels = True
     support = (
         "be class indices below the number of logits, or one-hot rows; for unlabelled elements, "
         "give `likelihoods.Categorical` an `ignore_label`"

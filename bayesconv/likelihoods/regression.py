@@ -98,6 +98,7 @@ class Heteroscedastic(_Normal):
     For `k` targets it has `2 k` channels: the means, then values whose softplus is the scale.
     """
 
+    joins_channels = True
     _FLOOR = 1e-5
 
     def parameters(self, outputs: tf.Tensor) -> tf.Tensor:
@@ -171,7 +172,9 @@ class Poisson(Likelihood):
         return lazy.tfd().Poisson(log_rate=params[..., 0])
 
     def log_prob(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        return y * params[..., 0] - self.mean(params) - tf.math.lgamma(y + 1)
+        # For large counts the terms all but cancel, which float32 would not survive.
+        log_rate, y = tf.cast(params[..., 0], tf.float64), tf.cast(y, tf.float64)
+        return tf.cast(y * log_rate - tf.exp(log_rate) - tf.math.lgamma(y + 1), params.dtype)
 
     def mean(self, params: tf.Tensor) -> tf.Tensor:
         return tf.exp(params[..., 0])

@@ -22,9 +22,13 @@ def _python(value: Any) -> Any:
 
 
 def prepare_tuple_argument(
-    arg: Ints, n: int, arg_name: str, *, minimum: int = 1
+    arg: Ints, n: int, arg_name: str, validate_args: bool = False, *, minimum: int = 1
 ) -> tuple[int, ...]:
-    """Returns `arg` as a tuple of `n` integers, each at least `minimum`: `2` gives `(2,) * n`."""
+    """Returns `arg` as a tuple of `n` integers, each at least `minimum`: `2` gives `(2,) * n`.
+
+    Arguments are always checked. `validate_args` is there, as on the other helpers, for calls that
+    were written for TensorFlow Probability.
+    """
     value = _python(arg)
     values = list(value) if isinstance(value, Sequence) else [value]
     if len(values) == 1:
@@ -48,7 +52,9 @@ def spatial_steps(
     return tuple(rest)
 
 
-def prepare_strides(strides: Ints, n: int, arg_name: str = "strides") -> tuple[int, ...]:
+def prepare_strides(
+    strides: Ints, n: int, arg_name: str = "strides", validate_args: bool = False
+) -> tuple[int, ...]:
     """Returns `(1, *spatial, 1)`, of length `n = rank + 2`; refuses other ends."""
     return (1, *spatial_steps(strides, checks.integer(n, "n", 3) - 2, arg_name), 1)
 
@@ -78,11 +84,19 @@ def prepare_padding(padding: Padding, rank: int) -> str | tuple[tuple[int, int],
 
 
 def prepare_conv_args(
-    filter_shape: Ints, rank: int, strides: Ints, padding: Padding, dilations: Ints
+    filter_shape: Ints,
+    rank: int,
+    strides: Ints,
+    padding: Padding,
+    dilations: Ints,
+    is_transpose: bool = False,
+    validate_args: bool = False,
 ) -> tuple[tuple[int, ...], int, tuple[int, ...], Padding, tuple[int, ...]]:
     """Returns `(filter_shape, rank, strides, padding, dilations)`, checked and normalised.
 
-    Sizes become tuples of length `rank`, and a padding name becomes upper case.
+    Sizes become tuples of length `rank`, and a padding name becomes upper case. The last two
+    arguments are TensorFlow Probability's, and change nothing: both kinds of convolution take any
+    strides and dilations.
     """
     rank = prepare_rank(rank)
     return (

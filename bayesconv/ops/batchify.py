@@ -35,7 +35,12 @@ def batchify_op(
 
 
 def make_convolution_fn(
-    rank: int, strides: Ints = 1, padding: Padding = "VALID", dilations: Ints = 1
+    rank: int,
+    strides: Ints = 1,
+    padding: Padding = "VALID",
+    dilations: Ints = 1,
+    *,
+    validate_args: bool = False,
 ) -> Callable[[TensorLike, TensorLike], tf.Tensor]:
     """Returns `f(x, kernel)` for one kernel `F + [c / groups, c']` and `x` of any `N + D + [c]`."""
     window = Window.parse(rank, strides, padding, dilations)

@@ -86,8 +86,11 @@ class Accumulator:
         spread += new.squares + shift**2 * (draws.start * share)
         mean += shift * share
 
-    def finish(self) -> tuple[dict[str, np.ndarray], Any]:
-        """The statistics, each `elements` or `elements + [classes]`, and the draws if kept."""
+    def finish(self, mask: np.ndarray | None = None) -> tuple[dict[str, np.ndarray], Any]:
+        """The statistics, each `elements` or `elements + [classes]`, and the draws if kept.
+
+        Any `mask` of the network's is kept among them.
+        """
         sums, likelihood = self._sums, self._likelihood
         sums["noise"] /= self._draws
         sums["spread"] /= self._draws
@@ -101,7 +104,8 @@ class Accumulator:
             )
             if isinstance(likelihood, Bernoulli):
                 sums |= {name: sums[name][1:] for name in ("mean", "spread")}
-        return {name: self._laid_out(sums.pop(name)) for name in [*sums]}, self._params
+        found = {name: self._laid_out(sums.pop(name)) for name in [*sums]}
+        return found if mask is None else found | {"mask": mask}, self._params
 
     def _laid_out(self, values: np.ndarray) -> np.ndarray:
         classes = [len(values)] if len(values) > 1 else []

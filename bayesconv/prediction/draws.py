@@ -1,7 +1,6 @@
 """A network, a fixed batch of weights and a likelihood: what every inference method yields."""
 
 import copy
-import io
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -9,7 +8,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import h5py
 import keras
 import numpy as np
 import tensorflow as tf
@@ -31,7 +29,7 @@ from bayesconv.runtime.executor import Chunk
 from bayesconv.runtime.functions import program_for
 from bayesconv.runtime.snapshot import Piece, Snapshot, gather
 from bayesconv.runtime.weight_source import DEFAULT_BUDGET, WeightSource
-from bayesconv.utils import checks, data
+from bayesconv.utils import arrays, checks, data
 from bayesconv.utils.cache import TRACING
 from bayesconv.utils.types import Arrays, Data, FilePath, Network, Tensors
 from bayesconv.weights.noise import as_seed
@@ -173,7 +171,7 @@ class Draws:
         each, snapshot = self._outputs.likelihoods, self._snapshot
         done: list[list[Any]] = [[] for _ in each]
         with snapshot.bar(x, verbose) as bar:
-            for block in data.blocks(x):
+            for block in snapshot.blocks(x):
                 self._outputs.check(snapshot.trace(tiling.first_tile(block, tile, each[0].axis)))
                 shape = len(self), data.count(block)
                 sums = [accumulator.Accumulator(one, *shape, keep_draws) for one in each]
@@ -181,8 +179,9 @@ class Draws:
                     found = self._adjusted.parameters(y, temperature)
                     for total, params in zip(sums, found, strict=True):
                         total.add(draws, rows, params)
-                for finished, total in zip(done, sums, strict=True):
-                    finished.append(total.finish())
+                masks = self._outputs.flat(snapshot.masks(block) if tile is None else None)
+                for finished, total, mask in zip(done, sums, masks, strict=True):
+                    finished.append(total.finish(mask))
         pairs = zip(each, done, strict=True)
         return self._outputs.pack([accumulator.join(one, len(self), parts) for one, parts in pairs])
 
@@ -210,7 +209,7 @@ class Draws:
                 count = min(size, len(self) - len(results))
                 pieces = run(self._snapshot.part(len(results), count), bar)
                 y = self._adjusted.tempered(gather(pieces, count, data.count(x)))
-                results += [data.map_arrays(np.array, fn(data.take(y, i))) for i in range(count)]
+                results += [arrays.map_arrays(np.array, fn(data.take(y, i))) for i in range(count)]
                 used = sum(a.nbytes for a in keras.tree.flatten(y)) // count
                 size = max(1, self._snapshot.budget // (8 * used))
         return keras.tree.map_structure(lambda *values: np.stack(values), *results)
@@ -277,11 +276,13 @@ class Draws:
         `custom_objects` and `safe_mode` are Keras's. Turn the latter off only for a file that you
         trust, since a `Lambda` layer in it can then run any code.
         """
-        file = storage.open_file(path, draws_file.KIND)
+        file = storage.Reader(path, draws_file.KIND)
         return cls._from_file(file, custom_objects, memory_budget, safe_mode)
 
     @classmethod
-    def _from_file(cls, file: h5py.File, custom_objects: Any, budget: int, safe_mode: bool) -> Self:
+    def _from_file(
+        cls, file: storage.Reader, custom_objects: Any, budget: int, safe_mode: bool
+    ) -> Self:
         snapshot, extras = draws_file.read(file, custom_objects, budget, safe_mode)
         draws = cls(snapshot.layout, snapshot, extras.likelihood, origin=extras.origin)
         draws.diagnostics = extras.diagnostics
@@ -340,4 +341,4 @@ def adjusted(draws: D, each: list[Adjustment]) -> D:
 
 def _unpickle(cls: type[Draws], file: bytes, custom: dict[str, Any], budget: int) -> Draws:
     # A pickle can run any code as it is, so safe mode would guard nothing.
-    return cls._from_file(h5py.File(io.BytesIO(file)), custom, budget, safe_mode=False)
+    return cls._from_file(storage.Reader(file, draws_file.KIND), custom, budget, safe_mode=False)

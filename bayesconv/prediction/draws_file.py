@@ -1,9 +1,7 @@
 """The file that holds a `Draws`. `docs/saving.md` states its format."""
 
-import json
 from typing import Any, NamedTuple
 
-import h5py
 import keras
 import numpy as np
 import tensorflow as tf
@@ -16,7 +14,7 @@ from bayesconv.runtime.program import Program
 from bayesconv.runtime.snapshot import Snapshot
 from bayesconv.runtime.table import bytes_per_draw
 from bayesconv.runtime.weight_source import WeightSource
-from bayesconv.utils import data
+from bayesconv.utils import data, limits
 from bayesconv.utils.cache import TRACING
 from bayesconv.utils.types import FilePath, Network
 from bayesconv.weights.spec import Params
@@ -44,62 +42,66 @@ def write(path: FilePath, snapshot: Snapshot, extras: Extras) -> None:
         net = snapshot.network()
     with storage.writing(path, KIND, net) as file:
         serialize = keras.saving.serialize_keras_object
-        file["likelihood"] = json.dumps(keras.tree.map_structure(serialize, extras.likelihood))
-        file["diagnostics"] = json.dumps(extras.diagnostics)
-        file["origin"] = extras.origin
-        file["calibration"] = json.dumps([one._asdict() for one in extras.adjustments])
-        file["masks"] = json.dumps({"seed": snapshot.seed, "dropout": sorted(snapshot.dropout)})
+        file.json("likelihood", keras.tree.map_structure(serialize, extras.likelihood))
+        file.json("diagnostics", extras.diagnostics)
+        file.json("calibration", [one._asdict() for one in extras.adjustments])
+        file.json("masks", {"seed": snapshot.seed, "dropout": sorted(snapshot.dropout)})
+        file.array("origin", extras.origin)
         for name, variable in _likelihood_variables(snapshot.layout, extras.likelihood).items():
-            file[name] = variable.numpy()
-        for key, weight in snapshot.table.items():
-            spec = weight.spec
-            file.create_dataset(f"weights/{key}", (source.size, *spec.shape), spec.dtype)
+            file.array(name, variable.numpy())
         for key, value in snapshot.centre.items():
-            file[f"centre/{key}"] = np.asarray(value)
+            file.array(f"centre/{key}", value)
+        entries = {
+            key: file.empty(f"weights/{key}", (source.size, *weight.spec.shape), weight.spec.dtype)
+            for key, weight in snapshot.table.items()
+        }
         for start, count in data.spans(source.size, source.chunk_size(snapshot.budget)):
             for key, value in source.take(start, count).items():
-                file[f"weights/{key}"][start : start + count] = value
+                entries[key][start : start + count] = value
+
+
+def _number_of_draws(file: storage.Reader) -> int:
+    shape = file.shapes.get("origin", ())
+    file.require(len(shape) == 1 and shape[0], "it has no `origin` of its draws")
+    file.require(shape[0] <= limits.DRAWS, f"its draws are over the limit of {limits.DRAWS:,}")
+    for key in file.names("weights"):
+        found = file.shapes[f"weights/{key}"]
+        file.require(found[:1] == shape, f"it has {shape[0]} origins for '{key}' of shape {found}")
+    return shape[0]
 
 
 def read(
-    file: h5py.File, custom_objects: Any, budget: int, safe_mode: bool
+    file: storage.Reader, custom_objects: Any, budget: int, safe_mode: bool
 ) -> tuple[Snapshot, Extras]:
-    """The file stays open while weights may be read from it, so replacing it changes nothing."""
-    net = storage.read_network(file, custom_objects, safe_mode)
+    draws, net = _number_of_draws(file), file.network(custom_objects, safe_mode)
     with keras.saving.custom_object_scope(custom_objects):
-        likelihood = likelihoods.get(json.loads(file["likelihood"][()]))
+        likelihood = likelihoods.get(file.json("likelihood"))
     for name, variable in _likelihood_variables(net, likelihood).items():
-        variable.assign(file[name][()])
-    # Version 1 has no masks.
-    masks: Any = json.loads(file["masks"][()]) if "masks" in file else {"seed": 0, "dropout": []}
-    program, origin = Program.of(net, frozenset(masks["dropout"])), file["origin"][()]
-    keys: list[str] = []
-    if "weights" in file:
-        file["weights"].visititems(
-            lambda key, item: keys.append(key) if isinstance(item, h5py.Dataset) else None
-        )
+        variable.assign(file.shaped(name, tuple(variable.shape)))
+    # Version 1 has no masks, and the versions before 4 no calibration.
+    seed, dropout = 0, frozenset[str]()
+    adjustments = [Adjustment()] * len(Outputs(net, likelihood).likelihoods)
+    with file.reading():
+        if "masks" in file.shapes:
+            seed, dropout = (masks := file.json("masks"))["seed"], frozenset(masks["dropout"])
+        if "calibration" in file.shapes:
+            adjustments = [Adjustment(**one) for one in file.json("calibration")]
+    program, keys = Program.of(net, dropout), file.names("weights")
     table = program.table_for(keys)
-    if set(table) != set(keys):
-        raise ValueError(
-            f"The file must hold draws of its network's weights, {sorted(table)}. Received: "
-            f"'{file.filename}', with draws of {sorted(keys)}"
-        )
-
-    def group(name: str, rows: Any) -> Params:
-        return {key: tf.constant(file[f"{name}/{key}"][rows]) for key in table}
+    wanted = {key: weight.spec.shape for key, weight in table.items()}
+    found = {key: file.shapes[f"weights/{key}"][1:] for key in keys}
+    file.require(found == wanted, f"its network has the weights {wanted}, and its draws {found}")
 
     def take(start: int, count: int) -> Params:
-        return group("weights", slice(start, start + count))
+        rows = slice(start, start + count)
+        return {
+            key: tf.constant(file.array(f"weights/{key}", rows), weight.spec.dtype)
+            for key, weight in table.items()
+        }
 
-    source = WeightSource(tuple(table), len(origin), take, bytes_per_draw(table.values()))
-    centre = group("centre", ()) if "centre" in file else None
-    snapshot = Snapshot.take(
-        program, source, budget=budget, centre=centre, seed=masks["seed"]
-    ).kept()
-    adjustments = [Adjustment()] * len(Outputs(net, likelihood).likelihoods)
-    if "calibration" in file:
-        adjustments = [Adjustment(**one) for one in json.loads(file["calibration"][()])]
-    extras = Extras(likelihood, origin, json.loads(file["diagnostics"][()]), adjustments)
-    if snapshot.source.in_memory or not table:
-        file.close()
-    return snapshot, extras
+    source = WeightSource(tuple(table), draws, take, bytes_per_draw(table.values()))
+    centre = None
+    if file.names("centre"):
+        centre = {key: tf.constant(file.shaped(f"centre/{key}", wanted[key])) for key in table}
+    snapshot = Snapshot.take(program, source, budget=budget, centre=centre, seed=seed)
+    return snapshot, Extras(likelihood, file.array("origin"), file.json("diagnostics"), adjustments)

@@ -1,8 +1,8 @@
 """Exports draws as a SavedModel that runs without this library."""
 
-import os
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from bayesconv.likelihoods import Likelihood
@@ -12,7 +12,7 @@ from bayesconv.prediction import summaries
 from bayesconv.prediction.adjustment import Adjusted, mean_of
 from bayesconv.prediction.novelty import Novelty, portable
 from bayesconv.runtime import fusion, structure
-from bayesconv.utils import checks
+from bayesconv.utils import checks, files
 from bayesconv.utils.cache import TRACING
 from bayesconv.utils.types import FilePath, Network, Tensors
 from bayesconv.weights.current_pass import setting
@@ -39,6 +39,12 @@ def _served(likelihood: Likelihood, params: tf.Tensor) -> dict[str, tf.Tensor]:
     parts = {"total": total, "aleatoric": aleatoric, "epistemic": epistemic}
     mean = likelihood.in_output_layout(tf.reduce_mean(values, 0))
     return {"mean": mean} | {name: tf.reshape(part, elements) for name, part in parts.items()}
+
+
+def _not_empty(x: tf.Tensor) -> tf.Tensor:
+    """`x`, or a blank example if it has none. Some kernels give an empty batch the wrong shape."""
+    examples, *rest = shape_of(x)
+    return tf.concat([x, tf.zeros([tf.maximum(1 - examples, 0), *rest], x.dtype)], 0)
 
 
 def _resources(net: Network) -> list[object]:
@@ -78,7 +84,7 @@ def export(
     def run(index: int, *arguments: object) -> Tensors:
         return parts[index][2](*arguments, list(map(tf.convert_to_tensor, module.numbers[index])))
 
-    def serve(x: Tensors) -> dict[str, tf.Tensor]:
+    def answer(x: Tensors) -> dict[str, tf.Tensor]:
         own = run(0, x)
         plain = run(1, x) if needs_plain else None
         y = draws.spread_out(own, lambda about_plain: mean_of(plain if about_plain else own))
@@ -86,6 +92,13 @@ def export(
         results = outputs.named(list(map(_served, outputs.likelihoods, params)))
         return results if novelty is None else results | run(-1, x, results.get("epistemic"))
 
+    def serve(x: Tensors) -> dict[str, tf.Tensor]:
+        examples = shape_of(keras.tree.flatten(x)[0])[0]
+        if isinstance(examples, int):
+            return answer(x)
+        found = answer(keras.tree.map_structure(_not_empty, x))
+        return {name: values[:examples] for name, values in found.items()}
+
     module.serve = tf.function(serve, input_signature=[signature], autograph=False)
-    with TRACING, setting(fusion.exporting, True):
-        tf.saved_model.save(module, os.fspath(path), signatures=module.serve)
+    with TRACING, setting(fusion.exporting, True), files.replacing(path, parents=True) as draft:
+        tf.saved_model.save(module, draft, signatures=module.serve)

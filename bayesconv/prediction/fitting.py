@@ -13,6 +13,7 @@ from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.classification import Classification
 from bayesconv.prediction.adjustment import Adjustment
 from bayesconv.prediction.outputs import Outputs, checked, widen
+from bayesconv.runtime import stateful
 from bayesconv.runtime.snapshot import Snapshot
 from bayesconv.utils import data
 from bayesconv.utils.progress import progress
@@ -96,6 +97,7 @@ def collect(
     verbose: bool = False,
 ) -> list[Rows]:
     """For each likelihood, a bounded sample of rows under all the draws of all the snapshots."""
+    stateful.refuse(snapshots[0].layout, "a fit to targets")
     draws = sum(each.source.size for each in snapshots)
     samples = [Reservoir() for _ in outputs.likelihoods]
     with progress(None, "Fitting", verbose) as bar:
@@ -106,7 +108,8 @@ def collect(
             for batch in block.split(max(1, _BLOCK_BYTES // (draws * trace.output_bytes))):
                 y = data.concatenate([each.outputs(batch.x, None, bar) for each in snapshots])
                 given = outputs.flat(batch.y, "the targets `y`")
-                weights = outputs.flat(batch.sample_weight, "sample_weight")
+                masked = outputs.under_masks(batch.sample_weight, snapshots[0].masks(batch.x))
+                weights = outputs.flat(masked, "sample_weight")
                 each = zip(outputs.likelihoods, outputs.flat(y), given, weights, strict=True)
                 for sample, parts in zip(samples, each, strict=True):
                     if len((rows := _as_rows(*parts))[0]):

@@ -3,12 +3,10 @@
 import collections
 import functools
 import itertools
-import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
-import h5py
 import keras
 import numpy as np
 import tensorflow as tf
@@ -16,7 +14,7 @@ import tensorflow as tf
 from bayesconv.prediction import storage
 from bayesconv.prediction.feature_distance import Cloud, CloudFit, log_distance
 from bayesconv.prediction.prediction import Prediction
-from bayesconv.runtime import fusion, structure, tracing
+from bayesconv.runtime import fusion, stateful, structure, tracing
 from bayesconv.runtime.copying import Copier
 from bayesconv.runtime.program import Program, built_program
 from bayesconv.runtime.taps import Reader, Tap
@@ -60,6 +58,7 @@ class Novelty:
         first, net = next(batches), structure.unwrap(model)
         if not net.built:
             raise checks.refuse("model", "be built, and trained", net.name)
+        stateful.refuse(net, "`Novelty`")
         with TRACING:
             self._network = Copier()(net)
         self._start(built_program(self._network, first.x))
@@ -224,29 +223,26 @@ class Novelty:
     def save(self, path: FilePath) -> None:
         """Writes one HDF5 file. An existing file is replaced only once the new one is whole."""
         with storage.writing(path, _KIND, self._network) as file:
-            file["taps"] = json.dumps(self._taps)
-            for group, clouds in [
-                ("examples", enumerate(self._clouds)),
-                ("positions", self._map_clouds.items()),
-            ]:
-                file.create_group(group)
-                for index, cloud in clouds:
-                    file.update({f"{group}/{index}/{k}": v for k, v in cloud._asdict().items()})
-            file["held_out"] = np.array(self._held_out, "float32")
+            file.json("taps", self._taps)
+            groups = {"examples": dict(enumerate(self._clouds)), "positions": self._map_clouds}
+            for group, clouds in groups.items():
+                for index, cloud in clouds.items():
+                    for name, values in cloud._asdict().items():
+                        file.array(f"{group}/{index}/{name}", values)
+            file.array("held_out", np.array(self._held_out, "float32"))
 
     @classmethod
     def load(
         cls, path: FilePath, *, custom_objects: dict[str, Any] | None = None, safe_mode: bool = True
     ) -> Self:
         """Reads what `save` wrote. The other arguments are as for `Draws.load`."""
-        new = object.__new__(cls)
-        with storage.open_file(path, _KIND) as file:
-            new._network = storage.read_network(file, custom_objects, safe_mode)
-            new._start(Program.of(new._network))
-            new._taps = [Tap(*tap) for tap in json.loads(file["taps"][()])]
-            new._clouds = list(_clouds_in(file["examples"]).values())
-            new._map_clouds = _clouds_in(file["positions"])
-            new._held_out = list(file["held_out"][()])
+        new, file = object.__new__(cls), storage.Reader(path, _KIND)
+        new._network = file.network(custom_objects, safe_mode)
+        new._start(Program.of(new._network))
+        new._taps = [Tap(*tap) for tap in file.json("taps")]
+        new._clouds = list(_clouds_in(file, "examples").values())
+        new._map_clouds = _clouds_in(file, "positions")
+        new._held_out = list(file.array("held_out"))
         return new
 
 
@@ -266,14 +262,14 @@ def portable(novelty: Novelty) -> tuple[Network, list[tf.Tensor], Callable[..., 
     return novelty._reader.program.net, novelty._numbers, function
 
 
-def _clouds_in(group: h5py.Group) -> dict[int, Cloud]:
-    indices = sorted(map(int, group))
-    return {i: Cloud(*(group[f"{i}/{name}"][()] for name in Cloud._fields)) for i in indices}
+def _clouds_in(file: storage.Reader, group: str) -> dict[int, Cloud]:
+    indices = sorted({int(name.partition("/")[0]) for name in file.names(group)})
+    return {i: Cloud(*(file.array(f"{group}/{i}/{n}") for n in Cloud._fields)) for i in indices}
 
 
 def _classes(y: Any) -> np.ndarray | None:
     """One class per example, if that is what the targets are: names, indices or one-hot rows."""
-    if y is None or len(leaves := keras.tree.flatten(data.map_arrays(np.asarray, y))) > 1:
+    if y is None or len(leaves := keras.tree.flatten(data.to_numpy(y))) > 1:
         return None
     (labels,) = leaves
     if labels.ndim == 2 and labels.shape[1] > 1:

@@ -8,13 +8,17 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.layers.base import fold, unfold
-from bayesconv.likelihoods import Categorical, Likelihood
+from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.base import Observed
 from bayesconv.likelihoods.classification import Classification
 from bayesconv.ops.axes import shape_of
+from bayesconv.runtime import masks
 from bayesconv.runtime.tracing import Trace, example_bytes
-from bayesconv.utils import checks
+from bayesconv.utils import arrays, checks, data
 from bayesconv.utils.types import Network
+
+# The keys that lead to one array in a structure.
+Label = tuple[Any, ...]
 
 
 class Outputs:
@@ -27,31 +31,58 @@ class Outputs:
         self.likelihoods: list[Likelihood] = (
             [likelihood] if self.single else [likelihood[k] for k in self._keys(likelihood)]
         )
+        # The network's outputs, in their structure, once `check` has seen them.
+        self._specs: Any = None
 
     def _keys(self, likelihood: Any) -> Any:
         return self._names or range(len(likelihood))
 
+    def _indices(self, labels: list[Label]) -> list[int] | None:
+        """Which of the network's outputs each label names, by its key or by its layer's name."""
+        by_layer = [(name,) for name in getattr(self._net, "output_names", None) or []]
+        for known in (_labels(self._specs), by_layer):
+            if set(labels) <= set(known) and len(set(known)) == len(self.likelihoods):
+                return [known.index(label) for label in labels]
+        return None
+
     def flat(self, values: Any, name: str = "the network's outputs") -> list[Any]:
-        """Outputs, targets or weights in the order of `likelihoods`."""
-        count = len(self.likelihoods)
-        if values is None:
-            return [None] * count
-        if self._names and isinstance(values, Mapping):
-            if set(values) == set(self._names) or name == "sample_weight":
-                return [values.get(key) for key in self._names]
-        elif len(leaves := keras.tree.flatten(values)) == count:
-            order = list(getattr(self._net, "output_names", None) or [])
-            if self._names is None or count == 1:
-                return leaves
-            if sorted(order) == sorted(self._names):
-                return [leaves[order.index(key)] for key in self._names]
-        elif name == "sample_weight" and len(leaves) == 1:
+        """Outputs, targets or weights in the order of `likelihoods`.
+
+        A dict is matched by name, and a list is in the order of the network's outputs. Sample
+        weights may leave outputs out, or be one array for all.
+        """
+        count, leaves = len(self.likelihoods), keras.tree.flatten(values)
+        is_named, is_partial = isinstance(values, Mapping), name == "sample_weight"
+        if values is None or (len(leaves) == 1 and (count == 1 or (is_partial and not is_named))):
             return leaves * count
-        got = sorted(values) if isinstance(values, Mapping) else len(keras.tree.flatten(values))
+        if len(leaves) == count or (is_partial and is_named):
+            if is_named and self._names and set(values) <= set(self._names):
+                return [values.get(key) for key in self._names]
+            theirs = self._indices(_labels(values)) if is_named else range(count)
+            ours = self._indices([(key,) for key in self._names]) if self._names else range(count)
+            if theirs is not None and ours is not None:
+                return list(map(dict(zip(theirs, leaves, strict=True)).get, ours))
+        known: Any = list(self._specs) if isinstance(self._specs, Mapping) else None
+        known = known or getattr(self._net, "output_names", None) or "unnamed ones"
         raise ValueError(
-            f"`likelihood` must have one entry for each of {name}, under the same names. "
-            f"Received: likelihoods {self._names or count} for {got}"
+            f"`likelihood` must have one entry for each of {name}, under the same names. Received: "
+            f"likelihoods {self._names or count} for {list(values) if is_named else len(leaves)}, "
+            f"where the network's outputs are {known}"
         )
+
+    def like_outputs(self, values: list[Any]) -> Any:
+        """One value per likelihood, in the structure of the network's outputs."""
+        if len(values) == 1:
+            return values[0] if self.single or not self._names else self.pack(values)
+        by_leaf = dict(zip(self.order(self._specs), values, strict=True))
+        return keras.tree.pack_sequence_as(self._specs, [by_leaf[i] for i in range(len(values))])
+
+    def under_masks(self, sample_weight: Any, found: Any) -> Any:
+        """Sample weights that are zero wherever the outputs' masks, or None, say padding."""
+        if found is None:
+            return sample_weight
+        pairs = zip(self.flat(sample_weight, "sample_weight"), self.flat(found), strict=True)
+        return self.pack([masks.applied(*pair) for pair in pairs])
 
     def order(self, y: Any) -> list[int]:
         """For each likelihood, the index of its output among the leaves of `y`."""
@@ -71,8 +102,16 @@ class Outputs:
         return values[0] if self.single else values
 
     def check(self, trace: Trace) -> None:
-        """Refuses a network that ends in a softmax, or the like, where logits are expected."""
-        for likelihood, op in zip(self.likelihoods, self.flat(trace.last_ops), strict=True):
+        """Refuses outputs that the likelihoods would misread, and notes their structure."""
+        self._specs = trace.outputs
+        endings = self.flat(trace.last_ops), self.flat(trace.channels_first)
+        for likelihood, op, is_channels_first in zip(self.likelihoods, *endings, strict=True):
+            if is_channels_first and likelihood.joins_channels and likelihood.axis == -1:
+                raise ValueError(
+                    "`likelihood` must be told that the network's channels come first, as in "
+                    f"`bayesconv.likelihoods.{type(likelihood).__name__}(axis=1)`. "
+                    "Received: axis=-1"
+                )
             if op in likelihood.refused_ops:
                 raise ValueError(
                     f"The {type(likelihood).__name__} likelihood applies its own link, so the "
@@ -107,56 +146,49 @@ class Outputs:
     def ignores_labels(self) -> bool:
         return any(likelihood.ignore_label is not None for likelihood in self.likelihoods)
 
-    def for_keras(self, y: Any, observed: list[Observed]) -> tuple[Any, Any]:
-        """Targets and sample weights with which Keras's losses and metrics skip ignored labels."""
-        targets, weights = [], []
-        for likelihood, target, seen in zip(
-            self.likelihoods, self.flat(y, "`y`"), observed, strict=True
-        ):
-            target = widen(target)
-            targets.append(tf.where(likelihood.is_ignored(target), tf.zeros_like(target), target))
-            # Keras scores a position's channels together, so it counts only if they all do.
-            per_channel = not isinstance(likelihood, Categorical) and seen.weights.shape.rank > 1
-            weights.append(
-                tf.reduce_min(seen.weights, likelihood.axis) if per_channel else seen.weights
-            )
-        return self.pack(targets), self.pack(weights)
-
     def log_likelihood(
         self,
         params: list[tf.Tensor],
         observed: list[Observed],
         class_weights: Any = None,
         mixes: bool = False,
+        factors: list[float] | None = None,
     ) -> tf.Tensor:
         """`[draws, n]`: weighted, and summed over each example's elements and outputs.
 
-        With `mixes`, `[1, n]`: each element is scored under the mixture of the draws.
+        With `mixes`, `[1, n]`: each element is scored under the mixture of the draws. `factors`
+        weigh the outputs.
         """
         total = 0
-        for likelihood, p, seen in zip(self.likelihoods, params, observed, strict=True):
+        each = self.likelihoods, params, observed, factors or [1] * len(params)
+        for likelihood, p, seen, factor in zip(*each, strict=True):
             terms = likelihood.log_prob(p, seen.values)
             if mixes:
                 draws = tf.cast(tf.shape(terms)[0], terms.dtype)
                 terms = tf.reduce_logsumexp(terms, 0, keepdims=True) - tf.math.log(draws)
             terms *= likelihood.training_weights(seen, class_weights)
-            total += tf.reduce_sum(terms, list(range(2, terms.shape.rank)))
+            total += factor * tf.reduce_sum(terms, list(range(2, terms.shape.rank)))
         return total
 
     def check_targets(self, trace: Trace, y: Any, sample_weight: Any = None) -> None:
         """Refuses arrays of targets that have the wrong shape or impossible values."""
         self.check(trace)
         specs = self.flat(trace.outputs)
+        y, sample_weight = (None if a is None else data.to_numpy(a) for a in (y, sample_weight))
         given = self.flat(y, "the targets `y`"), self.flat(sample_weight, "sample_weight")
         for likelihood, spec, target, weight in zip(self.likelihoods, specs, *given, strict=True):
             if None in spec.shape[1:]:
                 continue
             step = max(1, 2**24 // example_bytes(spec))
             for start in range(0, len(target), step):
-                part = np.asarray(target[start : start + step])
+                part = target[start : start + step]
                 params = likelihood.parameters(tf.zeros([len(part), *spec.shape[1:]]))
-                mask = None if weight is None else np.asarray(weight[start : start + step])
+                mask = None if weight is None else weight[start : start + step]
                 checked(likelihood, part, params, mask, start)
+
+
+def _labels(values: Any) -> list[Label]:
+    return [path for path, _ in keras.tree.flatten_with_path(values)]
 
 
 def widen(x: tf.Tensor) -> tf.Tensor:
@@ -174,7 +206,7 @@ def checked(
     likelihood: Likelihood, y: Any, params: tf.Tensor, mask: Any = None, offset: int = 0
 ) -> Observed:
     """`likelihood.observe` on values that are at hand, with an error for an impossible target."""
-    y = np.asarray(y)
+    y = arrays.to_numpy(y)
     if y.dtype.kind not in "biuf":
         raise ValueError(f"`y` must be numeric. Received: y.dtype={y.dtype}")
     if mask is not None:

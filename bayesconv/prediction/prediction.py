@@ -12,6 +12,7 @@ from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.base import Observed
 from bayesconv.likelihoods.classification import Classification
 from bayesconv.prediction.outputs import checked
+from bayesconv.runtime import masks
 from bayesconv.utils import checks, lazy
 from bayesconv.utils.types import Distribution
 
@@ -22,7 +23,8 @@ class Prediction:
     """The predictive distribution of `n` examples: an equal mixture over the draws.
 
     Summaries are NumPy arrays, with one value per element (an example, time step, pixel or
-    regression channel). All are marginal: they ignore how elements vary together.
+    regression channel). All are marginal: they ignore how elements vary together. Scores leave out
+    the steps that the network masks.
 
     Attributes:
         likelihood: The observation model.
@@ -135,6 +137,7 @@ class Prediction:
         elements = self._sums["noise"].shape
         width = self._sums["mean"].shape[len(elements) :] or (1,)
         like = np.broadcast_to(0.0, elements + width)
+        mask = masks.applied(mask, self._sums.get("mask"))
         observed = checked(self.likelihood, y, tf.constant(like), mask)
         return Observed(*map(np.asarray, observed))
 

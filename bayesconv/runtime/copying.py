@@ -101,6 +101,16 @@ def _blank() -> tuple[dict[str, Any], frozenset[str], frozenset[str]]:
     )
 
 
+def _tracked(old: T, new: T) -> T:
+    """`new`, with the parts set once more that `tf.train.Checkpoint` finds in `old`."""
+    kinds = keras.Layer | keras.Variable | tf.Variable | tf.Module
+    for name in tf.train.TrackableView.children(old).keys() & vars(new).keys():
+        if any(isinstance(part, kinds) for part in tf.nest.flatten(vars(new)[name])):
+            # Not Keras's method, whose own lists of the parts are already copied.
+            tf.Module.__setattr__(new, name, vars(new).pop(name))
+    return new
+
+
 class Copier:
     """Copies layers and all that they hold. What two of them share, their copies share.
 
@@ -167,7 +177,8 @@ class Copier:
         if isinstance(old, types.SimpleNamespace):
             return self._fill(old, types.SimpleNamespace())
         if is_record(old) or _is_helper(old):
-            return self._fill(old, object.__new__(type(old)))
+            new = self._fill(old, object.__new__(type(old)))
+            return _tracked(old, new) if isinstance(new, tf.Module) else new
         return old
 
     def _fill(self, old: Any, new: T, skipped: Iterable[str] = ()) -> T:
@@ -207,13 +218,7 @@ class Copier:
             rebuilt = vars(self._graph(old))
             vars(new).update({name: rebuilt[name] for name in graph})
             skipped |= graph
-        self._fill(old, new, skipped)
-        for name, value in structure.attributes(new).items():
-            if isinstance(value, keras.Layer | keras.Variable | tf.Variable):
-                # Setting it again lets `tf.train.Checkpoint` find it.
-                del vars(new)[name]
-                setattr(new, name, value)
-        return new
+        return _tracked(old, self._fill(old, new, skipped))
 
     def _graph(self, old: Network) -> keras.Model:
         layers = [op for op in old.operations if isinstance(op, keras.layers.InputLayer)]

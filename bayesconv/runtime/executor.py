@@ -146,6 +146,25 @@ class Executor:
         outputs = passes.looped(several, draws // step, specs)
         return keras.tree.map_structure(lambda y: tf.reshape(y, [draws, *shape_of(y)[2:]]), outputs)
 
+    def advance(self, x: Arrays, state: State, draw: Chunk) -> tuple[Tensors, State]:
+        """For a stateful network: one draw's outputs on one batch, and the state that it leaves."""
+
+        def step(x: Tensors, state: State, draw: Chunk) -> tuple[Tensors, State]:
+            current = Pass(passes.by_weight(self.table, draw.weights), needs_gradients=False)
+            y = passes.one_draw(self.program.net, x, current, self._pairs(state), draw.seeds)
+            stock = [current.assigned.get(id(each), old) for each, old in self._pairs(state)]
+            return y, state._replace(stock=stock)
+
+        def traced() -> tuple[Any, threading.Lock]:
+            function = tf.function(step, autograph=False)
+            return function.get_concrete_function(x, state, draw), threading.Lock()
+
+        x = data.to_tensors(x)
+        key = ("advance", tracing.signature(x), *self._key(state))
+        function, lock = self.program.function(key, traced)
+        with lock:  # See `fusion`.
+            return function(x, state, draw)
+
     def __call__(self, x: Arrays, state: State, chunk: Chunk, own_inputs: bool = False) -> Tensors:
         """`forward` as a graph. Any number of threads may call at once."""
         example = data.take(x, 0) if own_inputs else x

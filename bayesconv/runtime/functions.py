@@ -13,7 +13,7 @@ from bayesconv.runtime import passes, structure, table
 from bayesconv.runtime.program import Program, built_program
 from bayesconv.runtime.snapshot import Snapshot
 from bayesconv.runtime.weight_source import DEFAULT_BUDGET, WeightSource
-from bayesconv.utils import checks, data
+from bayesconv.utils import checks, data, limits
 from bayesconv.utils.types import Arrays, Data, Network, Tensors
 from bayesconv.weights.noise import as_seed
 from bayesconv.weights.random_weight import Table, check_weights
@@ -81,7 +81,7 @@ def apply(
     """
     program, entries = program_for(net, weights)
     weights, shape = check_weights(weights, entries)
-    x = data.map_arrays(tf.convert_to_tensor, x)
+    x = data.to_tensors(x)
     for a in keras.tree.flatten(x) if per_draw else []:
         if not a.shape[: len(shape)].is_compatible_with(static(shape)):
             raise ValueError(
@@ -103,7 +103,7 @@ def posterior_snapshot(program: Program, draws: int, seed: int | None, budget: i
     """`draws` draws of a program's own table."""
     table.members(program.owners)
     seed = int(as_seed(seed))
-    source = WeightSource.drawing(program.own, checks.integer(draws, "draws"), seed)
+    source = WeightSource.drawing(program.own, limits.draws(draws), seed)
     return Snapshot.take(program, source, budget=budget, seed=seed)
 
 
@@ -132,13 +132,13 @@ def sample_outputs(
     table.require_owners(net, built=False)
     if not tf.executing_eagerly():
         built_program(net, x)
-        return apply(net, x, draw_weights(net, checks.integer(draws, "draws"), seed))
+        return apply(net, x, draw_weights(net, limits.draws(draws), seed))
     first, x = data.peek(x)
     snapshot = posterior_snapshot(built_program(net, first), draws, seed, memory_budget)
     if data.is_stream(x):
         snapshot = snapshot.kept()
     with snapshot.bar(x, verbose) as bar:
-        parts = [snapshot.outputs(block, batch_size, bar) for block in data.blocks(x)]
+        parts = [snapshot.outputs(block, batch_size, bar) for block in snapshot.blocks(x)]
     return keras.tree.map_structure(tf.convert_to_tensor, data.concatenate(parts, axis=1))
 
 

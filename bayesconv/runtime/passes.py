@@ -7,20 +7,25 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bayesconv.layers.base import fold, unfold
 from bayesconv.ops.axes import Size
 from bayesconv.ops.native import map_serially
+from bayesconv.runtime import masks, tracing
 from bayesconv.runtime.program import Program
 from bayesconv.runtime.scope import Substitution
-from bayesconv.utils import data
-from bayesconv.utils.types import Network, Tensors
+from bayesconv.runtime.table import first_means
+from bayesconv.utils import arrays, data
+from bayesconv.utils.types import Arrays, Network, Tensors
 from bayesconv.weights.current_pass import Pass, current_pass, setting
 from bayesconv.weights.random_weight import RandomWeight, Table
 from bayesconv.weights.spec import Params
 
 Callee = Callable[..., Tensors]
+# The largest activation of a batch whose masks are read.
+_MASK_BYTES = 2**25
 
 
 def by_weight(table: Table, weights: Params) -> dict[RandomWeight, tf.Tensor]:
@@ -35,7 +40,10 @@ def stack(outputs: list[Tensors]) -> Tensors:
 
 def _call(net: Callee, x: Tensors, current: Pass, training: bool) -> Tensors:
     with setting(current_pass, current):
-        return net(x, training=training)
+        outputs = net(arrays.for_network(x), training=training)
+    if current.masks == []:
+        current.masks.append(masks.read(outputs))
+    return outputs
 
 
 def one_draw(
@@ -53,6 +61,7 @@ def one_draw(
     with Substitution(values, current, seed) as scope:
         outputs = _call(net, x, current, training)
     current.written |= scope.written_weights()
+    current.assigned = {key: value for key, (_, value) in scope.written_variables().items()}
     return outputs
 
 
@@ -111,6 +120,7 @@ def run(
     per_draw: bool = False,
     training: bool = False,
     seeds: dict[RandomWeight, tf.Tensor] | None = None,
+    noted_masks: list[Any] | None = None,
 ) -> Tensors:
     """`[draws, n, ...]` under weights of shape `[draws] + shape`, with the variables as they are.
 
@@ -124,10 +134,11 @@ def run(
         training: Keras's flag.
         seeds: Given in a step of `fit` or `evaluate`: the `Pass`'s. The call then moves the
             network's statistics and metrics, and leaves its `losses`.
+        noted_masks: In such a step, the `Pass`'s `masks`.
     """
     example = keras.tree.map_structure(lambda a: a[0], x) if per_draw else x
     net, is_step = program.live(example, table), seeds is not None
-    options: dict[str, Any] = {"seeds": seeds or {}}
+    options: dict[str, Any] = {"seeds": seeds or {}, "masks": noted_masks}
     has_targets = any(weight.target is not None for weight in table.values())
     is_single = isinstance(draws, int) and draws == 1
     if program.can_fold(table, training or is_step) or (is_single and not has_targets):
@@ -151,3 +162,28 @@ def run(
         return one_draw(net, inputs(i), current, training=training)
 
     return looped(step, draws, program.trace(example, table).outputs)
+
+
+def output_masks(program: Program, x: Arrays) -> Arrays | None:
+    """The mask of each output on arrays `x`, or None for it; just None if no output has one."""
+    if not (trace := program.trace(x)).is_masked:
+        return None
+
+    def read(x: Tensors) -> Tensors:
+        weights = by_weight(program.own, first_means(program.own))
+        current = Pass(weights, needs_gradients=False, masks=(noted := list[Any]()))
+        # With no variable read inside a loop, TensorFlow drops all that the masks do not need.
+        values = [(variable, tf.convert_to_tensor(variable)) for variable in program.variables]
+        one_draw(program.net, x, current, values, tf.zeros(2, tf.int64))
+        return noted[0]
+
+    specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, [trace.batch_size]), x)
+    function = program.function(
+        ("masks", tracing.signature(x), trace.batch_size),
+        lambda: tf.function(read, autograph=False).get_concrete_function(specs),
+    )
+    size = trace.batch_size or max(1, _MASK_BYTES // trace.activation_bytes)
+    found = [function(data.to_tensors(batch.x)) for batch in data.Batch(x).split(size)]
+    return keras.tree.map_structure(
+        lambda *parts: None if parts[0] is None else np.concatenate(parts), *found
+    )

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from bayesconv.runtime import graph, safety, splitting, structure, table, tracing
+from bayesconv.runtime import graph, safety, splitting, stateful, structure, table, tracing
 from bayesconv.runtime.copying import Copier
 from bayesconv.runtime.fingerprint import Fingerprint
 from bayesconv.runtime.overrides import Overrides
@@ -44,7 +44,8 @@ class Program:
         dropout: The places of the layers whose dropout stays on.
         owners: The layers of the copy that hold random weights.
         own: Their table.
-        variables: All the network's variables.
+        states: The variables in which stateful layers carry their states.
+        variables: All the network's variables, those included.
     """
 
     def __init__(self, original: Network, dropout: frozenset[str], home: _Programs) -> None:
@@ -52,7 +53,8 @@ class Program:
         self.net = Copier(share_variables=True)(original)
         self.owners = [(place, owner) for place, owner in table.owners(self.net) if owner.built]
         self.own = table.entries(self.owners)
-        self.variables = list(self.net.weights)
+        self.states = stateful.states(self.net)
+        self.variables = [*self.net.weights, *self.states]
         self._safe_steps = self._split = None
         if structure.is_graph(self.net) and "call" not in vars(self.net) and not dropout:
             found = graph.read(self.net)
@@ -113,11 +115,16 @@ class Program:
         key, examples = (tracing.signature(x), tuple(entries)), keras.tree.flatten(x)[0].shape[0]
 
         def traced(batch_size: int | None) -> tracing.Trace:
-            return tracing.trace(self.net, entries, x, batch_size)
+            try:
+                return tracing.trace(self.net, entries, x, batch_size)
+            except ValueError as error:
+                if (plainer := structure.misfit(self.net, x)) is None:
+                    raise
+                raise plainer from error
 
         def of_any_batch() -> tracing.Trace | None:
             try:
-                return traced(None)
+                return traced(self.states[0].shape[0] if self.states else None)
             except Exception as error:
                 # Some layers need a number for the batch's size. A real fault will show again.
                 if examples is None or isinstance(error, tracing.IgnoredDrawError):

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tqdm import tqdm
 
 from bayesconv.ops import support
-from bayesconv.runtime import executor, tracing
+from bayesconv.runtime import executor, passes, stateful, tracing
 from bayesconv.runtime.copying import Copier
 from bayesconv.runtime.executor import Chunk, Executor, State
 from bayesconv.runtime.program import Program
@@ -105,6 +105,14 @@ class Snapshot:
     def trace(self, x: Arrays) -> tracing.Trace:
         return self._executor.trace(x)
 
+    def masks(self, x: Arrays) -> Arrays | None:
+        return passes.output_masks(self._executor.program, x)
+
+    def blocks(self, x: Data) -> Iterator[Arrays]:
+        """`data.blocks`. A stateful network gets them as one, since it carries its state along."""
+        blocks = data.blocks(x)
+        return iter([data.concatenate(list(blocks))]) if self._executor.program.states else blocks
+
     def kept(self) -> "Snapshot":
         """The same snapshot, with its weights in memory if they fit."""
         return replace(self, source=self.source.kept(self.budget))
@@ -121,6 +129,8 @@ class Snapshot:
 
     def run(self, x: Arrays, chunk: Chunk, own_inputs: bool = False) -> Tensors:
         """`[draws, n, ...]` in one call. With `own_inputs`, `x` is `[draws, n, ...]` too."""
+        if self._executor.program.states:
+            stateful.refuse(self.layout, "tiles and rollouts")
         return self._executor(x, self._state, chunk, own_inputs)
 
     def portable(self) -> tuple[list[tf.Tensor], Callable[[Tensors, list[tf.Tensor]], Tensors]]:
@@ -128,6 +138,7 @@ class Snapshot:
 
         Its graph has one branch per draw and no loop, which lets TFLite freeze it.
         """
+        stateful.refuse(self.layout, "an export")
         draws = [data.take(self.chunk(i, 1), 0) for i in range(self.source.size)]
         numbers = (self._state, [draw.weights for draw in draws])
 
@@ -156,6 +167,9 @@ class Snapshot:
 
     def pieces(self, x: Arrays, batch_size: int | None, bar: tqdm) -> Iterator[Piece]:
         """The outputs for `x`, piece by piece. Each draw is made once."""
+        if self._executor.program.states:
+            yield from self._pieces_in_order(x, bar)
+            return
         draws, examples = self.plan(x, batch_size)
         for start, count in data.spans(self.source.size, draws):
             chunk = self.chunk(start, count)
@@ -164,9 +178,23 @@ class Snapshot:
                 yield slice(start, start + count), rows, self.run(data.take(x, rows), chunk)
                 bar.update(count * size)
 
+    def _pieces_in_order(self, x: Arrays, bar: tqdm) -> Iterator[Piece]:
+        """Each draw of a stateful network starts from the stored state, and carries its own."""
+        size, total = self._executor.program.states[0].shape[0], data.count(x)
+        if total % size:
+            rule = f"hold whole batches of {size} examples, as the stateful layers need"
+            raise checks.refuse("x", rule, f"{total} examples")
+        for index in range(self.source.size):
+            draw, state = data.take(self.chunk(index, 1), 0), self._state
+            for first in range(0, total, size):
+                rows = slice(first, first + size)
+                y, state = self._executor.advance(data.take(x, rows), state, draw)
+                yield slice(index, index + 1), rows, data.take(y, None)
+                bar.update(size)
+
     def bar(self, x: Data, verbose: bool) -> tqdm:
         """A progress bar over draws × examples."""
-        known = None if data.is_stream(x) else data.count(data.map_arrays(np.asarray, x))
+        known = None if data.is_stream(x) else data.length(x)
         return progress(known and known * self.source.size, "Predicting", verbose)
 
     def outputs(self, x: Arrays, batch_size: int | None, bar: tqdm) -> Arrays:

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from bayesconv.layers.base import RandomLayer
-from bayesconv.utils import checks
+from bayesconv.utils import arrays, checks
 from bayesconv.utils.types import Network, Tensors
 
 # The attribute in which a network keeps its `Program`.
@@ -189,6 +189,22 @@ def input_specs(net: Network) -> Tensors | None:
     )
 
 
+def misfit(net: Network, x: Tensors) -> ValueError | None:
+    """An error in plain words, if `x` lacks the shapes that a graph model declares."""
+    specs = input_specs(net) if is_graph(innermost(net)) else None
+    wanted, given = (
+        [tuple(a.shape) for a in keras.tree.flatten(each)] for each in (specs or [], x)
+    )
+    if len(wanted) != len(given) or all(
+        map(tf.TensorShape.is_compatible_with, map(tf.TensorShape, wanted), given)
+    ):
+        return None
+    return ValueError(
+        f"`x` must hold a batch of examples, of shape {', '.join(map(str, wanted))}; a single one "
+        f"needs a batch axis, as in `x[None]`. Received: shape {', '.join(map(str, given))}"
+    )
+
+
 def ensure_built(net: Network, x: Tensors) -> None:
     """Builds `net` for inputs like `x`, without running it."""
     # A subclass with a `build` of its own can count as built before its layers are.
@@ -197,4 +213,4 @@ def ensure_built(net: Network, x: Tensors) -> None:
         def symbolic(a: Any) -> keras.KerasTensor:
             return keras.KerasTensor((None, *a.shape[1:]), tf.as_dtype(a.dtype).name)
 
-        net(keras.tree.map_structure(symbolic, x))
+        net(arrays.for_network(keras.tree.map_structure(symbolic, x)))

@@ -10,6 +10,7 @@ import tensorflow as tf
 from bayesconv.layers.base import RandomLayer
 from bayesconv.likelihoods import targets
 from bayesconv.runtime import passes, structure, table, tracing
+from bayesconv.runtime.endings import source_of
 from bayesconv.runtime.program import Program
 from bayesconv.utils import checks
 from bayesconv.utils.cache import TRACING
@@ -122,7 +123,7 @@ def _by_name(calls: list[Call], examples: int, names: Sequence[str]) -> list[tup
 def _by_depth(calls: list[Call], examples: int) -> list[tuple[Call, str]]:
     """What the kernels read has passed its normalisation, activation and pooling."""
     flattened = {
-        tracing.source_of(call.outputs): call
+        source_of(call.outputs): call
         for call in calls
         if isinstance(call.layer, keras.layers.Flatten) and _has_features(call, "inputs", examples)
     }
@@ -131,7 +132,7 @@ def _by_depth(calls: list[Call], examples: int) -> list[tuple[Call, str]]:
     for call in kernels[1:] or kernels:
         if _has_features(call, "inputs", examples):
             values = _tensor(call, "inputs")
-            source = tracing.source_of(values)
+            source = source_of(values)
             found[source] = (
                 flattened.get(source, call) if values.shape.rank == 2 else call,
                 "inputs",

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from bayesconv.runtime import structure
+from bayesconv.runtime import endings, masks, structure
 from bayesconv.runtime.scope import Substitution
+from bayesconv.utils import arrays
 from bayesconv.utils.types import Arrays, Network, Tensors
 from bayesconv.weights.current_pass import Pass, current_pass, setting
 from bayesconv.weights.random_weight import RandomWeight, Table
 
-_PASS_THROUGH = ("Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "Transpose")
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _NESTING = {*_CALLS, "While", "If", "Case", "StatelessWhile", "StatelessIf", "StatelessCase"}
 _RANDOM = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial", "RngRead")
@@ -29,6 +29,8 @@ class Trace(NamedTuple):
     Attributes:
         outputs: The outputs' `TensorSpec`s, in their own structure.
         last_ops: The type of the op that makes each output, in that structure.
+        channels_first: Whether each is known to have its channels first, in that structure.
+        is_masked: Whether any has a mask.
         activation_bytes: The size of the largest activation of one example.
         varying_bytes: The same, among those that depend on the random weights or feed them.
         called: The place of each layer that was called, in the order of the calls.
@@ -39,6 +41,8 @@ class Trace(NamedTuple):
 
     outputs: Tensors
     last_ops: Any
+    channels_first: Any
+    is_masked: bool
     activation_bytes: int
     varying_bytes: int
     called: list[str]
@@ -74,13 +78,6 @@ def reached(graph: tf.Graph, sources: Iterable[tf.Tensor]) -> set[tf.Operation]:
         if any(t.op in found for t in op.inputs) or any(c in found for c in op.control_inputs):
             found.add(op)
     return found
-
-
-def source_of(tensor: tf.Tensor) -> tf.Operation:
-    """The op that computes the values of `tensor`, looking past those that only rearrange them."""
-    while tensor.op.type in _PASS_THROUGH:
-        tensor = tensor.op.inputs[0]
-    return tensor.op
 
 
 def _largest(tensors: Iterable[tf.Tensor], batch_size: int | None) -> int:
@@ -119,13 +116,15 @@ def _repeated(places: dict[Network, str], called: list[Network]) -> frozenset[Ra
 def trace(net: Network, table: Table, x: Arrays, batch_size: int | None) -> Trace:
     """Traces one draw of a copy that has its `Overrides`, on inputs like `x`."""
     runs: list[tuple[Pass, Substitution, Tensors]] = []
+    found: list[tf.Tensor | None] = []
 
     def once(x: Tensors, weights: list[tf.Tensor]) -> None:
         values = dict(zip(table.values(), weights, strict=True))
         current = Pass(values, needs_gradients=False, calls=[])
         scope = Substitution(current=current, seed=tf.zeros(2, tf.int64))
         with setting(current_pass, current), scope:
-            runs.append((current, scope, net(x, training=False)))
+            runs.append((current, scope, net(arrays.for_network(x), training=False)))
+        found.extend(keras.tree.flatten(masks.read(runs[-1][2])))
 
     def run(x: Tensors, weights: list[tf.Tensor]) -> None:
         once(x, weights)
@@ -140,10 +139,13 @@ def trace(net: Network, table: Table, x: Arrays, batch_size: int | None) -> Trac
     _refuse_old_traces(table, function.variables, current.used - runs[-1][0].used)
     first = len(keras.tree.flatten(x))
     varying = reached(graph, graph.inputs[first : first + len(specs)])
-    places, called = structure.walk(net), [call.layer for call in current.calls or []]
+    calls = current.calls or []
+    places, called = structure.walk(net), [call.layer for call in calls]
     return Trace(
         keras.tree.map_structure(spec_of, outputs),
-        keras.tree.map_structure(lambda output: source_of(output).type, outputs),
+        keras.tree.map_structure(endings.last_op, outputs),
+        keras.tree.map_structure(lambda y: endings.is_channels_first(y, calls), outputs),
+        any(mask is not None for mask in found),
         _largest((t for op in graph.get_operations() for t in op.outputs), batch_size),
         _largest((t for op in varying for t in (*op.inputs, *op.outputs)), batch_size),
         [places[layer] for layer in called],

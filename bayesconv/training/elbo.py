@@ -1,7 +1,9 @@
 """The evidence lower bound as Keras's training and test steps."""
 
 import contextlib
+import itertools
 import math
+import types
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -10,14 +12,20 @@ import keras
 import tensorflow as tf
 
 from bayesconv import likelihoods
-from bayesconv.likelihoods import LikelihoodArgument, targets
+from bayesconv.layers import BatchNormalization
+from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.prediction.outputs import Outputs
 from bayesconv.runtime import passes, structure, table
 from bayesconv.runtime.executor import Chunk, Executor, State
 from bayesconv.runtime.program import Program, built_program
 from bayesconv.training import guard, update
-from bayesconv.utils import checks
+from bayesconv.training.class_weights import ClassWeights
+from bayesconv.training.scoring import NO_LOSS, KerasScores
+from bayesconv.training.views import View, completed
+from bayesconv.utils import arrays, checks, data, limits
+from bayesconv.utils.data import Batch
 from bayesconv.utils.types import Arrays, Network, Tensors
+from bayesconv.weights import decay
 from bayesconv.weights.current_pass import kl_in_losses, setting
 from bayesconv.weights.kl_scale import KLScale
 from bayesconv.weights.noise import as_seed
@@ -39,8 +47,8 @@ class _Terms(NamedTuple):
     kl_factor: tf.Tensor
     nll: tf.Tensor
     kl: tf.Tensor
-    # What Keras's `compute_loss` and `compute_metrics` take: x, y, the mean and sample weights.
-    scored: tuple[Any, Any, Any, Any]
+    x: Tensors
+    views: list[View]
     passed: dict[str, tf.Tensor]
 
 
@@ -60,7 +68,7 @@ class _Switch:
             self.is_on.assign(False)
 
 
-class ElboSteps(structure.NetworkWrapper):
+class ElboSteps(KerasScores):
     """The part of `BayesianModel` that runs inside a compiled step."""
 
     def __init__(
@@ -74,8 +82,8 @@ class ElboSteps(structure.NetworkWrapper):
         super().__init__(**kwargs)
         self.network = structure.unwrap(network)
         self.likelihood = likelihoods.get(likelihood)
-        self.draws = checks.integer(draws, "draws")
-        self.validation_draws = checks.integer(validation_draws, "validation_draws")
+        self.draws = limits.members(draws, "draws")
+        self.validation_draws = limits.draws(validation_draws, "validation_draws")
         # How many elements an example's targets have, as far as the last traced step could tell.
         self.target_size = 1
         self._outputs = Outputs(self.network, self.likelihood)
@@ -91,7 +99,9 @@ class ElboSteps(structure.NetworkWrapper):
         self.kl_scale = KLScale()
         self._guard = guard.Guard()
         self._fitting = _Switch()
-        self._class_weights: Any = None
+        self._class_weights = ClassWeights()
+        # The `loss_weights` that weigh the likelihoods, out of reach of Keras's tracking.
+        self._output_weights = types.SimpleNamespace(given=None)
         self._nll_tracker = keras.metrics.Mean(name="nll")
         self._kl_tracker = keras.metrics.Mean(name="kl")
 
@@ -102,28 +112,37 @@ class ElboSteps(structure.NetworkWrapper):
         if not self.network.built:
             self.network(keras.tree.map_shape_structure(keras.KerasTensor, input_shape))
 
+    def _build_for(self, x: Tensors | None) -> None:
+        """Keras notes the shapes, and gives a SavedModel's default signature those."""
+        self.build(x if x is None else keras.tree.map_structure(lambda a: (None, *a.shape[1:]), x))
+
     def _program(self, x: Arrays) -> Program:
         """Builds the model for inputs like `x`, and checks the network against the likelihood."""
         program = built_program(self.network, x)
         self._outputs.check(program.trace(x))
         if not self.built:
-            self.build(None)
+            self._build_for(x)
         return program
 
     def _forward(
         self, program: Program, x: Tensors, training: bool
-    ) -> tuple[Params, list[tf.Tensor]]:
-        """Fresh draws, one for all the calls of a layer, and the likelihoods' parameters."""
-        draws, repeated = self._whole_rounds(self.draws), program.trace(x).repeated
+    ) -> tuple[Params, list[tf.Tensor], Tensors | None]:
+        """Fresh draws, one for all the calls of a layer; the likelihoods' parameters; any masks."""
+        draws, trace = self._whole_rounds(self.draws), program.trace(x)
+        if training:
+            _refuse_shared_statistics(program, trace.called)
         drawn, seeds = table.fresh_draws(program.owners, draws)
         for _, owner in program.owners:
             # Noise drawn for a layer's outputs cannot be the same function in two calls.
             is_local = getattr(owner, "estimator", "") == "local"
             for weight in owner.random_weights.values():
-                if not training or (is_local and weight in repeated):
+                if not training or (is_local and weight in trace.repeated):
                     del seeds[weight]
-        y = passes.run(program, program.own, x, drawn, draws, training=training, seeds=seeds)
-        return drawn, self._outputs.parameters(y)
+        noted: list[Tensors] | None = [] if trace.is_masked else None
+        y = passes.run(
+            program, program.own, x, drawn, draws, training=training, seeds=seeds, noted_masks=noted
+        )
+        return drawn, self._outputs.parameters(y), noted[0] if noted else None
 
     def _varies(self, program: Program, x: Arrays | None) -> bool:
         """Whether a member's second draw could differ from its first, on inputs like `x`."""
@@ -152,11 +171,9 @@ class ElboSteps(structure.NetworkWrapper):
             for _, owner in table.owners(self.network):
                 owner.kl_scale.set_examples(size)
 
-    def _mean(self, params: list[tf.Tensor]) -> Any:
+    def _means(self, params: list[tf.Tensor]) -> list[tf.Tensor]:
         pairs = zip(self._outputs.likelihoods, params, strict=True)
-        return self._outputs.pack(
-            [each.in_output_layout(tf.reduce_mean(each.mean(p), 0)) for each, p in pairs]
-        )
+        return [each.in_output_layout(tf.reduce_mean(each.mean(p), 0)) for each, p in pairs]
 
     def _whole_rounds(self, draws: int) -> int:
         return math.ceil(draws / self._members()) * self._members()
@@ -165,7 +182,10 @@ class ElboSteps(structure.NetworkWrapper):
     def losses(self) -> list[tf.Tensor]:
         """Keras's regularisation losses. The KL is not among them: the steps add it."""
         with setting(kl_in_losses, False):
-            return [*(_called.get() or self.network).losses, tf.zeros([], self.variable_dtype)]
+            found = [*(_called.get() or self.network).losses, 0.0]
+        # Keras adds them to its own loss without a cast.
+        is_wide = self.variable_dtype == "float64" and self.loss in (None, NO_LOSS)
+        return [tf.cast(loss, "float64" if is_wide else keras.config.floatx()) for loss in found]
 
     def _pull(self, training: bool) -> tf.Tensor | None:
         """The share of its gradient with which the prior pulls at the means in this step."""
@@ -173,20 +193,22 @@ class ElboSteps(structure.NetworkWrapper):
             return None
         return tf.minimum(tf.cast(self.optimizer.iterations, tf.float32) / _PULL_STEPS, 1) ** 2
 
-    def _terms(self, program: Program, batch: Any, training: bool) -> tuple[Params, _Terms]:
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-        x = keras.tree.map_structure(tf.convert_to_tensor, x)
+    def _terms(self, program: Program, batch: Batch, training: bool) -> tuple[Params, _Terms]:
+        (x, y, sample_weight), outputs = batch, self._outputs
         predictive = None
         if not training and self._varies(program, x):
             count = self._whole_rounds(self.validation_draws)
             predictive = self._predictive(program, x, count, as_seed(0))
         # In validation this pass still gives the layers' own losses and metrics.
-        drawn, params = self._forward(program, x, training)
+        drawn, params, masks = self._forward(program, x, training)
         params = predictive or params
         self.target_size = sum(math.prod(size or 1 for size in p.shape[2:-1]) for p in params)
-        observed = self._outputs.observe(params, y, sample_weight)
-        class_weights = self._class_weights() if training and self._class_weights else None
-        terms = self._outputs.log_likelihood(params, observed, class_weights, mixes=not training)
+        observed = outputs.observe(params, y, outputs.under_masks(sample_weight, masks))
+        has_class_weights = training and self._class_weights.table is not None
+        class_weights = self._class_weights if has_class_weights else None
+        factors = self._output_weights.given
+        factors = None if factors is None else outputs.flat(factors, "`loss_weights`")
+        terms = outputs.log_likelihood(params, observed, class_weights, not training, factors)
         # A replica may get no example of an epoch's last batch.
         nll = -tf.reduce_sum(terms) / tf.cast(tf.maximum(tf.size(terms), 1), terms.dtype)
         kl = self.kl_scale.per_example(table.total_kl(program.owners, pull=self._pull(training)))
@@ -197,35 +219,33 @@ class ElboSteps(structure.NetworkWrapper):
         else:
             # The KL says nothing of held-out data. With it, `val_loss` would fall in a collapse.
             kl_weight = tf.where(self._fitting.is_on, tf.zeros_like(kl_weight), kl_weight)
-        seen = (
-            self._outputs.for_keras(y, observed)
-            if self._outputs.ignores_labels
-            else (y, sample_weight)
-        )
-        scored = (x, seen[0], self._mean(params), seen[1])
+        given = outputs.flat(y), self._means(params), outputs.flat(sample_weight, "sample_weight")
+        each = map(View, outputs.likelihoods, *given), outputs.flat(masks), observed
+        views = [completed(*parts, class_weights) for parts in zip(*each, strict=True)]
         replicas = self.distribute_strategy.num_replicas_in_sync
         with setting(_called, program.live(x, program.own)):
-            data_loss = nll / replicas + tf.cast(self.compute_loss(*scored, training), nll.dtype)
+            added = self._keras_loss(x, views, training)
+        data_loss = nll / replicas + tf.cast(added, nll.dtype)
         loss = data_loss + tf.cast(kl_weight * kl, nll.dtype) / replicas
         passed = {
             "inputs": guard.all_finite(x),
-            "sample_weight": guard.all_finite(sample_weight),
+            "sample_weight": guard.are_weights(sample_weight),
             "targets": tf.reduce_all([tf.reduce_all(seen.valid) for seen in observed]),
             "kl": guard.all_finite(kl),
             "loss": guard.all_finite(loss),
         }
-        return drawn, _Terms(loss, data_loss, kl_factor, nll, kl, scored, passed)
+        return drawn, _Terms(loss, data_loss, kl_factor, nll, kl, x, views, passed)
 
     def _log(self, terms: _Terms) -> dict[str, Any]:
-        size = tf.shape(keras.tree.flatten(terms.scored[0])[0])[0]
+        size = tf.shape(keras.tree.flatten(terms.x)[0])[0]
         (loss_tracker,) = (metric for metric in self.metrics if metric.name == "loss")
         loss_tracker.update_state(terms.loss * self.distribute_strategy.num_replicas_in_sync, size)
         self._nll_tracker.update_state(terms.nll, size)
         self._kl_tracker.update_state(terms.kl, size)
-        return self.compute_metrics(*terms.scored)
+        return self._keras_metrics(terms.x, terms.views)
 
     def train_step(self, batch: Any) -> dict[str, Any]:
-        program = self._program(keras.utils.unpack_x_y_sample_weight(batch)[0])
+        program = self._program((batch := _unpacked(batch)).x)
         self._bound_scales()
         statistics = guard.read(_moving(self.network))
         with tf.GradientTape() as tape:
@@ -234,38 +254,55 @@ class ElboSteps(structure.NetworkWrapper):
             tape, terms.loss, terms.data_loss, program.owners, program.own, drawn, terms.kl_factor
         )
         variables = self.trainable_weights
+        self._spare_scales()
         gradients = update.rule_of(self.optimizer).gradients(step, self.optimizer, variables)
         # Loss scaling overflows on purpose, and skips such steps itself.
         if not isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
             terms.passed["gradients"] = guard.all_finite(gradients)
-        good = self._guard.record(batch[1], **terms.passed)
+        good = self._guard.record(batch.y, **terms.passed)
         if variables:
             guard.apply_if(good, self.optimizer, gradients, variables)
-        guard.restore_unless(good, statistics)
+        # A replica without examples gives a stock normalisation statistics that are not numbers.
+        is_finite = guard.all_finite([variable.value for variable, _ in statistics])
+        guard.restore_unless(good & is_finite, statistics)
         return self._log(terms)
 
     def test_step(self, batch: Any) -> dict[str, Any]:
-        program = self._program(keras.utils.unpack_x_y_sample_weight(batch)[0])
+        program = self._program((batch := _unpacked(batch)).x)
         _, terms = self._terms(program, batch, training=False)
-        self._guard.record(batch[1], inputs=terms.passed["inputs"], targets=terms.passed["targets"])
+        self._guard.record(batch.y, **{name: terms.passed[name] for name in guard.OF_DATA})
         return self._log(terms)
 
     def _watched(self, step: Any, training: bool) -> Any:
         support = " or ".join(dict.fromkeys(each.support for each in self._outputs.likelihoods))
         return self._guard.watch(step, support, training)
 
-    @contextlib.contextmanager
-    def _weighting(self, class_weight: Any) -> Iterator[None]:
-        """Applies `class_weight` per element. Keras would read per-pixel labels as one-hot rows."""
-        if class_weight is None:
-            yield
-            return
-        table = targets.class_weights(class_weight, "class_weight")
-        self._class_weights, self.train_function = (lambda: table), None
-        try:
-            yield
-        finally:
-            self._class_weights = self.train_function = None
+    def _spare_scales(self) -> None:
+        """Keeps weight decay to the means; before the optimiser is built."""
+        scales = [
+            v for _, owner in table.owners(self.network) for v in owner.variables_beside_means()
+        ]
+        noise = [v for each in self._outputs.likelihoods for v in each.weights]
+        decay.spare(self.optimizer, scales + noise)
+
+
+def _unpacked(batch: Any) -> Batch:
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+    dense = (
+        None if a is None else arrays.map_arrays(arrays.to_tensor, a) for a in (y, sample_weight)
+    )
+    return Batch(data.to_tensors(x), *dense)
+
+
+def _refuse_shared_statistics(program: Program, called: list[str]) -> None:
+    """Each member would train on batch statistics of its own, and predict with their average."""
+    layers = dict(program.owners)
+    owners = [layers[place] for place in called if place in layers]
+    for layer in itertools.dropwhile(lambda each: not each.members, owners):
+        if isinstance(layer, BatchNormalization) and layer.trainable and not layer.members:
+            count = table.members(program.owners)
+            rule = f"be {count} in '{layer.name}' too: each member needs statistics of its own"
+            raise checks.refuse("members", rule, None)
 
 
 def _moving(net: Network) -> list[Any]:

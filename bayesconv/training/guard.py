@@ -7,10 +7,14 @@ import keras
 import tensorflow as tf
 
 _SKIPPED = " The step was skipped, so the weights are those of the last good step."
+OF_DATA = ("inputs", "sample_weight", "targets")
 # In the order of cause and effect: the first one that applies is reported.
 _FAULTS: dict[str, tuple[type[Exception], str]] = {
     "inputs": (ValueError, "`x` must be finite. Received: a batch with NaN or infinity."),
-    "sample_weight": (ValueError, "`sample_weight` must be finite. Received: NaN or infinity."),
+    "sample_weight": (
+        ValueError,
+        "`sample_weight` must be finite and at least 0. Received: a batch where it is not.",
+    ),
     "targets": (ValueError, "`y` must {support}. Received: a batch that ranges from {0} to {1}."),
     "kl": (
         FloatingPointError,
@@ -42,6 +46,12 @@ def all_finite(values: Any) -> tf.Tensor:
         if t is not None and t.dtype.is_floating
     ]
     return tf.math.is_finite(tf.add_n(sums)) if sums else tf.constant(True)
+
+
+def are_weights(values: Any) -> tf.Tensor:
+    """Whether every number in `values` is finite and at least 0."""
+    given = (tf.cast(each, tf.float32) for each in keras.tree.flatten(values) if each is not None)
+    return tf.reduce_all([all_finite(values), *(tf.reduce_all(each >= 0) for each in given)])
 
 
 class Guard:

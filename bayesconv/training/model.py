@@ -1,12 +1,11 @@
 """A network and a likelihood behind Keras's `compile`, `fit`, `predict` and `save`."""
 
+import contextlib
 import copy
 import inspect
 import math
-import os
 import warnings
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -16,22 +15,24 @@ from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.prediction.draws import Draws
 from bayesconv.prediction.outputs import widen
 from bayesconv.prediction.prediction import Predictions
-from bayesconv.runtime import structure, table, tiling
+from bayesconv.runtime import passes, structure, table, tiling
 from bayesconv.runtime.functions import posterior_snapshot
 from bayesconv.runtime.program import Program
 from bayesconv.runtime.weight_source import DEFAULT_BUDGET
 from bayesconv.training import summary, update
 from bayesconv.training.collapse import CollapseWarning
 from bayesconv.training.elbo import ElboSteps
-from bayesconv.utils import checks, config, data, files
-from bayesconv.utils.types import Arrays, Data, FilePath, Network, Tensors
+from bayesconv.training.saving import SafeSaving
+from bayesconv.training.scoring import NO_LOSS
+from bayesconv.utils import arrays, checks, config, data
+from bayesconv.utils.types import Arrays, Data, Network, Tensors
 from bayesconv.weights.current_pass import current_pass
 
 DEFAULT_DRAWS = 32
 
 
 @config.register
-class BayesianModel(ElboSteps):
+class BayesianModel(ElboSteps, SafeSaving):
     """Trains a network by variational inference, and predicts with uncertainty.
 
     `loss = nll + kl_weight * KL / dataset_size`, plus Keras's regularisers and any `loss=` given to
@@ -71,12 +72,14 @@ class BayesianModel(ElboSteps):
         super().__init__(network, likelihood, draws, validation_draws, **kwargs)
         self.kl_weight = kl_weight
         self._tested: Program | None = None
+        # Whether `train_function` has class weights, and the one that differs in that, if made.
+        self._other_step: tuple[bool, Any] = (False, None)
         self.set_dataset_size(dataset_size)
         if dataset_size is None and inferred is not None:
             self.kl_scale.set(inferred)
         self._warn_of_pooled_statistics()
         if self.network.built:
-            self.build(None)
+            self._build_for(structure.input_specs(self.network))
 
     def _warn_of_pooled_statistics(self) -> None:
         own = {id(w.target) for w in table.entries(table.owners(self.network)).values()}
@@ -89,8 +92,9 @@ class BayesianModel(ElboSteps):
         ]
         if self._members() > 1 and pooled:
             warnings.warn(
-                f"The members share the batch statistics of {pooled}, so they are not independent. "
-                "Use `bayesconv.layers.BatchNormalization(members=...)`.",
+                f"The members share the batch statistics of {pooled}: each trains on its own and "
+                "predicts with their average, which can ruin it. Use "
+                "`bayesconv.layers.BatchNormalization(members=...)`.",
                 stacklevel=3,
             )
 
@@ -148,12 +152,13 @@ class BayesianModel(ElboSteps):
                 each.in_output_layout(each.mean(each.parameters(widen(y)))) for each, y in pairs
             ]
             return self._outputs.pack(means)
-        program = self._program(inputs)
+        program = self._program(inputs := data.to_tensors(inputs))
         if training:
-            return self._mean(self._forward(program, inputs, True)[1])
+            return self._outputs.pack(self._means(self._forward(program, inputs, True)[1]))
         place, first = program.owners[0]
         count = self._default_draws(program, inputs)
-        return self._mean(self._predictive(program, inputs, count, first.next_seed(place)))
+        params = self._predictive(program, inputs, count, first.next_seed(place))
+        return self._outputs.pack(self._means(params))
 
     def _prepare_program(self) -> Program | None:
         """Makes it before a step is traced, where a layer's own gradient tape would not record."""
@@ -163,6 +168,7 @@ class BayesianModel(ElboSteps):
         """A step that makes variables is traced twice, which takes minutes for a large network."""
         whole = all(layer.built for layer in structure.walk(self.network))
         if whole and self.optimizer is not None and not self.optimizer.built:
+            self._spare_scales()
             with self.distribute_strategy.scope():
                 self.optimizer.build(self.trainable_weights)
 
@@ -183,14 +189,17 @@ class BayesianModel(ElboSteps):
             self.test_function: Any = self._watched(self.test_function, False)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """Keras's `compile`. With an `ignore_label`, all metrics are weighted, to leave it out."""
+        """Keras's `compile`. Without a `loss`, `loss_weights` weigh the likelihoods."""
         options = _by_name(keras.Model.compile, args, kwargs)
-        if self._outputs.ignores_labels and options.get("metrics"):
-            if options.get("weighted_metrics"):
-                rule = "be None beside `weighted_metrics` where labels are ignored"
-                raise checks.refuse("metrics", rule, options["metrics"])
-            options["weighted_metrics"] = options.pop("metrics")
+        given = options.get("loss_weights") if options.get("loss") is None else None
+        for value in [] if given is None else keras.tree.flatten(given):
+            checks.positive(value, "loss_weights", or_zero=True)
         super().compile(**options)
+        self.loss = NO_LOSS if options.get("loss") is None else options["loss"]
+        self._other_step, self._output_weights.given = (False, None), given
+        if self.built and not getattr(self.optimizer, "built", True):
+            # Under a distribution strategy Keras builds the optimiser before any step is made.
+            self._spare_scales()
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         # Keras's own does nothing once `compile` is overridden, which would lose the optimiser.
@@ -205,19 +214,42 @@ class BayesianModel(ElboSteps):
         options = _by_name(keras.Model.fit, (x, y, *args), kwargs)
         size = self._given_size
         if not data.is_stream(x):
-            x = data.as_arrays(x)
             if y is None:
                 raise ValueError("`y` must hold the targets of the arrays `x`. Received: y=None")
-            y = data.map_arrays(np.asarray, y)
-            data.count([x, y], "x` and `y")
-            self._outputs.check_targets(self._program(x).trace(x), y, options.get("sample_weight"))
+            x, y = (arrays.map_arrays(arrays.for_keras, each) for each in (x, y))
+            self._check_arrays(x, y, options.get("sample_weight"))
             split = 0 if options.get("validation_data") else options.get("validation_split") or 0
-            size = size or max(1, math.floor(data.count(x) * (1.0 - split)))
+            size = size or max(1, math.floor(data.length(x) * (1.0 - split)))
         self._require_size(size)
         ours = [CollapseWarning(), *update.rule_of(getattr(self, "optimizer", None)).callbacks()]
         options |= {"x": x, "y": y, "callbacks": _joined(ours, options.get("callbacks"))}
+        _minimise_ours(getattr(options["callbacks"], "callbacks", options["callbacks"]))
         with self._weighting(options.pop("class_weight", None)), self._fitting.on():
             return super().fit(**options)
+
+    def _check_arrays(self, x: Arrays, y: Arrays, sample_weight: Arrays | None) -> None:
+        data.count([arrays.each_input(arrays.lazily, x), y], "x` and `y")
+        for batch in data.labelled(x, y, sample_weight):
+            program = self._program(batch.x)
+            masks = passes.output_masks(program, batch.x)
+            weights = self._outputs.under_masks(batch.sample_weight, masks)
+            self._outputs.check_targets(program.trace(batch.x), batch.y, weights)
+
+    @contextlib.contextmanager
+    def _weighting(self, class_weight: Any) -> Iterator[None]:
+        """Applies `class_weight` per element. Keras would read per-pixel labels as one-hot rows."""
+        self._class_weights.set(class_weight)
+        self._use_step(class_weight is not None)
+        try:
+            yield
+        finally:
+            self._class_weights.set(None)
+            self._use_step(False)
+
+    def _use_step(self, weighted: bool) -> None:
+        is_weighted, other = self._other_step
+        if weighted != is_weighted:
+            self._other_step, self.train_function = (weighted, self.train_function), other
 
     def train_on_batch(
         self,
@@ -273,8 +305,16 @@ class BayesianModel(ElboSteps):
         """`self.draw(draws, seed).predict_distribution(x, **options)`."""
         first, x = data.peek(x)
         first = tiling.first_tile(first, options.get("tile"), self._outputs.likelihoods[0].axis)
-        made = self._draw(self._program(first), first, draws, seed, memory_budget)
-        return made.predict_distribution(x, **options)
+        made = self._draw(program := self._program(first), first, draws, seed, memory_budget)
+        if not program.states:
+            return made.predict_distribution(x, **options)
+        x = data.concatenate(list(data.blocks(x)))
+        found = made.predict_distribution(x, **options)
+        # As in Keras, the next call goes on from here; with the state that the mean weights leave.
+        means = {key: mean[None] for key, mean in table.first_means(program.own).items()}
+        for batch in data.Batch(x).split(program.states[0].shape[0]):
+            passes.run(program, program.own, data.to_tensors(batch.x), means, 1, seeds={})
+        return found
 
     def predict(
         self,
@@ -299,25 +339,6 @@ class BayesianModel(ElboSteps):
 
     def predict_on_batch(self, x: Arrays) -> Arrays:
         return self.predict(x, verbose=False)
-
-    def save(
-        self, filepath: FilePath, overwrite: bool = True, zipped: bool | None = None, **kwargs: Any
-    ) -> None:
-        """Keras's `save`, except that a failure leaves an existing file whole."""
-        local = isinstance(filepath, str | os.PathLike) and Path(filepath).is_file()
-        if not local or not overwrite:
-            self.get_config()
-            super().save(filepath, overwrite, zipped, **kwargs)
-            return
-        with files.replacing(filepath) as draft:
-            super().save(draft, True, zipped, **kwargs)
-
-    def export(self, filepath: FilePath, *args: Any, **kwargs: Any) -> None:
-        """Refuses, since a served model should hold fixed draws: use `model.draw().export`."""
-        raise ValueError(
-            "A `BayesianModel` is served as a fixed set of draws. Call "
-            f"`model.draw(32).export({str(filepath)!r})`."
-        )
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
         """The network's summary, then its random weights and the bounds on their scales."""
@@ -347,6 +368,14 @@ class BayesianModel(ElboSteps):
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "BayesianModel":
         network = keras.saving.deserialize_keras_object(config["network"], custom_objects)
         return cls(**config | {"network": network})
+
+
+def _minimise_ours(callbacks: list[keras.callbacks.Callback]) -> None:
+    """Keras knows which way is better only for `loss` and for the metrics of `compile`."""
+    for callback in callbacks:
+        monitor = str(getattr(callback, "monitor", None)).removeprefix("val_")
+        if monitor in ("nll", "kl") and getattr(callback, "mode", None) == "auto":
+            callback.mode = "min"
 
 
 def _joined(ours: list[keras.callbacks.Callback], given: Any) -> Any:

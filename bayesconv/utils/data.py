@@ -1,14 +1,18 @@
 """A user's inputs as NumPy arrays, checked, and cut into pieces."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.utils import checks
+from bayesconv.utils import arrays, checks
+
+# How many numbers of a sparse input are made dense at once.
+_DENSE_NUMBERS = 2**24
 
 
 def is_stream(x: Any) -> bool:
@@ -17,18 +21,24 @@ def is_stream(x: Any) -> bool:
     return isinstance(x, streams)
 
 
-def map_arrays(function: Any, x: Any) -> Any:
-    """`function` on each array in `x`. Nested lists of numbers count as one array."""
-    if isinstance(x, Mapping):
-        return {key: map_arrays(function, value) for key, value in x.items()}
-    if isinstance(x, list | tuple) and x and all(getattr(item, "shape", ()) != () for item in x):
-        return type(x)(map_arrays(function, item) for item in x)
-    return function(x)
+def to_numpy(x: Any) -> Any:
+    """`x` as NumPy arrays, in its own structure."""
+    return arrays.map_arrays(arrays.to_numpy, x)
+
+
+def to_tensors(x: Any) -> Any:
+    """A network's inputs as dense tensors, in their own structure."""
+    return arrays.each_input(arrays.to_tensor, x)
+
+
+def length(x: Any) -> int:
+    """The number of examples in inputs that are as the user gave them."""
+    return count(arrays.each_input(arrays.lazily, x))
 
 
 def count(x: Any, name: str = "x") -> int:
     """The number of examples in arrays, on which they must agree."""
-    sizes = [a.shape[0] if len(a.shape) else None for a in keras.tree.flatten(x)]
+    sizes = [a.shape[0] if len(a.shape) else None for a in keras.tree.flatten(x) if a is not None]
     if len(set(sizes)) != 1 or not sizes[0]:
         raise ValueError(
             f"`{name}` must hold at least one example, and as many in each of its arrays. "
@@ -38,8 +48,8 @@ def count(x: Any, name: str = "x") -> int:
 
 
 def as_arrays(x: Any, name: str = "x") -> Any:
-    """`x` as finite NumPy arrays, in its own structure."""
-    x = map_arrays(np.asarray, x)
+    """A network's inputs as finite NumPy arrays, in their own structure."""
+    x = arrays.each_input(arrays.to_numpy, x)
     count(x, name)
     for array in keras.tree.flatten(x):
         if array.dtype.kind == "f" and not np.isfinite([array.min(), array.max()]).all():
@@ -50,14 +60,14 @@ def as_arrays(x: Any, name: str = "x") -> Any:
 
 def take(x: Any, rows: Any) -> Any:
     """Some rows of every array."""
-    return keras.tree.map_structure(lambda a: a[rows], x)
+    return keras.tree.map_structure(lambda a: None if a is None else a[rows], x)
 
 
 def concatenate(parts: list[Any], axis: int = 0) -> Any:
     """Joins equal structures of arrays."""
     if len(parts) == 1:
         return parts[0]
-    return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays, axis), *parts)
+    return keras.tree.map_structure(lambda *each: np.concatenate(each, axis), *parts)
 
 
 class Batch(NamedTuple):
@@ -69,27 +79,48 @@ class Batch(NamedTuple):
 
     def split(self, size: int) -> Iterator["Batch"]:
         """Pieces of at most `size` examples, all in arrays."""
-        parts = [None if part is None else map_arrays(np.asarray, part) for part in self]
+        parts = [None if part is None else arrays.map_arrays(arrays.lazily, part) for part in self]
         names = (name for name, part in zip(self._fields, parts, strict=True) if part is not None)
         total = count([part for part in parts if part is not None], "` and `".join(names))
         for start, length in spans(total, size):
             rows = slice(start, start + length)
-            yield Batch(*(None if part is None else take(part, rows) for part in parts))
+            yield Batch(*take(parts, rows))
+
+
+def _held(x: Any, y: Any, sample_weight: Any) -> Iterator[Batch]:
+    """Arrays as one batch, or as several where some are sparse."""
+    leaves = keras.tree.flatten(x := arrays.each_input(arrays.lazily, x))
+    batches: Any = [Batch(x, y, sample_weight)]
+    if any(isinstance(a, arrays.SparseRows) for a in leaves):
+        numbers = sum(math.prod(a.shape[1:]) for a in leaves)
+        batches = batches[0].split(max(1, _DENSE_NUMBERS // numbers))
+    return (batch._replace(x=as_arrays(batch.x)) for batch in batches)
+
+
+def _is_endless(x: Any) -> bool:
+    if isinstance(x, keras.utils.PyDataset):
+        return x.num_batches is None
+    return isinstance(x, tf.data.Dataset) and x.cardinality() == tf.data.INFINITE_CARDINALITY
+
+
+def _batches(x: Any) -> Any:
+    if not isinstance(x, keras.utils.PyDataset):
+        return x
+    return (x[i] for i in (itertools.count() if _is_endless(x) else range(x.num_batches)))
 
 
 def labelled(x: Any, y: Any = None, sample_weight: Any = None) -> Iterator[Batch]:
     """Arrays as one batch; a stream as its own batches, which hold any targets and weights."""
     if not is_stream(x):
-        yield Batch(as_arrays(x), y, sample_weight)
+        yield from _held(x, y, sample_weight)
         return
     for name, value in {"y": y, "sample_weight": sample_weight}.items():
         if value is not None:
             raise checks.refuse(name, "be None beside a dataset, which yields its own", type(value))
-    if isinstance(x, tf.data.Dataset) and x.cardinality() == tf.data.INFINITE_CARDINALITY:
+    if _is_endless(x):
         raise ValueError("`x` must end. Received: a dataset that repeats for ever")
-    batches = (x[i] for i in range(len(x))) if isinstance(x, keras.utils.PyDataset) else x
     empty = True
-    for batch in batches:
+    for batch in _batches(x):
         empty = False
         inputs, *rest = batch[:3] if isinstance(batch, tuple) else [batch]
         yield Batch(as_arrays(inputs), *rest)
@@ -121,5 +152,5 @@ def first_batches(x: Any, steps: int, batch_size: int) -> Any:
     if isinstance(x, tf.data.Dataset):
         return x.take(steps)
     if is_stream(x):
-        return ((block,) for block in itertools.islice(blocks(x), steps))
-    return take(as_arrays(x), slice(steps * batch_size))
+        return itertools.islice(_batches(x), steps)
+    return take(arrays.each_input(arrays.lazily, x), slice(steps * batch_size))

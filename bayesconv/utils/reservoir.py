@@ -1,5 +1,7 @@
 """A random sample of a stream, in memory that does not grow with the stream."""
 
+from typing import Any
+
 import numpy as np
 
 from bayesconv.utils import data
@@ -14,7 +16,7 @@ class Reservoir:
     """
 
     def __init__(self) -> None:
-        self.rows: Arrays = None
+        self.rows: Any = None
         self._random, self._lots = np.random.default_rng(0), np.empty(0)
 
     def add(self, rows: Arrays, most: int) -> None:

@@ -38,6 +38,8 @@ class Pass:
         written: Filled with the new values of statistics that were not moved at once.
         used: Filled with the weights that were read.
         calls: If a list, filled with the layers' calls, in the order in which they begin.
+        masks: If an empty list, filled with the outputs' masks, in their structure.
+        assigned: Filled with what one draw assigned to other variables, by their `id`.
     """
 
     weights: dict[RandomWeight, tf.Tensor]
@@ -50,6 +52,8 @@ class Pass:
     written: dict[RandomWeight, tf.Tensor] = field(default_factory=dict)
     used: set[RandomWeight] = field(default_factory=set)
     calls: list[Call] | None = None
+    masks: list[Any] | None = None
+    assigned: dict[int, tf.Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # A single draw runs as a stock layer does, with no reshapes to stop ops from fusing.

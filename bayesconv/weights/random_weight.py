@@ -91,10 +91,13 @@ class RandomWeight:
             for name, value in self._initial_values(part, starts).items():
                 variables[name].assign(value)
 
+    def all_variables(self) -> list[keras.Variable]:
+        """Those of the posterior, then those of the prior."""
+        return [variable for _, _, variables in self._parts() for variable in variables.values()]
+
     def own_variables(self) -> list[keras.Variable]:
         """The variables that `create` made."""
-        made = (variable for _, _, variables in self._parts() for variable in variables.values())
-        return [variable for variable in made if variable is not self.target]
+        return [variable for variable in self.all_variables() if variable is not self.target]
 
     def set_trainable(self, trainable: bool) -> None:
         """Frees or freezes all the variables that training may move."""

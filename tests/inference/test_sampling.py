@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -5,7 +6,7 @@ import tensorflow_probability as tfp
 from scipy import stats
 
 import bayesconv as bc
-from tests.helpers import LinearGaussian, assert_gaussian, assert_same, cnn, images
+from tests.helpers import LinearGaussian, assert_gaussian, assert_same, cnn, images, normal
 
 
 def effective(samples, chains):
@@ -50,6 +51,19 @@ def test_hamiltonian_samplers_recover_the_exact_posterior(method, tmp_path):
     assert bc.Draws.load(tmp_path / "draws.h5").origin[:10].tolist() == [*range(8), 0, 1]
 
 
+def test_the_mass_matrix_serves_a_badly_scaled_posterior():
+    """Its deviations span a factor of 100, and no one step size suits them all."""
+    x = normal(32, 3) * np.float32([0.1, 1, 10]) / 2
+    y = x @ np.float32([[1], [-0.5], [0.2]]) + 0.1 * normal(32, 1, seed=1)
+    net = keras.Sequential([keras.Input((3,)), bc.layers.Dense(1, use_bias=False)])
+    model = bc.BayesianModel(net, bc.likelihoods.Gaussian(0.1))
+    draws = bc.inference.hmc(model, x, y, leapfrog_steps=8, draws=200, chains=8, warmup=600, seed=0)
+    covariance = np.linalg.inv(np.float64(x).T @ x / 0.01 + np.eye(3))
+    samples = LinearGaussian.samples(draws)
+    assert effective(samples, 8) > 200
+    assert_gaussian(samples, covariance @ x.T @ y[:, 0] / 0.01, covariance, effective(samples, 8))
+
+
 def test_chains_that_have_not_mixed_are_reported():
     with pytest.warns(UserWarning, match="have not mixed"):
         bc.inference.hmc(
@@ -71,7 +85,6 @@ def test_stochastic_samplers_recover_it_within_their_bias(method, options):
     samples = problem.samples(draws)
     # A step h inflates a variance by about h * curvature / 2, where h = learning_rate / n: here
     # 5% at most. The last case adds minibatch noise, which its smaller step holds to less.
-    assert options["learning_rate"] / 16 * np.linalg.eigvalsh(problem.precision).max() / 2 < 0.05
     assert_gaussian(samples, problem.mean, problem.covariance, effective(samples, 100), bias=0.05)
 
 

@@ -159,9 +159,14 @@ def test_rank_one():
 def test_every_variable_gets_a_gradient_in_a_tape_loop(posterior, members):
     options = {"posterior": posterior, "prior": "empirical_bayes", "members": members}
     net = keras.Sequential([keras.Input((5, 2)), bc.layers.Conv1D(3, 2, **options)])
-    with tf.GradientTape() as tape:
-        loss = tf.reduce_mean(net(normal(4, 5, 2)) ** 2) + bc.kl_divergence(net) / 100
-    for gradient in tape.gradient(loss, net.trainable_weights):
+    with tf.GradientTape(persistent=True) as tape:
+        fit, kl = tf.reduce_mean(net(normal(4, 5, 2)) ** 2), bc.kl_divergence(net)
+    # Each term is checked alone, since the KL reaches variables that the outputs might not.
+    of_posteriors = [each for each in net.trainable_weights if "prior" not in each.name]
+    assert len(of_posteriors) < len(net.trainable_weights)
+    for gradient in tape.gradient(fit, of_posteriors):
         assert np.isfinite(gradient).all()
         assert np.all(gradient != 0)
+    for variable in net.trainable_weights:
+        assert np.isfinite(tape.gradient(kl, variable)).all()
     assert net.layers[0].kernel_posterior.sample(4, seed=(0, 0)).shape[-3:] == (2, 2, 3)

@@ -1,0 +1,113 @@
+"""One array of a user's, of whatever kind Keras takes, as NumPy or TensorFlow needs it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import scipy.sparse
+import tensorflow as tf
+
+
+class Absent(NamedTuple):
+    """An optional input that is not given. It has no leaves, so code over arrays passes it by."""
+
+
+def for_network(x: Any) -> Any:
+    """`x` with None for each `Absent`, as Keras spells it."""
+    return keras.tree.traverse(lambda a: keras.tree.MAP_TO_NONE if type(a) is Absent else None, x)
+
+
+def map_arrays(function: Any, x: Any) -> Any:
+    """`function` on each array in `x`. Nested lists of numbers count as one array."""
+
+    def is_part(item: Any) -> bool:
+        return (
+            item is None or isinstance(item, Absent | Mapping) or getattr(item, "shape", ()) != ()
+        )
+
+    def inner(item: Any) -> Any:
+        return item if item is None else map_arrays(function, item)
+
+    if isinstance(x, Absent):
+        return x
+    if isinstance(x, Mapping):
+        return {key: inner(value) for key, value in x.items()}
+    if isinstance(x, list | tuple) and any(i is not None for i in x) and all(map(is_part, x)):
+        return type(x)(map(inner, x))
+    return function(x)
+
+
+def is_sparse(a: Any) -> bool:
+    return isinstance(a, tf.SparseTensor) or scipy.sparse.issparse(a)
+
+
+class SparseRows:
+    """A sparse array whose rows become dense only as they are taken."""
+
+    def __init__(self, a: Any) -> None:
+        self.shape = tuple(a.shape)
+        if isinstance(a, tf.SparseTensor):
+            width = math.prod(self.shape[1:])
+            where = np.divmod(np.ravel_multi_index(a.indices.numpy().T, self.shape), width)
+            a = scipy.sparse.coo_array((a.values.numpy(), where), (self.shape[0], width))
+        self._rows = scipy.sparse.csr_array(a)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self._rows[rows].toarray().reshape(-1, *self.shape[1:])
+
+
+def _refuse_ragged(a: Any) -> None:
+    if isinstance(a, tf.RaggedTensor):
+        raise ValueError(
+            "Examples must have one shape: pad them, and mask the padding with "
+            f"`keras.layers.Masking`. Received: a RaggedTensor of shape {a.shape}"
+        )
+
+
+def to_numpy(a: Any) -> np.ndarray:
+    """A dense array of numbers or of text. A missing value in a table becomes NaN."""
+    _refuse_ragged(a)
+    if isinstance(a, SparseRows) or is_sparse(a):
+        return (a if isinstance(a, SparseRows) else SparseRows(a))[:]
+    array = np.asarray(a)
+    if array.dtype != object or all(isinstance(item, str | bytes) for item in array.flat):
+        return array
+    try:
+        # pandas gives objects for a table whose columns are nullable, or of several types.
+        array = a.to_numpy(object, na_value=np.nan) if hasattr(a, "iloc") else array
+        return array.astype("float64")
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "An array or table must hold only numbers, in examples of one shape, or only text. "
+            f"Received: one of shape {array.shape}, where {error}"
+        ) from None
+
+
+def lazily(a: Any) -> np.ndarray | SparseRows:
+    """`to_numpy`, except that a sparse array is left sparse."""
+    if isinstance(a, SparseRows):
+        return a
+    return SparseRows(a) if is_sparse(a) else to_numpy(a)
+
+
+def for_keras(a: Any) -> Any:
+    """`to_numpy`, in a form that Keras's `fit` takes."""
+    if is_sparse(a):
+        return a
+    array = to_numpy(a)
+    return tf.constant(array) if array.dtype.kind in "OSU" else array
+
+
+def to_tensor(a: Any) -> tf.Tensor:
+    """A dense tensor; in a graph too."""
+    _refuse_ragged(a)
+    if isinstance(a, tf.SparseTensor):
+        return tf.ensure_shape(tf.sparse.to_dense(tf.sparse.reorder(a)), a.shape)
+    return tf.convert_to_tensor(to_numpy(a) if is_sparse(a) or hasattr(a, "iloc") else a)
+
+
+def each_input(function: Any, x: Any) -> Any:
+    """`map_arrays` over a network's inputs, with `Absent` for each that is None."""
+    return keras.tree.map_structure(lambda a: Absent() if a is None else a, map_arrays(function, x))

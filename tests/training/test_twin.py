@@ -1,0 +1,65 @@
+"""Under point weights and no KL, a `BayesianModel` does what its stock twin does."""
+
+import keras
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.helpers import python
+from tests.training.twins import CHOICES, DEFAULTS, compare
+
+SINGLE = [(name, value) for name, values in CHOICES.items() for value in values[1:]]
+OPTIONS = st.fixed_dictionaries({name: st.sampled_from(values) for name, values in CHOICES.items()})
+
+
+@pytest.mark.parametrize(("name", "value"), SINGLE)
+def test_each_option_alone(name, value):
+    compare(DEFAULTS | {name: value})
+
+
+@settings(max_examples=12)
+@given(OPTIONS)
+def test_options_together(options):
+    compare(options)
+
+
+@pytest.mark.slow
+@settings(max_examples=80)
+@given(OPTIONS)
+def test_more_options_together(options):
+    compare(options)
+
+
+def test_two_replicas():
+    code = """
+import tensorflow as tf
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+import keras, numpy as np, bayesconv as bc
+from tests.helpers import images
+from tests.training.twins import DEFAULTS, compare
+strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+for options in [
+    {"masked": True, "weights": "per example", "decay": 0.5},
+    {"outputs": "dict", "likelihoods": "list", "loss_weights": True, "steps_per_execution": 2},
+    {"outputs": "one", "weights": "by class", "source": "dataset"},
+]:
+    compare(DEFAULTS | options, strategy)
+
+# One replica gets no example of the last batch.
+x, y = images(9)
+for norm in (bc.layers.BatchNormalization, keras.layers.BatchNormalization):
+    with strategy.scope():
+        layers = [bc.layers.Conv2D(2, 3), norm(), keras.layers.Flatten(), bc.layers.Dense(3)]
+        model = bc.BayesianModel(keras.Sequential([keras.Input((6, 6, 2)), *layers]))
+        model.compile("adam")
+    history = model.fit(x, y, 4, 2, validation_data=(x, y), verbose=0).history
+    print(np.isfinite(history["val_loss"]).all())
+"""
+    assert python(code).split() == ["True", "True"]
+
+
+def test_the_comparison_notices_a_difference(monkeypatch):
+    monkeypatch.setattr(keras.losses, "MeanSquaredError", keras.losses.MeanAbsoluteError)
+    with pytest.raises(AssertionError):
+        compare(DEFAULTS)
