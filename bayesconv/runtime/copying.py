@@ -104,7 +104,8 @@ def _blank() -> tuple[dict[str, Any], frozenset[str], frozenset[str]]:
 def _tracked(old: T, new: T) -> T:
     """`new`, with the parts set once more that `tf.train.Checkpoint` finds in `old`."""
     kinds = keras.Layer | keras.Variable | tf.Variable | tf.Module
-    for name in tf.train.TrackableView.children(old).keys() & vars(new).keys():
+    found = tf.train.TrackableView.children(old) if isinstance(old, kinds) else {}
+    for name in found.keys() & vars(new).keys():
         if any(isinstance(part, kinds) for part in tf.nest.flatten(vars(new)[name])):
             # Not Keras's method, whose own lists of the parts are already copied.
             tf.Module.__setattr__(new, name, vars(new).pop(name))
@@ -178,7 +179,7 @@ class Copier:
             return self._fill(old, types.SimpleNamespace())
         if is_record(old) or _is_helper(old):
             new = self._fill(old, object.__new__(type(old)))
-            return _tracked(old, new) if isinstance(new, tf.Module) else new
+            return _tracked(old, new)
         return old
 
     def _fill(self, old: Any, new: T, skipped: Iterable[str] = ()) -> T:
