@@ -76,3 +76,6 @@ class KLWarmup(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if logs is not None:
             logs["kl_warmup"] = self._factor
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._scales = []

@@ -129,8 +129,12 @@ def summarize(likelihood: Likelihood, params: Array, keep: bool | None = None) -
     return join(likelihood, draws, [accumulator.finish()])
 
 
-def join(likelihood: Likelihood, draws: int, blocks: list[tuple[Any, Any]]) -> Prediction:
+def join(
+    likelihood: Likelihood, draws: int, blocks: list[tuple[Any, Any]], is_joint: bool = True
+) -> Prediction:
     """One prediction from the finished accumulators of consecutive blocks."""
     sums, params = zip(*blocks, strict=True)
     kept = None if params[0] is None else data.concatenate(list(params), axis=1)
-    return Prediction(likelihood, draws, data.concatenate(list(sums)), kept)
+    result = Prediction(likelihood, draws, data.concatenate(list(sums)), kept)
+    result._is_joint = is_joint
+    return result

@@ -1,11 +1,9 @@
 """A network, a fixed batch of weights and a likelihood: what every inference method yields."""
 
 import copy
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import keras
@@ -290,10 +288,8 @@ class Draws:
         return draws
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with tempfile.TemporaryDirectory() as folder:
-            self.save(path := Path(folder, "draws.h5"))
-            custom = structure.custom_objects([self._snapshot.layout, *self._outputs.likelihoods])
-            return _unpickle, (type(self), path.read_bytes(), custom, self._snapshot.budget)
+        custom = structure.custom_objects([self._snapshot.layout, *self._outputs.likelihoods])
+        return _unpickle, (type(self), storage.packed(self.save), custom, self._snapshot.budget)
 
     def __copy__(self) -> Self:
         new = object.__new__(type(self))
@@ -312,22 +308,26 @@ class Draws:
         path: FilePath,
         input_signature: Tensors | None = None,
         *,
+        format: str = "saved_model",
         temperature: float = 1.0,
         novelty: Novelty | None = None,
     ) -> None:
-        """Writes a SavedModel that needs only TensorFlow, and that converts to TFLite.
+        """Writes a model that runs without this library.
 
-        Its function `serve(x)`, also the default signature, returns `mean`, `total`, `aleatoric`
-        and `epistemic`, as in a `Prediction`.
+        It returns `mean`, `total`, `aleatoric` and `epistemic`, as in a `Prediction`. A SavedModel
+        does so from its function `serve(x)`, which is also its default signature.
 
         Args:
-            path: The directory to write.
+            path: The directory of a SavedModel, or the file of another format.
             input_signature: `TensorSpec`s in the structure of `x`; by default the network's inputs.
+            format: `"saved_model"`; `"tflite"` or `"litert"`, which are one; or `"onnx"`, which
+                needs
+                the extra `bayesconv[onnx]`.
             temperature: As for `predict_distribution`.
             novelty: Adds its score as `novelty`, and once it is calibrated, `p_value`. If it was
                 calibrated beside a prediction, both are joined with these draws' `epistemic`.
         """
-        export(path, self._adjusted, input_signature, temperature, novelty)
+        export(path, format, self._adjusted, input_signature, temperature, novelty)
 
 
 def adjusted(draws: D, each: list[Adjustment]) -> D:

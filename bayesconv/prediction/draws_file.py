@@ -36,19 +36,35 @@ def _likelihood_variables(net: Network, likelihood: likelihoods.Likelihoods) -> 
     return {f"likelihood_weights/{index}": variable for index, variable in enumerate(found)}
 
 
+def write_likelihood(
+    file: storage.Writer, net: Network, likelihood: likelihoods.Likelihoods
+) -> None:
+    serialize = keras.saving.serialize_keras_object
+    file.json("likelihood", keras.tree.map_structure(serialize, likelihood))
+    for name, variable in _likelihood_variables(net, likelihood).items():
+        file.array(name, variable.numpy())
+
+
+def read_likelihood(
+    file: storage.Reader, net: Network, custom_objects: Any
+) -> likelihoods.Likelihoods:
+    with keras.saving.custom_object_scope(custom_objects):
+        likelihood = likelihoods.get(file.json("likelihood"))
+    for name, variable in _likelihood_variables(net, likelihood).items():
+        variable.assign(file.shaped(name, tuple(variable.shape)))
+    return likelihood
+
+
 def write(path: FilePath, snapshot: Snapshot, extras: Extras) -> None:
     source = snapshot.source
     with TRACING:
         net = snapshot.network()
     with storage.writing(path, KIND, net) as file:
-        serialize = keras.saving.serialize_keras_object
-        file.json("likelihood", keras.tree.map_structure(serialize, extras.likelihood))
+        write_likelihood(file, snapshot.layout, extras.likelihood)
         file.json("diagnostics", extras.diagnostics)
         file.json("calibration", [one._asdict() for one in extras.adjustments])
         file.json("masks", {"seed": snapshot.seed, "dropout": sorted(snapshot.dropout)})
         file.array("origin", extras.origin)
-        for name, variable in _likelihood_variables(snapshot.layout, extras.likelihood).items():
-            file.array(name, variable.numpy())
         for key, value in snapshot.centre.items():
             file.array(f"centre/{key}", value)
         entries = {
@@ -74,10 +90,7 @@ def read(
     file: storage.Reader, custom_objects: Any, budget: int, safe_mode: bool
 ) -> tuple[Snapshot, Extras]:
     draws, net = _number_of_draws(file), file.network(custom_objects, safe_mode)
-    with keras.saving.custom_object_scope(custom_objects):
-        likelihood = likelihoods.get(file.json("likelihood"))
-    for name, variable in _likelihood_variables(net, likelihood).items():
-        variable.assign(file.shaped(name, tuple(variable.shape)))
+    likelihood = read_likelihood(file, net, custom_objects)
     # Version 1 has no masks, and the versions before 4 no calibration.
     seed, dropout = 0, frozenset[str]()
     adjustments = [Adjustment()] * len(Outputs(net, likelihood).likelihoods)

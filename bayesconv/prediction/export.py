@@ -1,5 +1,6 @@
-"""Exports draws as a SavedModel that runs without this library."""
+"""Exports a predictor as a graph that runs without this library."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -8,9 +9,10 @@ import tensorflow as tf
 from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.classification import Classification
 from bayesconv.ops.axes import shape_of
-from bayesconv.prediction import summaries
+from bayesconv.prediction import formats, summaries
 from bayesconv.prediction.adjustment import Adjusted, mean_of
 from bayesconv.prediction.novelty import Novelty, portable
+from bayesconv.prediction.outputs import Outputs
 from bayesconv.runtime import fusion, structure
 from bayesconv.utils import checks, files
 from bayesconv.utils.cache import TRACING
@@ -54,43 +56,36 @@ def _resources(net: Network) -> list[object]:
     return [value for value in held if isinstance(value, kinds)]
 
 
-def export(
-    path: FilePath,
-    draws: Adjusted,
-    signature: Tensors | None,
-    temperature: float,
-    novelty: Novelty | None,
-) -> None:
-    snapshot, outputs = draws.snapshot, draws.outputs
-    signature = structure.input_specs(snapshot.layout) if signature is None else signature
-    if signature is None:
+def signature_for(net: Network, given: Tensors | None) -> Tensors:
+    if (signature := structure.input_specs(net) if given is None else given) is None:
         raise ValueError(
             "`input_signature` must be given for a network that has not recorded the shapes of its "
             "inputs. Received: input_signature=None"
         )
-    outputs.check(snapshot.trace(signature))
-    needs_plain = any(one.about_plain for one in draws.each)
-    snapshots = [snapshot, draws.plain] if needs_plain else [snapshot]
-    parts: list[Any] = [(each.layout, *each.portable()) for each in snapshots]
-    if novelty is not None:
-        if not isinstance(novelty, Novelty):
-            raise checks.refuse("novelty", "be None or a `bayesconv.Novelty`", novelty)
-        parts.append(portable(novelty))
+    return signature
+
+
+def holder(nets: list[Network], outputs: Outputs) -> tf.Module:
+    """A module that holds what a graph of these may read beside their weights."""
     module = tf.Module()
-    module.numbers = [[tf.Variable(v, trainable=False) for v in numbers] for _, numbers, _ in parts]
-    module.resources = [resource for net, _, _ in parts for resource in _resources(net)]
+    module.resources = [resource for net in nets for resource in _resources(net)]
     module.scales = [v.value for likelihood in outputs.likelihoods for v in likelihood.weights]
+    return module
 
-    def run(index: int, *arguments: object) -> Tensors:
-        return parts[index][2](*arguments, list(map(tf.convert_to_tensor, module.numbers[index])))
 
-    def answer(x: Tensors) -> dict[str, tf.Tensor]:
-        own = run(0, x)
-        plain = run(1, x) if needs_plain else None
-        y = draws.spread_out(own, lambda about_plain: mean_of(plain if about_plain else own))
-        params = draws.parameters(y, temperature)
-        results = outputs.named(list(map(_served, outputs.likelihoods, params)))
-        return results if novelty is None else results | run(-1, x, results.get("epistemic"))
+def summarised(outputs: Outputs, params: list[tf.Tensor]) -> dict[str, tf.Tensor]:
+    """What an export returns, from the likelihoods' parameters."""
+    return outputs.named(list(map(_served, outputs.likelihoods, params)))
+
+
+def write(
+    path: FilePath,
+    format: str,
+    module: tf.Module,
+    answer: Callable[[Tensors], dict[str, tf.Tensor]],
+    signature: Tensors,
+) -> None:
+    """Exports `answer`, which may read what `module` holds."""
 
     def serve(x: Tensors) -> dict[str, tf.Tensor]:
         examples = shape_of(keras.tree.flatten(x)[0])[0]
@@ -99,6 +94,40 @@ def export(
         found = answer(keras.tree.map_structure(_not_empty, x))
         return {name: values[:examples] for name, values in found.items()}
 
+    writer = formats.WRITERS[checks.one_of(format, "format", formats.WRITERS)]
     module.serve = tf.function(serve, input_signature=[signature], autograph=False)
     with TRACING, setting(fusion.exporting, True), files.replacing(path, parents=True) as draft:
-        tf.saved_model.save(module, draft, signatures=module.serve)
+        writer(module, draft)
+
+
+def export(
+    path: FilePath,
+    format: str,
+    draws: Adjusted,
+    signature: Tensors | None,
+    temperature: float,
+    novelty: Novelty | None,
+) -> None:
+    snapshot, outputs = draws.snapshot, draws.outputs
+    outputs.check(snapshot.trace(signature := signature_for(snapshot.layout, signature)))
+    needs_plain = any(one.about_plain for one in draws.each)
+    snapshots = [snapshot, draws.plain] if needs_plain else [snapshot]
+    parts: list[Any] = [(each.layout, *each.portable()) for each in snapshots]
+    if novelty is not None:
+        if not isinstance(novelty, Novelty):
+            raise checks.refuse("novelty", "be None or a `bayesconv.Novelty`", novelty)
+        parts.append(portable(novelty))
+    module = holder([net for net, _, _ in parts], outputs)
+    module.numbers = [[tf.Variable(v, trainable=False) for v in numbers] for _, numbers, _ in parts]
+
+    def run(index: int, *arguments: object) -> Tensors:
+        return parts[index][2](*arguments, list(map(tf.convert_to_tensor, module.numbers[index])))
+
+    def answer(x: Tensors) -> dict[str, tf.Tensor]:
+        own = run(0, x)
+        plain = run(1, x) if needs_plain else None
+        y = draws.spread_out(own, lambda about_plain: mean_of(plain if about_plain else own))
+        results = summarised(outputs, draws.parameters(y, temperature))
+        return results if novelty is None else results | run(-1, x, results.get("epistemic"))
+
+    write(path, format, module, answer, signature)

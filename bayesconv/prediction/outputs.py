@@ -74,8 +74,12 @@ class Outputs:
         """One value per likelihood, in the structure of the network's outputs."""
         if len(values) == 1:
             return values[0] if self.single or not self._names else self.pack(values)
-        by_leaf = dict(zip(self.order(self._specs), values, strict=True))
-        return keras.tree.pack_sequence_as(self._specs, [by_leaf[i] for i in range(len(values))])
+        return keras.tree.pack_sequence_as(self._specs, self.like_leaves(values, self._specs))
+
+    def like_leaves(self, values: list[Any], y: Any) -> list[Any]:
+        """One value per likelihood, in the order of the leaves of the outputs `y`."""
+        by_leaf = dict(zip(self.order(y), values, strict=True))
+        return [by_leaf[index] for index in range(len(values))]
 
     def under_masks(self, sample_weight: Any, found: Any) -> Any:
         """Sample weights that are zero wherever the outputs' masks, or None, say padding."""
@@ -125,6 +129,10 @@ class Outputs:
             unfold(likelihood.parameters(widen(fold(output))), shape_of(output)[0])
             for likelihood, output in zip(self.likelihoods, self.flat(outputs), strict=True)
         ]
+        return self.tempered(params, temperature)
+
+    def tempered(self, params: list[tf.Tensor], temperature: float) -> list[tf.Tensor]:
+        """The parameters with any logits divided by `temperature`."""
         if checks.positive(temperature, "temperature") == 1:
             return params
         logits = [isinstance(likelihood, Classification) for likelihood in self.likelihoods]

@@ -33,6 +33,9 @@ class Prediction:
         epistemic_variance: The variance of `mean`'s entries across the draws.
     """
 
+    # Whether each draw is one function, and so tells how the elements vary together.
+    _is_joint = True
+
     def __init__(
         self,
         likelihood: Likelihood,
@@ -152,6 +155,11 @@ class Prediction:
                 value per example, for all its elements under the same draw.
             mask: Zero or False, per example or per element, where a target is to be ignored.
         """
+        if joint and not self._is_joint:
+            rule = (
+                "be False for moments, which hold only each element's own distribution: use draws"
+            )
+            raise checks.refuse("joint", rule, joint)
         values, weights, _ = self.observe(y, mask)
         if self.is_classification and not joint:
             return (values * self.class_log_probs).sum(-1) * (weights > 0)

@@ -6,7 +6,7 @@ import json
 import os
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +92,13 @@ def writing(path: FilePath, kind: str, net: Network) -> Iterator[Writer]:
             file.attrs["format_version"] = config.FORMAT_VERSION
             (writer := Writer(file)).array("network", packed)
             yield writer
+
+
+def packed(save: Callable[[Path], None]) -> bytes:
+    """The file that `save` writes, for a pickle."""
+    with tempfile.TemporaryDirectory() as folder:
+        save(path := Path(folder, "packed.h5"))
+        return path.read_bytes()
 
 
 class Reader:

@@ -11,7 +11,7 @@ import functools
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import keras
@@ -101,12 +101,17 @@ def _blank() -> tuple[dict[str, Any], frozenset[str], frozenset[str]]:
     )
 
 
+def _holds_weights(value: Any) -> bool:
+    if isinstance(value, list | tuple | Mapping):
+        return any(map(_holds_weights, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, keras.Layer | keras.Variable | tf.Variable | tf.Module)
+
+
 def _tracked(old: T, new: T) -> T:
     """`new`, with the parts set once more that `tf.train.Checkpoint` finds in `old`."""
-    kinds = keras.Layer | keras.Variable | tf.Variable | tf.Module
-    found = tf.train.TrackableView.children(old) if isinstance(old, kinds) else {}
+    found = tf.train.TrackableView.children(old) if isinstance(old, keras.Layer | tf.Module) else {}
     for name in found.keys() & vars(new).keys():
-        if any(isinstance(part, kinds) for part in tf.nest.flatten(vars(new)[name])):
+        if _holds_weights(vars(new)[name]):
             # Not Keras's method, whose own lists of the parts are already copied.
             tf.Module.__setattr__(new, name, vars(new).pop(name))
     return new

@@ -16,20 +16,20 @@ from bayesconv.runtime import graph, structure
 from bayesconv.runtime.graph import Step
 
 
-def _stock(names: str) -> set[type]:
+def stock(names: str) -> set[type]:
     """Keras's layers of these names, where `{}` stands for each rank."""
     return {getattr(keras.layers, n.format(rank)) for n in names.split() for rank in (1, 2, 3)}
 
 
 # These never touch the first axis, and may change the rank.
-_PER_EXAMPLE_LAYERS = {getattr(layers, name) for name in layers.__all__} | _stock(
+_PER_EXAMPLE_LAYERS = {getattr(layers, name) for name in layers.__all__} | stock(
     """Dense Conv{}D Conv{}DTranspose DepthwiseConv1D DepthwiseConv2D SeparableConv1D
     SeparableConv2D MaxPooling{}D AveragePooling{}D GlobalMaxPooling{}D GlobalAveragePooling{}D
     ZeroPadding{}D Cropping{}D UpSampling{}D SpatialDropout{}D Embedding Flatten Reshape Permute
     RepeatVector Resizing"""
 )
 # These keep the rank. They broadcast their arguments, or work along an `axis`.
-_SAME_RANK_LAYERS = _stock(
+_SAME_RANK_LAYERS = stock(
     """Activation ReLU LeakyReLU PReLU ELU Softmax Identity Rescaling Dropout Add Subtract Multiply
     Average Maximum Minimum Concatenate BatchNormalization LayerNormalization GroupNormalization
     UnitNormalization Normalization"""
@@ -43,7 +43,7 @@ _SAME_RANK_OPS = (
 _REDUCTIONS = ("Mean", "Sum", "Max", "Min")
 
 
-def _op_name(operation: Any) -> str | None:
+def op_name(operation: Any) -> str | None:
     """The name of an operation of `keras.ops`, whose classes are not public."""
     is_op = type(operation).__module__.startswith("keras.") and not isinstance(
         operation, keras.Layer
@@ -56,7 +56,7 @@ def is_listed(step: Step) -> bool:
     return (
         kind in _PER_EXAMPLE_LAYERS
         or kind in _SAME_RANK_LAYERS
-        or _op_name(step.operation) in (*_SAME_RANK_OPS, *_REDUCTIONS)
+        or op_name(step.operation) in (*_SAME_RANK_OPS, *_REDUCTIONS)
     )
 
 
@@ -84,7 +84,7 @@ def avoids_the_batch_axis(step: Step) -> bool:
 def broadcasts_per_example(step: Step) -> bool:
     """Broadcasting pairs each example with itself, and no constant has an axis of examples."""
     operation, rank = step.operation, len(step.outputs[0].shape)
-    if type(operation) in _PER_EXAMPLE_LAYERS or _op_name(operation) in _REDUCTIONS:
+    if type(operation) in _PER_EXAMPLE_LAYERS or op_name(operation) in _REDUCTIONS:
         return len(step.inputs) == 1
     given = [*step.arguments[0], *step.arguments[1].values()]
     constants = [value for value in given if not graph.symbolic(value)]

@@ -8,7 +8,6 @@ import h5py
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import bayesconv as bc
 from bayesconv.utils import files
@@ -266,11 +265,7 @@ def dilated():
 
 
 @pytest.mark.parametrize("make", [linearised, dilated])
-def test_the_documented_flag_converts_what_tflite_has_no_ops_for(make, tmp_path):
-    make().export(tmp_path)
-    converter = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path))
-    converter.target_spec.supported_ops = [
-        tf.lite.OpsSet.TFLITE_BUILTINS,
-        tf.lite.OpsSet.SELECT_TF_OPS,
-    ]
-    assert converter.convert()[4:8] == b"TFL3"
+def test_what_tflite_has_no_ops_for_converts_with_a_warning(make, tmp_path):
+    with pytest.warns(UserWarning, match="needs its Flex delegate"):
+        make().export(tmp_path / "lite", format="tflite")
+    assert (tmp_path / "lite").read_bytes()[4:8] == b"TFL3"

@@ -118,7 +118,7 @@ def test_the_summary_shows_the_layers_and_the_bound():
     train(model)
     model.summary(print_fn=lines.append)
     rows = [row.split() for row in "\n".join(lines).splitlines()]
-    assert ["0/kernel", "16", "MeanField", "Normal", f"{bound(8):.3g}", "100%"] in rows
+    assert ["only", "0/kernel", "16", "MeanField", "Normal", f"{bound(8):.3g}", "100%"] in rows
     assert "only (Dense)" in lines[0]
 
 

@@ -16,7 +16,7 @@ CHOICES = {
     "outputs": ["list", "dict", "one"],
     "likelihoods": ["list", "dict"],
     "targets": ["dict", "list"],
-    "weights": ["none", "per example", "per step", "dict", "by class"],
+    "weights": ["none", "per example", "per output", "by class"],
     "loss_weights": [False, True],
     "masked": [False, True],
     "inputs": ["array", "dict"],
@@ -59,8 +59,7 @@ def examples(options):
     weights = {name: np.float32(rng.uniform(0, 2, (EXAMPLES, STEPS))) for name in y}
     given = {
         "per example": [weights["kind"][:, :1]],
-        "per step": [weights["kind"]],
-        "dict": [arranged(weights, "dict" if options["outputs"] == "dict" else "list", options)],
+        "per output": [arranged(weights, options["targets"], options)],
     }
     x = {"series": x} if options["inputs"] == "dict" else x
     return x, arranged(y, options["targets"], options), *given.get(options["weights"], [])

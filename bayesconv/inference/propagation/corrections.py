@@ -1,0 +1,152 @@
+"""Fits a plan's corrections to real draws, from its first node to its last.
+
+The rules take entries as independent, but all positions share a kernel's noise. So each linear
+layer and each pooling gets, for every channel, a factor on the variance that it inherits and a
+shift.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesconv.inference.propagation.gaussian import Moments
+from bayesconv.inference.propagation.nodes import Corrected, Node
+from bayesconv.inference.propagation.plan import Plan
+from bayesconv.likelihoods import targets
+from bayesconv.utils import data
+from bayesconv.utils.types import Arrays
+from bayesconv.weights.noise import Noise
+
+# The examples are dealt into batches. In each round one batch meets two new draws and their mirror
+# images, so that the errors of the draws average out over the rounds.
+_BATCHES, _ROUNDS = 32, 128
+# The most channels of an output whose correlations are fitted.
+_MAX_CHANNELS = 1024
+
+
+def _rows(values: tf.Tensor, axis: int, groups: int = 1) -> tf.Tensor:
+    """`[groups of examples, positions, channels]`."""
+    values = targets.move(values, axis, -1)
+    return tf.reshape(values, [groups, -1, values.shape[-1]])
+
+
+def _outer_sum(rows: tf.Tensor) -> tf.Tensor:
+    """That of `[rows, channels]`; empty where there are too many channels."""
+    rows = rows if rows.shape[-1] <= _MAX_CHANNELS else rows[:, :0]
+    return tf.matmul(rows, rows, transpose_a=True)
+
+
+def _measure(
+    plan: Plan,
+    nodes: list[Corrected],
+    joint: list[Corrected],
+    x: list[tf.Tensor],
+    seed: tf.Tensor,
+    sign: tf.Tensor,
+) -> tuple[list[Any], list[tf.Tensor]]:
+    """From two draws: the nodes' means and inherited variances, and `joint`'s covariances."""
+
+    def run(name: str) -> dict[int, tf.Tensor]:
+        noise = Noise(seed, name, 0, 1, plan.dtype)
+        return plan.run(
+            x, lambda node, inputs: node.drawn(inputs, lambda s: sign * noise.normal(s)[0])
+        )
+
+    first, second = run("first"), run("second")
+
+    def change(node: Corrected) -> tf.Tensor:
+        difference = first[node.inputs[0]] - second[node.inputs[0]]
+        return _rows(node.passed_on(difference), node.axis)[0] / math.sqrt(2)
+
+    def mean(node: Corrected) -> tf.Tensor:
+        both = first[node.outputs[0]] + second[node.outputs[0]]
+        return tf.reduce_mean(_rows(both, node.axis)[0], 0) / 2
+
+    each = [(mean(node), tf.reduce_mean(tf.square(change(node)), 0)) for node in nodes]
+    return each, [_outer_sum(change(node)) for node in joint]
+
+
+def _shrunk(errors: np.ndarray) -> np.ndarray:
+    """The mean of `[rounds, channels]` for each channel, less what chance would explain.
+
+    The channels move towards their common mean, and that towards zero. So an exact rule stays
+    exact.
+    """
+    each, by_round = errors.mean(0), errors.mean(1)
+    common, chance = by_round.mean(), by_round.var() / len(errors)
+    doubt = (errors - by_round[:, None]).var(0) / len(errors)
+    real = max(np.mean((each - common) ** 2 - 2 * doubt), 0)
+    kept = common * max(1 - 4 * chance / (common**2 + 1e-30), 0)
+    return kept + (each - common) * real / (real + doubt + 1e-30)
+
+
+def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[np.ndarray | None]:
+    """Sets the corrections, and returns for each output its channels' correlation, or None."""
+    size = math.ceil(data.count(x) / _BATCHES)
+    batches = data.count(x) // size
+    leaves = plan.in_order(data.to_tensors(data.take(x, slice(batches * size))))
+    nodes, outputs = plan.corrected, keras.tree.flatten(plan.outputs)
+    sources = [node for node in nodes if node.outputs[0] in outputs]
+
+    def measure(*arguments: Any) -> Any:
+        return _measure(plan, nodes, sources, *arguments)
+
+    traced, rounds, covariances = (
+        tf.function(measure, autograph=False),
+        [],
+        list[Any]([0.0] * len(sources)),
+    )
+    random = np.random.default_rng(seed)
+    for index in range(batches * math.ceil(_ROUNDS / batches) if nodes else 0):
+        batch = [a[index % batches * size :][:size] for a in leaves]
+        drawn = tf.constant(random.integers(2**62))
+        pair = [traced(batch, drawn, tf.constant(sign, plan.dtype)) for sign in (1.0, -1.0)]
+        each, joint = keras.tree.map_structure(lambda a, b: np.float64(a + b) / 2, *pair)
+        rounds.append(each)
+        covariances = [total + new for total, new in zip(covariances, joint, strict=True)]
+        tick()
+    measured = {node: np.array([each[i] for each in rounds]) for i, node in enumerate(nodes)}
+
+    def by_round(values: tf.Tensor, node: Corrected) -> np.ndarray:
+        means = np.float64(tf.reduce_mean(_rows(values, node.axis, batches), 1))
+        return np.tile(means, [len(rounds) // batches, 1])
+
+    def step(node: Node, inputs: list[Moments]) -> list[Moments]:
+        if isinstance(node, Corrected) and node in measured:
+            true_mean, true_variance = measured[node].swapaxes(0, 1)
+            variance = by_round(node.inherited(inputs[0].variance), node)
+            scale = np.maximum(variance.mean(0), 1e-6 * variance.mean() + 1e-30)
+            node.gain = np.maximum(1 + _shrunk((true_variance - variance) / scale), 0)
+            scale = np.sqrt(np.maximum(true_variance.mean(0), scale))
+            node.shift = scale * _shrunk(
+                (true_mean - by_round(node.moments(inputs)[0].mean, node)) / scale
+            )
+        return node.moments(inputs)
+
+    values = plan.run(list(map(Moments, leaves)), step)
+    found = {}
+    for node, covariance in zip(sources, covariances, strict=True):
+        deviations = tf.sqrt(_rows(values[node.outputs[0]].variance, node.axis)[0])
+        if np.size(covariance):
+            found[node.outputs[0]] = _correlation(covariance, np.float64(_outer_sum(deviations)))
+    return [found.get(number) for number in outputs]
+
+
+def _correlation(covariance: np.ndarray, most: np.ndarray) -> np.ndarray:
+    """The one correlation for all examples that gives this summed covariance.
+
+    `most` is the sum under a correlation of 1, which is less for channels that are seldom both
+    active.
+    """
+
+    def normalised(matrix: np.ndarray) -> np.ndarray:
+        scale = np.sqrt(np.diag(matrix)) + 1e-30
+        return matrix / scale / scale[:, None]
+
+    found = np.clip(normalised(covariance) / np.maximum(normalised(most), 0.1), -1, 1)
+    np.fill_diagonal(found, 1)
+    return found

@@ -1,0 +1,57 @@
+"""Writes a module's function `serve` as a SavedModel, for TFLite or as ONNX."""
+
+import re
+import tempfile
+import warnings
+from pathlib import Path
+
+import tensorflow as tf
+
+_ONNX_OPSET = 18
+
+
+def _saved_model(module: tf.Module, path: str) -> None:
+    tf.saved_model.save(module, path, signatures=module.serve)
+
+
+def _tflite(module: tf.Module, path: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        _saved_model(module, folder)
+        converter = tf.lite.TFLiteConverter.from_saved_model(folder)
+        kinds = tf.lite.OpsSet
+        converter.target_spec.supported_ops = [kinds.TFLITE_BUILTINS, kinds.SELECT_TF_OPS]
+        converted = converter.convert()
+    Path(path).write_bytes(converted)
+    if ops := _op_names(converted):
+        warnings.warn(
+            f"TFLite has no ops of its own for {ops}, so this file needs its Flex delegate.",
+            stacklevel=5,
+        )
+
+
+def _op_names(converted: bytes) -> list[str]:
+    """Those of TensorFlow's ops that a TFLite file has taken over."""
+    return sorted({name.decode() for name in re.findall(rb"\0\0\0Flex([A-Z]\w+)\0", converted)})
+
+
+def _onnx(module: tf.Module, path: str) -> None:
+    try:
+        import onnx
+        import tf2onnx
+    except ImportError as error:
+        raise ImportError("`format='onnx'` needs the extra `bayesconv[onnx]`.") from error
+
+    (signature,) = module.serve.input_signature
+    model, _ = tf2onnx.convert.from_function(module.serve, [signature], _ONNX_OPSET)
+    # The converter passes on an op that it does not know, and only logs that.
+    if unknown := sorted(
+        {n.op_type for n in model.graph.node if not onnx.defs.has(n.op_type, n.domain)}
+    ):
+        raise ValueError(
+            "`format` must be 'saved_model' for this predictor, since ONNX has no ops for "
+            f"{unknown}. Received: format='onnx'"
+        )
+    onnx.save(model, path, format="protobuf")
+
+
+WRITERS = {"saved_model": _saved_model, "tflite": _tflite, "litert": _tflite, "onnx": _onnx}
