@@ -51,6 +51,7 @@ def _onnx(module: tf.Module, path: str) -> None:
             "`format` must be 'saved_model' for this predictor, since ONNX has no ops for "
             f"{unknown}. Received: format='onnx'"
         )
+    onnx.checker.check_model(model, full_check=True)
     onnx.save(model, path, format="protobuf")
 
 

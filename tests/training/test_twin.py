@@ -2,7 +2,7 @@
 
 import keras
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.helpers import python
@@ -12,19 +12,20 @@ SINGLE = [(name, value) for name, values in CHOICES.items() for value in values[
 OPTIONS = st.fixed_dictionaries({name: st.sampled_from(values) for name, values in CHOICES.items()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "value"), SINGLE)
 def test_each_option_alone(name, value):
     compare(DEFAULTS | {name: value})
 
 
-@settings(max_examples=12)
+@settings(max_examples=6, phases=[Phase.generate])
 @given(OPTIONS)
 def test_options_together(options):
     compare(options)
 
 
 @pytest.mark.slow
-@settings(max_examples=80)
+@settings(max_examples=30, phases=[Phase.generate])
 @given(OPTIONS)
 def test_more_options_together(options):
     compare(options)

@@ -6,6 +6,7 @@ import tensorflow as tf
 from bayesconv.inference.propagation.gaussian import Moments
 from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.classification import Classification
+from bayesconv.ops.axes import shape_of
 
 
 def number_of_points(likelihood: Likelihood, spec: tf.TensorSpec) -> int:
@@ -41,4 +42,6 @@ def at_points(output: Moments, points: np.ndarray, axis: int) -> tf.Tensor:
     shape = [len(points)] + [1] * mean.shape.rank
     shape[axis + (axis > 0)] = -1
     deviation = tf.zeros_like(mean) if variance is None else tf.sqrt(variance)
+    # The ONNX converter would misplace a broadcast between different ranks.
+    mean, deviation = (tf.reshape(each, [1, *shape_of(each)]) for each in (mean, deviation))
     return mean + deviation * tf.constant(points.reshape(shape), mean.dtype)
