@@ -36,7 +36,13 @@ def bayesconv(task, estimators, policy="float32"):
     head = bc.BayesianModel(
         bc.convert(networks.KerasKit(keras).model(task.build, task.shape), last=1)
     )
+    if policy == "float32" and hasattr(bc.inference, "moments"):  # Not in an older checkout.
+        fast = bc.inference.moments(model, x, verbose=False)
+        work["predict, moments"] = [lambda: fast.predict_distribution(x, verbose=False)]
+        work["predict one, moments"] = [lambda: fast.predict_distribution(x[:1], verbose=False)]
+    held_head = head.draw(DRAWS)
     return work | {
+        "last layer only, held": [lambda: held_head.predict_distribution(x, verbose=False)],
         "predict": [lambda: model.predict_distribution(x, DRAWS, verbose=False)],
         "predict one": [lambda: held.predict_distribution(x[:1], verbose=False)],
         "last layer only": [lambda: head.predict_distribution(x, DRAWS, verbose=False)],

@@ -143,9 +143,9 @@ def compare_checkouts(other, networks, rounds):
         }
         timing.print_header(f"{network}, ms", *folders, "this / other")
         for name, row in race(makers, rounds)[0].items():
-            timing.print_row(
-                name, *(round(row[k] * 1e3, 1) for k in folders), row["this"] / row["other"]
-            )
+            if "other" in row:
+                times = (round(row[k] * 1e3, 1) for k in folders)
+                timing.print_row(name, *times, row["this"] / row["other"])
 
 
 def main():
@@ -168,7 +168,8 @@ def main():
         makers = {k: functools.partial(f, TASKS[network], estimators) for k, f in LIBRARIES.items()}
         times, memory = race(makers, options.rounds)
         timing.print_header(f"{network}, ms", *LIBRARIES, "fastest peer / bayesconv")
-        for name, row in times.items():
+        for name, own in sorted(times.items()):
+            row = times[name.removesuffix(", moments").removesuffix(", held")] | own
             fastest = min((row[peer] for peer in PEERS if peer in row), default=None)
             cells = (round(row[k] * 1e3, 1) if k in row else "" for k in LIBRARIES)
             timing.print_row(name, *map(str, cells), fastest / row["bayesconv"] if fastest else "")

@@ -3,8 +3,7 @@
 python examples/serve.py fast.h5 [port]
 curl localhost:8000 -d '{"x": [[0.1, 0.2]]}'
 
-The file is from `inference.moments(...).save`. For one from `Draws.save`, load it with
-`Draws.load`.
+The file is from `inference.moments(...).save`. `Draws.load` reads one from `Draws.save`.
 """
 
 import json

@@ -18,6 +18,8 @@ from bayesconv.utils.types import Array
 _BLOCK = 2**16
 # Below this a mean probability has lost digits, and its logarithm is worked out from the logits.
 _SMALLEST = 1e-290
+# Two logits that are no further apart give no probability so small.
+_WIDEST_GAP = 600
 
 
 class Accumulator:
@@ -62,15 +64,22 @@ class Accumulator:
         array = np.moveaxis(array.reshape(len(array), -1, array.shape[-1]), -1, 0)
         step = max(_BLOCK // math.prod(array.shape[:2]), 64)
         for start, count in data.spans(array.shape[-1], step):
-            block = np.array(array[..., start : start + count], "float64", order="C")
+            block = array[..., start : start + count]
             add(draws, slice(first + start, first + start + count), block)
 
     def _add_moments(self, draws: slice, part: slice, moments: np.ndarray) -> None:
         """Merges means and variances, `[2, draws, elements]`."""
+        moments = np.array(moments, "float64", order="C")
         self._merge(draws, part, summaries.moments(moments[:1], moments[1]))
 
     def _add_logits(self, draws: slice, part: slice, logits: np.ndarray) -> None:
-        """Merges `[classes, draws, elements]`, which it overwrites."""
+        """Merges `[classes, draws, elements]`."""
+        if len(logits) == 2:
+            gaps = np.subtract(logits[1], logits[0], dtype="float64")
+            if max(gaps.max(), -gaps.min()) < _WIDEST_GAP:
+                self._merge(draws, part, summaries.of_two_classes(gaps))
+                return
+        logits = np.array(logits, "float64", order="C")
         new = summaries.moments(*summaries.softmax(logits))
         self._merge(draws, part, new)
         if new.mean.min() < 2 * _SMALLEST * self._draws:

@@ -321,8 +321,7 @@ class Draws:
             path: The directory of a SavedModel, or the file of another format.
             input_signature: `TensorSpec`s in the structure of `x`; by default the network's inputs.
             format: `"saved_model"`; `"tflite"` or `"litert"`, which are one; or `"onnx"`, which
-                needs
-                the extra `bayesconv[onnx]`.
+                needs the extra `bayesconv[onnx]`.
             temperature: As for `predict_distribution`.
             novelty: Adds its score as `novelty`, and once it is calibrated, `p_value`. If it was
                 calibrated beside a prediction, both are joined with these draws' `epistemic`.

@@ -49,6 +49,23 @@ def moments(values: Array, noise: Array) -> Moments:
     return Moments(mean, _dot(values, values, 1), math.sum(noise, 0)[None])
 
 
+def of_two_classes(gaps: np.ndarray) -> Moments:
+    """`moments(*softmax(logits))` in half the time, from the second logit less the first.
+
+    It follows only the class that the first draw finds less likely, which keeps all the digits of
+    a small probability. The gaps, `[draws, elements]`, must be too small for `exp` to overflow.
+    """
+    is_first = gaps[0] > 0
+    gaps *= np.where(is_first, -1.0, 1.0)
+    probs = np.exp(gaps)
+    total = probs + 1
+    probs /= total
+    entropy = np.log(total, out=total).sum(0) - np.einsum("de,de->e", probs, gaps)
+    mean, squares, noise = moments(probs[None], entropy[None])
+    both = np.concatenate([1 - mean, mean])
+    return Moments(np.where(is_first, both[::-1], both), squares.repeat(2, 0), noise)
+
+
 def information(mean: Array, log_mean: Array, noise: Array) -> tuple[Array, Array]:
     """The entropy of the mean probabilities, and its excess over the draws' own mean entropy."""
     math = _math(mean)

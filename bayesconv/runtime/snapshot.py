@@ -1,5 +1,6 @@
 """A network under a fixed batch of weights, before any likelihood reads its outputs."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -26,7 +27,7 @@ Piece = tuple[slice, slice, Arrays]
 
 # The largest activation of a batch: enough to spread the cost of reading each draw's weights.
 _ACTIVATION_BYTES = {"CPU": 2**25, "GPU": 2**27}
-_MAX_BATCH = 4096
+_LEAST_ACTIVATION_BYTES, _MAX_BATCH = 2**20, 4096
 # Summarising takes float64 copies of a piece's outputs, so pieces stay well under budget.
 _OUTPUT_SHARE = 128
 
@@ -156,11 +157,15 @@ class Snapshot:
         trace = self.trace(x)
         room = min(_ACTIVATION_BYTES[support.default_device()], self.budget // 16)
         fitting = min(max(1, room // trace.activation_bytes), _MAX_BATCH)
+        draws = min(self.source.size, self.source.chunk_size(self.budget))
+        outputs = self.budget // (_OUTPUT_SHARE * trace.output_bytes)
+        # Examples are cut before draws, since any trunk runs again for each chunk of draws.
+        least = math.ceil(_LEAST_ACTIVATION_BYTES / trace.activation_bytes)
+        fitting = min(fitting, max(outputs // draws, least))
         examples = min(checks.optional_integer(batch_size, "batch_size") or fitting, data.count(x))
-        draws = self.budget // (_OUTPUT_SHARE * examples * trace.output_bytes)
+        draws = min(draws, outputs // examples)
         if self._executor.always_folds(trace):
             draws = min(draws, room // (self._executor.folded_bytes(trace) * examples))
-        draws = min(draws, self.source.chunk_size(self.budget))
         if draws < self.source.size:
             draws -= draws % executor.DRAWS_PER_STEP
         return max(1, draws), examples

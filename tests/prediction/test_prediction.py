@@ -68,6 +68,16 @@ def test_finite_at_extreme_logits(likelihood):
     assert_same(np.min(p.log_prob(y)), -2000.0 if likelihood == "categorical" else -1000.0)
 
 
+@pytest.mark.parametrize("centre", [-60, -1, 0, 25, 60])
+def test_two_classes_keep_the_digits_of_a_small_probability(centre):
+    logits = np.float64(normal(6, 50, 2) * 3) + [0, centre]
+    p, logs = predict("categorical", logits), special.log_softmax(logits, -1)
+    probs, rare = np.exp(logs), int(centre < 0)
+    np.testing.assert_allclose(p.mean, probs.mean(0), 1e-9)
+    np.testing.assert_allclose(p.epistemic_variance.T, [probs[..., rare].var(0)] * 2, 1e-6)
+    np.testing.assert_allclose(p.aleatoric, -(probs * logs).sum(-1).mean(0), 1e-3)
+
+
 def test_per_pixel_scores_are_marginal_unless_joint_is_asked_for():
     logits, y = normal(4, 3, 2, 5), np.array([[0, 1, 1, 0, 9]] * 3)
     p = predict(likelihoods.Categorical(axis=1, ignore_label=9), logits)

@@ -66,6 +66,15 @@ def test_calibrated_draws_and_a_novelty_open(version):
     assert_same({"mean": p.mean, "score": novelty.score(x), "map": novelty.map(x)}, expected, 1e-3)
 
 
+@pytest.mark.parametrize("version", range(5, FORMAT_VERSION + 1))
+def test_a_predictor_by_moments_opens(version):
+    folder = ROOT / f"tests/fixtures/v{version}"
+    x, *expected = np.load(folder / "moments.npz").values()
+    fast = bc.inference.MomentPredictor.load(folder / "moments.h5")
+    for found, each in zip(make.moment_results(fast, x), expected, strict=True):
+        np.testing.assert_allclose(found, each, rtol=1e-3)
+
+
 def test_a_new_process_needs_no_custom_objects_and_no_tfp(tmp_path):
     model, (x, y) = compiled(cnn(prior="empirical_bayes")), images()
     model.fit(x, y, verbose=0)

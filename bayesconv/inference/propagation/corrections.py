@@ -132,7 +132,8 @@ def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[np.nd
     for node, covariance in zip(sources, covariances, strict=True):
         deviations = tf.sqrt(_rows(values[node.outputs[0]].variance, node.axis)[0])
         if np.size(covariance):
-            found[node.outputs[0]] = _correlation(covariance, np.float64(_outer_sum(deviations)))
+            most = np.asarray(_outer_sum(deviations), "float64")
+            found[node.outputs[0]] = _correlation(covariance, most)
     return [found.get(number) for number in outputs]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from bayesconv import likelihoods
 from bayesconv.inference.propagation import agreement, corrections, readout
+from bayesconv.inference.propagation.moment_network import MomentNetwork
 from bayesconv.inference.propagation.predictor import MomentPredictor
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.prediction.draws import Draws
@@ -22,8 +23,7 @@ from bayesconv.utils.reservoir import Reservoir
 from bayesconv.utils.types import Arrays, Data, Network
 from bayesconv.weights.noise import as_seed
 
-# The sample holds at most so many examples, and at most as many as fill one activation of this
-# size.
+# The sample holds at most so many examples, and no more than fill one activation of this size.
 _EXAMPLES, _ACTIVATION_BYTES, _LEAST_EXAMPLES = 256, 2**24, 4
 
 
@@ -56,8 +56,8 @@ def moments(
     table.require_owners(net)
     stateful.refuse(net, "`moments`")
     with TRACING:
-        fast = MomentPredictor(Copier()(net), Copier()(likelihoods.get(likelihood)))
-    program, outputs = fast._program, fast._outputs
+        made = MomentNetwork(Copier()(net), Copier()(likelihoods.get(likelihood)))
+    program, outputs = made.program, made.outputs
     sample = _sample(program, x)
     outputs.check(trace := program.trace(sample))
     if trace.is_random:
@@ -66,17 +66,16 @@ def moments(
     cut = max(data.count(sample) // 4, 1)
     held, fitted = data.take(sample, slice(cut)), data.take(sample, slice(cut, None))
     with TRACING, progress(None, "Fitting moments", verbose) as bar:
-        correlations = corrections.fit(fast._plan, fitted, seed, bar.update)
+        correlations = corrections.fit(made.plan, fitted, seed, bar.update)
     specs = keras.tree.flatten(trace.outputs)
     each = outputs.like_leaves(outputs.likelihoods, trace.outputs), specs, correlations
-    fast._points = [
+    made.points = [
         readout.lay_points(
             readout.number_of_points(one, spec), spec.shape[one.axis], correlation, seed
         )
         for one, spec, correlation in zip(*each, strict=True)
     ]
-    _check(fast, held, seed, verbose)
-    return fast
+    return _checked(made, held, seed, verbose)
 
 
 def _sample(program: Program, x: Data) -> Arrays:
@@ -92,12 +91,13 @@ def _sample(program: Program, x: Data) -> Arrays:
     return sample.rows
 
 
-def _check(fast: MomentPredictor, x: Arrays, seed: int, verbose: bool) -> None:
-    snapshot = posterior_snapshot(fast._program, agreement.DRAWS, seed, DEFAULT_BUDGET)
-    both = fast, Draws(fast._network, snapshot, fast.likelihood)
+def _checked(made: MomentNetwork, x: Arrays, seed: int, verbose: bool) -> MomentPredictor:
+    """The predictor, with its agreement with real draws on `x`."""
+    snapshot = posterior_snapshot(made.program, agreement.DRAWS, seed, DEFAULT_BUDGET)
+    both = (fast := MomentPredictor(made)), Draws(made.network, snapshot, made.likelihood)
     predictions = (each.predict_distribution(x, keep_draws=False, verbose=verbose) for each in both)
-    found = list(map(agreement.figures, *map(fast._outputs.flat, predictions)))
-    fast.diagnostics = fast._outputs.named(found)
+    found = list(map(agreement.figures, *map(made.outputs.flat, predictions)))
+    fast.diagnostics = made.outputs.named(found)
     if any(map(agreement.is_bad, found)):
         shown = {name: round(value, 3) for name, value in fast.diagnostics.items()}
         warnings.warn(
@@ -105,3 +105,4 @@ def _check(fast: MomentPredictor, x: Arrays, seed: int, verbose: bool) -> None:
             "`model.draw()` instead.",
             stacklevel=3,
         )
+    return fast

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -20,7 +20,7 @@ class Moments(NamedTuple):
     """Of each entry of a tensor. `variance` is None for one that is not random."""
 
     mean: tf.Tensor
-    variance: tf.Tensor | None = None
+    variance: Any = None
 
 
 def _erf(x: tf.Tensor) -> tf.Tensor:

@@ -124,7 +124,8 @@ def _by_quadrature(call: Call, inputs: list[Moments]) -> Moments:
 
 def _rectified(call: Call, inputs: list[Moments]) -> Moments:
     operation, (x,) = call.operation, inputs
-    if getattr(operation, "max_value", None) is not None or getattr(operation, "threshold", 0):
+    cap, threshold = getattr(operation, "max_value", None), getattr(operation, "threshold", 0)
+    if cap is not None or threshold:
         return _by_quadrature(call, inputs)
     if isinstance(operation, keras.layers.PReLU):
         return gaussian.rectified(x, tf.cast(operation.alpha, x.mean.dtype))

@@ -1,0 +1,72 @@
+"""A network's plan with its likelihoods: the part of a predictor that is fitted and traced."""
+
+import threading
+from functools import partial
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesconv.inference.propagation.gaussian import Moments
+from bayesconv.inference.propagation.plan import Plan
+from bayesconv.inference.propagation.readout import at_points
+from bayesconv.likelihoods import Likelihoods
+from bayesconv.prediction.outputs import Outputs
+from bayesconv.runtime import tracing
+from bayesconv.runtime.program import Program
+from bayesconv.runtime.scope import Substitution
+from bayesconv.utils.cache import TraceCache
+from bayesconv.utils.types import Arrays, Network, Tensors
+
+# The largest activation of a batch. The rules pass over it many times, so it is kept in the cache.
+_ACTIVATION_BYTES, _MAX_BATCH = 2**22, 1024
+
+
+class Traced(NamedTuple):
+    """A graph from inputs to the likelihoods' parameters. See `fusion` for why it has a lock."""
+
+    function: Any
+    lock: Any
+    batch_size: int
+
+
+class MomentNetwork:
+    """Takes over a network and likelihoods that nothing else holds.
+
+    Attributes:
+        axes: For each of the network's outputs, the axis of its channels.
+        points: For each of them, `[points, channels]`, once they are fitted or loaded.
+    """
+
+    def __init__(self, network: Network, likelihood: Likelihoods) -> None:
+        self.network, self.likelihood = network, likelihood
+        self.outputs = Outputs(network, likelihood)
+        self.program, self.plan = Program.of(network), Plan(network)
+        axes = [each.axis for each in self.outputs.likelihoods]
+        self.axes = self.outputs.like_leaves(axes, self.plan.outputs)
+        self.plan.add_corrections(self.axes)
+        self.points: list[np.ndarray] = []
+        self._traces = TraceCache()
+
+    def forward(self, x: Tensors) -> Tensors:
+        """Each output at its points, `[points, n, ...]`."""
+        plan = self.plan
+        with Substitution(plan.constants()):
+            inputs = list(map(Moments, plan.in_order(x)))
+            values = plan.run(inputs, lambda node, given: node.moments(given))
+        each = zip(keras.tree.flatten(plan.outputs), self.points, self.axes, strict=True)
+        found = [at_points(values[number], points, axis) for number, points, axis in each]
+        return keras.tree.pack_sequence_as(plan.outputs, found)
+
+    def traced(self, x: Arrays) -> Traced:
+        """The graph for inputs like `x`."""
+        return self._traces.get(tracing.signature(x), partial(self._trace, x))
+
+    def _trace(self, x: Arrays) -> Traced:
+        self.outputs.check(trace := self.program.trace(x))
+        specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, [trace.batch_size]), x)
+        function = tf.function(lambda x: self.outputs.parameters(self.forward(x)), autograph=False)
+        largest = max(trace.activation_bytes, trace.output_bytes * max(map(len, self.points)))
+        size = trace.batch_size or min(max(_ACTIVATION_BYTES // largest, 1), _MAX_BATCH)
+        return Traced(function.get_concrete_function(specs), threading.Lock(), size)
