@@ -4,6 +4,7 @@ from bayesconv.utils import backend as _backend  # noqa: F401 (checks the backen
 
 # isort: split
 from bayesconv import (
+    active,
     calibration,
     callbacks,
     inference,
@@ -39,6 +40,7 @@ __all__ = [
     "Draws",
     "Novelty",
     "Prediction",
+    "active",
     "apply",
     "calibration",
     "callbacks",

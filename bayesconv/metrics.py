@@ -4,17 +4,20 @@ Each is a mean over elements (examples, time steps or pixels), scored marginally
 likelihood's `ignore_label`, or where `mask` is zero, are left out.
 """
 
-import itertools
-from collections.abc import Mapping
-from typing import Any
-
-import numpy as np
-from numpy.typing import ArrayLike
-
-from bayesconv import likelihoods
-from bayesconv.prediction.prediction import Prediction
-from bayesconv.utils import checks
-from bayesconv.weights.priors import mean_magnitude
+from bayesconv.prediction.report import report
+from bayesconv.prediction.scores import (
+    accuracy,
+    auroc,
+    brier,
+    coverage,
+    crps,
+    ece,
+    nll,
+    reliability,
+    risk_coverage,
+    rmse,
+)
+from bayesconv.prediction.segmentation import dice, dice_disagreement, foreground_ece, iou
 
 __all__ = [
     "accuracy",
@@ -22,187 +25,14 @@ __all__ = [
     "brier",
     "coverage",
     "crps",
+    "dice",
+    "dice_disagreement",
     "ece",
+    "foreground_ece",
+    "iou",
     "nll",
     "reliability",
     "report",
     "risk_coverage",
     "rmse",
 ]
-
-
-KINDS = ("epistemic", "total", "aleatoric")
-
-
-def scored(
-    p: Prediction, y: ArrayLike, mask: ArrayLike | None = None, classes: bool | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The targets, and which elements count. `classes` says which kind `p` has to be."""
-    if not isinstance(p, Prediction):
-        raise checks.refuse("p", "be a Prediction, as from `predict_distribution`", type(p))
-    if classes is not None and p.is_classification != classes:
-        raise checks.refuse("p", f"come from a {'classification' if classes else 'regression'}", p)
-    values, weights, _ = p.observe(y, mask)
-    if not weights.any():
-        raise ValueError("`y` must hold a target to score. Received: only ignored or masked ones")
-    return values, weights > 0
-
-
-def _hits(p: Prediction, y: ArrayLike, mask: ArrayLike | None) -> tuple[np.ndarray, np.ndarray]:
-    """Whether each counted element's top class is right, and that class's probability."""
-    rows, counted = scored(p, y, mask, classes=True)
-    confidence = np.exp(np.float64(p.class_log_probs[counted].max(-1)))
-    return (rows.argmax(-1) == p.labels)[counted], confidence
-
-
-def accuracy(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
-    """The share of elements whose most probable class is right."""
-    return float(_hits(p, y, mask)[0].mean())
-
-
-def nll(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
-    """The negative log predictive probability per element, in nats."""
-    _, counted = scored(p, y, mask)
-    return float(-p.log_prob(y, mask=mask)[counted].mean())
-
-
-def brier(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
-    """The squared error of the probabilities: summed over classes, or of the one for Bernoulli."""
-    rows, counted = scored(p, y, mask, classes=True)
-    total = np.square(np.exp(np.float64(p.class_log_probs)) - rows).sum(-1)[counted].mean()
-    return float(total / 2 if isinstance(p.likelihood, likelihoods.Bernoulli) else total)
-
-
-def reliability(
-    p: Prediction, y: ArrayLike, bins: int = 15, *, mask: ArrayLike | None = None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean confidence, accuracy and count of each non-empty, equal-width bin of confidence."""
-    bins = checks.integer(bins, "bins")
-    hits, confidence = _hits(p, y, mask)
-    index = np.clip(np.ceil(confidence * bins).astype(int) - 1, 0, bins - 1)
-    counts = np.bincount(index)
-    used = counts > 0
-    means = [np.bincount(index, values)[used] / counts[used] for values in (confidence, hits)]
-    return means[0], means[1], counts[used]
-
-
-def ece(p: Prediction, y: ArrayLike, bins: int = 15, *, mask: ArrayLike | None = None) -> float:
-    """The expected calibration error of the top class."""
-    confidence, hits, counts = reliability(p, y, bins, mask=mask)
-    return float(np.average(np.abs(confidence - hits), weights=counts))
-
-
-def uncertainty(p: Prediction | ArrayLike, kind: str) -> np.ndarray:
-    """One uncertainty per example: the mean over its elements. Arrays pass through."""
-    checks.one_of(kind, "kind", KINDS)
-    values = getattr(p, kind) if isinstance(p, Prediction) else np.asarray(p)
-    return values.reshape(len(values), -1).mean(-1)
-
-
-def auroc(
-    familiar: Prediction | ArrayLike, unfamiliar: Prediction | ArrayLike, kind: str = "epistemic"
-) -> float:
-    """The chance that an unfamiliar example is more uncertain than a familiar one.
-
-    Args:
-        familiar: A `Prediction`, or one score per example.
-        unfamiliar: The same, for inputs unlike the training data.
-        kind: Which uncertainty of a `Prediction`: `"epistemic"`, `"total"` or `"aleatoric"`.
-    """
-    from sklearn.metrics import roc_auc_score
-
-    scores = [uncertainty(p, kind) for p in (familiar, unfamiliar)]
-    return float(roc_auc_score(np.repeat([0, 1], list(map(len, scores))), np.concatenate(scores)))
-
-
-def risk_coverage(
-    p: Prediction, y: ArrayLike, kind: str = "total", *, mask: ArrayLike | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The share of elements kept, surest first, and their error rate or mean squared error."""
-    checks.one_of(kind, "kind", KINDS)
-    values, counted = scored(p, y, mask)
-    errors = values.argmax(-1) != p.labels if p.is_classification else np.square(values - p.mean)
-    errors = errors[counted][np.argsort(getattr(p, kind)[counted], kind="stable")]
-    kept = np.arange(1, len(errors) + 1)
-    return kept / len(errors), np.cumsum(errors) / kept
-
-
-def rmse(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
-    """The root mean squared error of the predictive mean."""
-    values, counted = scored(p, y, mask, classes=False)
-    return float(np.sqrt(np.square(values - p.mean)[counted].mean()))
-
-
-def coverage(
-    p: Prediction, y: ArrayLike, level: float = 0.9, *, mask: ArrayLike | None = None
-) -> float:
-    """The share of targets inside the central `level` interval."""
-    values, counted = scored(p, y, mask, classes=False)
-    low, high = p.interval(level)
-    return float(((low <= values) & (values <= high))[counted].mean())
-
-
-def crps(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
-    """The continuous ranked probability score of the mixture, in the target's units."""
-    values, counted = scored(p, y, mask, classes=False)
-    gaussian = isinstance(p.likelihood, likelihoods.Gaussian | likelihoods.Heteroscedastic)
-    return float((_gaussian_crps if gaussian else _integrated_crps)(p, values)[counted].mean())
-
-
-def _gaussian_crps(p: Prediction, y: np.ndarray) -> np.ndarray:
-    """`E|X - y| - E|X - X'| / 2`, whose terms are means of folded Gaussians."""
-
-    def folded(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-        return np.mean(mean_magnitude(mean, variance), 0)
-
-    params = p.draws.astype("float64")
-    means, variances = params[..., 0], params[..., 1] ** 2
-    between = sum(folded(means - m, variances + v) for m, v in zip(means, variances, strict=True))
-    return folded(means - y, variances) - between / (2 * p.num_draws)
-
-
-def _integrated_crps(p: Prediction, y: np.ndarray, pieces: int = 64) -> np.ndarray:
-    """The integral of `(F(t) - [t >= y])²`, between knots that are densest at the mean."""
-    steps = np.sinh(np.linspace(-6, 6, pieces)).reshape(-1, *[1] * y.ndim)
-    knots = np.concatenate([p.mean + np.sqrt(np.float64(p.variance)) * steps, y[None]])
-    knots = np.sort(np.round(knots) if p.likelihood.discrete else knots, 0)
-    nodes, weights = np.polynomial.legendre.leggauss(4)
-    total = np.zeros(y.shape)
-    for low, high in itertools.pairwise(knots):
-        if p.likelihood.discrete:
-            # A step function: sum over the whole numbers in the piece, or over 32 spread in it.
-            count = np.minimum(high - low, 32)
-            for index in range(int(count.max())):
-                t = np.floor(low + (high - low) * (index + 0.5) / np.maximum(count, 1))
-                width = np.where(index < count, (high - low) / np.maximum(count, 1), 0)
-                total += width * np.square(p.cdf(t) - (t >= y))
-            continue
-        for node, weight in zip(nodes, weights, strict=True):
-            t = low + (high - low) * (node + 1) / 2
-            total += weight * (high - low) / 2 * np.square(p.cdf(t) - (t >= y))
-    return total
-
-
-def report(
-    p: Prediction | Mapping[str, Prediction],
-    y: ArrayLike | Mapping[str, ArrayLike],
-    *,
-    mask: ArrayLike | Mapping[str, ArrayLike] | None = None,
-) -> dict[str, Any]:
-    """The usual scores by name; for a dict of predictions, a dict of reports.
-
-    Classification gives `accuracy`, `nll`, `ece` and `brier`. Regression gives `rmse`, `nll`,
-    `crps` and `coverage`, that of the 90% interval.
-    """
-    if isinstance(p, Mapping):
-        if not isinstance(y, Mapping):
-            raise checks.refuse("y", f"be a dict with the keys of `p`, {list(p)}", type(y))
-        masks = mask if isinstance(mask, Mapping) else dict.fromkeys(p, mask)
-        return {name: report(p[name], y[name], mask=masks.get(name)) for name in p}
-    if isinstance(y, Mapping) or isinstance(mask, Mapping):
-        raise checks.refuse("p", "be a dict of predictions where `y` or `mask` is a dict", p)
-    scored(p, y, mask)
-    scores: Any = (
-        (accuracy, nll, ece, brier) if p.is_classification else (rmse, nll, crps, coverage)
-    )
-    return {score.__name__: score(p, y, mask=mask) for score in scores}

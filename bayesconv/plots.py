@@ -10,11 +10,14 @@ from numpy.typing import ArrayLike
 from bayesconv import metrics
 from bayesconv.conversion import pruning
 from bayesconv.prediction.prediction import Prediction
+from bayesconv.prediction.scores import KINDS, uncertainty
+from bayesconv.runtime import table
 from bayesconv.utils import checks
 from bayesconv.utils.types import Network
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.colors import Colormap
 
 __all__ = [
     "regression_band",
@@ -63,7 +66,7 @@ def uncertainty_histogram(
 ) -> Axes:
     """How far an uncertainty sets unfamiliar inputs apart from familiar ones."""
     scores = {"familiar": familiar, "unfamiliar": unfamiliar}
-    values = {name: metrics.uncertainty(p, kind) for name, p in scores.items()}
+    values = {name: uncertainty(p, kind) for name, p in scores.items()}
     edges = np.histogram_bin_edges(np.concatenate(list(values.values())), 40)
     ax = _axes(ax)
     for name, each in values.items():
@@ -98,29 +101,60 @@ def uncertainty_map(
     kind: str = "epistemic",
     *,
     plane: int | None = None,
+    image: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The uncertainty of each pixel of example `index`, averaged over any channels.
 
     For a volume, `plane` picks along its first axis; the default is the middle. A signal is drawn
-    as a line over its time steps.
+    as a line over its time steps. `image`, that example's input or all the inputs, is shown in grey
+    beneath, and shines through where the uncertainty is low.
     """
-    values = getattr(p, checks.one_of(kind, "kind", metrics.KINDS))
+    values = getattr(p, checks.one_of(kind, "kind", KINDS))
     if values.ndim == p.mean.ndim:
         values = values.mean(p.likelihood.axis)
     if values.ndim not in (2, 3, 4):
         raise checks.refuse("p", "be a prediction per time step, per pixel or per voxel", p)
-    image = values[index]
-    if image.ndim == 3:
-        image = image[len(image) // 2 if plane is None else plane]
+    values = values[index]
+    grey = None if image is None else _grey(image, index, values.shape, p.likelihood.axis)
+    if values.ndim == 3:
+        plane = len(values) // 2 if plane is None else plane
+        values, grey = values[plane], None if grey is None else grey[plane]
     ax = _axes(ax)
-    if image.ndim == 1:
-        ax.plot(image)
+    if values.ndim == 1:
+        ax.plot(values)
         ax.set(xlabel="Time step", ylabel=_label(p, kind))
+        if grey is not None:
+            ax.twinx().plot(grey, color="gray", linewidth=0.7)
         return ax
-    ax.figure.colorbar(ax.imshow(image, cmap="magma", vmin=0), ax=ax, label=_label(p, kind))
+    if grey is None:
+        shown = ax.imshow(values, cmap="magma", vmin=0)
+    else:
+        ax.imshow(grey, cmap="gray")
+        shown = ax.imshow(values, cmap=_glow(), vmin=0)
+    ax.figure.colorbar(shown, ax=ax, label=_label(p, kind))
     ax.set(xticks=[], yticks=[])
     return ax
+
+
+def _grey(image: ArrayLike, index: int, shape: tuple[int, ...], axis: int) -> np.ndarray:
+    """One example's input, averaged over its channels."""
+    found = np.asarray(image, float)
+    found = found[index] if found.ndim == len(shape) + 2 else found
+    found = found.mean(0 if axis == 1 else -1) if found.ndim == len(shape) + 1 else found
+    if found.shape != shape:
+        raise ValueError(
+            f"`image` must have the map's shape, {shape}, beside any channels. "
+            f"Received: image.shape={np.shape(image)}"
+        )
+    return found
+
+
+def _glow() -> Colormap:
+    """From clear through red to yellow."""
+    from matplotlib.colors import LinearSegmentedColormap
+
+    return LinearSegmentedColormap.from_list("glow", [(1, 0, 0, 0), (1, 0, 0, 0.75), (1, 1, 0, 1)])
 
 
 def regression_band(
@@ -148,6 +182,16 @@ def regression_band(
     return ax
 
 
+def _keras_name(net: Network, key: str) -> str:
+    """The name of a kernel's layer, with the kernel's own if that is not just "kernel"."""
+    weight = table.entries(owners := table.require_owners(net))[key]
+    if weight.target is None:
+        layer, name = dict(owners)[key.removesuffix(weight.spec.name)].name, weight.spec.name
+    else:
+        layer, _, name = weight.target.path.rpartition("/")
+    return layer if name == "kernel" else f"{layer}/{name}"
+
+
 def signal_to_noise(net: Network, *, ax: Axes | None = None) -> Axes:
     """Each kernel's `|mean| / standard deviation`. Entries left of 1 could be pruned."""
     ratios = pruning.signal_to_noise(net)
@@ -159,7 +203,7 @@ def signal_to_noise(net: Network, *, ax: Axes | None = None) -> Axes:
         ax.hlines([row, row], [low, first], [high, third], linewidths=[1, 7])
         ax.plot(middle, row, "|", color="white", markersize=7)
     ax.axvline(1, linestyle=":", color="gray")
-    ax.set_yticks(range(len(ratios)), list(ratios))
+    ax.set_yticks(range(len(ratios)), [_keras_name(net, key) for key in ratios])
     ax.set(
         xscale="log",
         xlabel="Signal-to-noise ratio (5, 25, 50, 75, 95%)",

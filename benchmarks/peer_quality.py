@@ -21,12 +21,11 @@ ROWS = [
 
 def main():
     # Imported here, to keep TensorFlow out of the process that runs PyTorch.
-    from bayesconv import likelihoods
-    from bayesconv.prediction.accumulator import summarize
+    from bayesconv import Prediction
     from benchmarks import fashion
 
     def prediction(logits):
-        return summarize(likelihoods.Categorical(), logits)
+        return Prediction.from_outputs(logits, "categorical")
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=1)

@@ -72,7 +72,7 @@ class LogPosterior:
 
     def _fitted_scales(self, fitted: Likelihoods) -> list[float]:
         pairs = zip(self._unfitted.likelihoods, self._unfitted.flat(fitted), strict=True)
-        return [float(new.scale) for old, new in pairs if lacks_scale(old)]
+        return [float(s) for old, new in pairs if lacks_scale(old) for s in np.ravel(new.scale)]
 
     def flatten(self, weights: Mapping[str, Array]) -> tf.Tensor:
         """A dict of weights, `shape + weight shape`, as states `shape + [size]`.

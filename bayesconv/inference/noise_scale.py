@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Iterable
 
+import numpy as np
+
 from bayesconv.likelihoods import Likelihoods
 from bayesconv.likelihoods.regression import lacks_scale, rescaled
 from bayesconv.prediction import fitting
@@ -28,11 +30,12 @@ def fitted(
         likelihood = rows.likelihood
         if lacks_scale(likelihood):
             likelihood = rescaled(likelihood, fitting.fit_breadth(rows).adjustment.breadth)
-            is_exact = likelihood.scale < _EXACT_FIT * rows.targets.std()
+            spread = rows.targets.std(0 if likelihood.outputs else None)
+            is_exact = np.any(likelihood.scale < _EXACT_FIT * spread)
             if in_training and is_exact and weights >= rows.targets.size:
                 warnings.warn(
                     "The network fits its training targets almost exactly, so their errors give "
-                    f"too small a noise scale, {float(likelihood.scale):.3g}. Fit it on held-out "
+                    f"too small a noise scale, {np.min(likelihood.scale):.3g}. Fit it on held-out "
                     "data, through `validation_data` or `Draws.calibrate`.",
                     stacklevel=3,
                 )

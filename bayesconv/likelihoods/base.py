@@ -40,7 +40,7 @@ class Likelihood(keras.layers.Layer):
     # Final ops that show that the network has already applied this likelihood's link.
     refused_ops: tuple[str, ...] = ()
 
-    # Whether several channels describe one element, so that it matters which axis they are on.
+    # Whether it matters which axis the channels are on, as where several describe one element.
     joins_channels = False
 
     def __init__(self, *, axis: int = -1, ignore_label: float | None = None, **kwargs: Any) -> None:

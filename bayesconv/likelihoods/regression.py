@@ -1,9 +1,12 @@
 """Likelihoods over real numbers and counts."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from bayesconv.likelihoods.base import Likelihood
 from bayesconv.utils import checks, config, lazy
@@ -36,44 +39,77 @@ class _Normal(_LocationScale):
 
 
 class OneScale(_LocationScale):
-    """The outputs are locations, and all elements share one scale, fixed or learned."""
+    """The outputs are locations. One scale, fixed or learned, serves them all or each channel."""
 
-    def __init__(self, scale: float | None = None, *, gain: float = 5.0, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        scale: float | Sequence[float] | None = None,
+        *,
+        outputs: int | None = None,
+        gain: float = 5.0,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.gain = checks.positive(gain, "gain")
-        self.fixed_scale = None if scale is None else checks.positive(scale, "scale")
-        if self.fixed_scale is None:
+        self.outputs = checks.optional_integer(outputs, "outputs")
+        self.fixed_scale: Any = None
+        if scale is None:
             self.log_scale = self.add_weight(
-                shape=(), initializer="zeros", dtype="float32", name="log_scale", autocast=False
+                shape=() if outputs is None else (outputs,),
+                initializer="zeros",
+                dtype="float32",
+                name="log_scale",
+                autocast=False,
             )
+        elif np.ndim(scale) == 0 and outputs is None:
+            self.fixed_scale = checks.positive(scale, "scale")
+        else:
+            self.outputs = checks.integer(outputs or np.size(scale), "outputs")
+            if np.shape(scale) != (self.outputs,):
+                raise checks.refuse(
+                    "scale", f"hold one number for each of {outputs} outputs", scale
+                )
+            self.fixed_scale = np.array([checks.positive(s, "scale") for s in np.asarray(scale)])
 
     @property
     def scale(self) -> tf.Tensor:
-        """The noise's scale now."""
+        """The noise's scale now: a scalar, or one for each output."""
         if self.fixed_scale is not None:
             return tf.constant(self.fixed_scale, tf.float64)
         return tf.exp(self.gain * self.log_scale)
 
+    @property
+    def joins_channels(self) -> bool:  # type: ignore[override]
+        return self.outputs is not None
+
     def parameters(self, outputs: tf.Tensor) -> tf.Tensor:
-        scale = tf.fill(tf.shape(outputs), tf.cast(self.scale, outputs.dtype))
-        return tf.stack([outputs, scale], -1)
+        scale = tf.cast(self.scale, outputs.dtype)
+        if self.outputs is None:
+            return tf.stack([outputs, tf.fill(tf.shape(outputs), scale)], -1)
+        if outputs.shape.rank < 2 or outputs.shape[self.axis] != self.outputs:
+            rule = f"be the number of channels in outputs of shape {outputs.shape}"
+            raise checks.refuse("outputs", rule, self.outputs)
+        after = outputs.shape.rank - 2 if self.axis == 1 else 0
+        scale = tf.reshape(scale, [-1] + [1] * after)
+        return tf.stack([outputs, tf.zeros_like(outputs) + scale], -1)
 
     def _precision(self, outputs: tf.Tensor) -> tf.Tensor:
         return self.parameters(outputs)[..., 1] ** -2
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"scale": self.fixed_scale, "gain": self.gain}
+        scale = np.asarray(self.fixed_scale).tolist()
+        return super().get_config() | {"scale": scale, "outputs": self.outputs, "gain": self.gain}
 
 
 def lacks_scale(likelihood: Likelihood) -> bool:
     """Whether it has a noise scale that was neither given nor ever trained."""
     is_learned = isinstance(likelihood, OneScale) and likelihood.fixed_scale is None
-    return is_learned and likelihood.log_scale.numpy() == 0
+    return is_learned and not likelihood.log_scale.numpy().any()
 
 
-def rescaled(likelihood: OneScale, factor: float) -> OneScale:
+def rescaled(likelihood: OneScale, factor: ArrayLike) -> OneScale:
     """A copy whose noise scale is fixed, at `factor` times the present one."""
-    scale = factor * float(likelihood.scale)
+    scale = np.multiply(factor, np.float64(likelihood.scale)).tolist()
     return type(likelihood).from_config(likelihood.get_config() | {"scale": scale})
 
 
@@ -82,7 +118,9 @@ class Gaussian(OneScale, _Normal):
     """The outputs plus Gaussian noise.
 
     Args:
-        scale: The noise's standard deviation. By default it is learned, starting from 1.
+        scale: The noise's standard deviation, or a list with one for each output. By default it is
+            learned, starting from 1.
+        outputs: The number of output channels, to learn a scale for each and not one for all.
         gain: A learned scale is `exp(gain * log_scale)`. Adam moves a variable by about its
             learning rate, and this lets the scale cross orders of magnitude in an ordinary run.
     """
@@ -123,10 +161,12 @@ class StudentT(OneScale):
     Args:
         scale: The noise's scale. By default it is learned, starting from 1.
         df: The degrees of freedom; above 2, so that the variance exists.
-        **kwargs: Those of `Gaussian`, such as `gain`.
+        **kwargs: Those of `Gaussian`, such as `outputs`.
     """
 
-    def __init__(self, scale: float | None = None, df: float = 4.0, **kwargs: Any) -> None:
+    def __init__(
+        self, scale: float | Sequence[float] | None = None, df: float = 4.0, **kwargs: Any
+    ) -> None:
         super().__init__(scale, **kwargs)
         if checks.positive(df, "df") <= 2:
             raise checks.refuse("df", "be above 2", df)

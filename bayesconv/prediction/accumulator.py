@@ -1,4 +1,4 @@
-"""Builds a `Prediction` from chunks of draws × examples, in memory that no draw adds to."""
+"""Sums statistics over chunks of draws × examples, in memory that no draw adds to."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,6 @@ import tensorflow as tf
 from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.classification import Bernoulli, Categorical, Classification
 from bayesconv.prediction import summaries
-from bayesconv.prediction.prediction import Prediction
 from bayesconv.utils import data
 from bayesconv.utils.types import Array
 
@@ -56,7 +55,7 @@ class Accumulator:
         likelihood, first = self._likelihood, rows.start * math.prod(self._elements[1:])
         add: Callable[[slice, slice, np.ndarray], None]
         if isinstance(likelihood, Classification):
-            add, array = self._add_logits, _logits(likelihood, array)
+            add, array = self._add_logits, logits(likelihood, array)
         else:
             wide = tf.constant(array.astype("float64"))
             add = self._add_moments
@@ -121,29 +120,10 @@ class Accumulator:
         return np.array(values.T, self._dtype, order="C").reshape(*self._elements, *classes)
 
 
-def _logits(likelihood: Classification, params: np.ndarray) -> np.ndarray:
+def logits(likelihood: Any, params: np.ndarray) -> np.ndarray:
     """The classes' log-probabilities, up to a constant for each element."""
     if type(likelihood) is Categorical:
         return params
     if type(likelihood) is Bernoulli:
         return np.concatenate([np.zeros_like(params), params], -1)
     return np.asarray(likelihood.class_log_probs(tf.constant(params, tf.float64)))
-
-
-def summarize(likelihood: Likelihood, params: Array, keep: bool | None = None) -> Prediction:
-    """The prediction of parameters `[draws, n] + elements + [p]`, wherever they came from."""
-    draws, examples = params.shape[:2]
-    accumulator = Accumulator(likelihood, draws, examples, keep)
-    accumulator.add(slice(0, draws), slice(0, examples), params)
-    return join(likelihood, draws, [accumulator.finish()])
-
-
-def join(
-    likelihood: Likelihood, draws: int, blocks: list[tuple[Any, Any]], is_joint: bool = True
-) -> Prediction:
-    """One prediction from the finished accumulators of consecutive blocks."""
-    sums, params = zip(*blocks, strict=True)
-    kept = None if params[0] is None else data.concatenate(list(params), axis=1)
-    result = Prediction(likelihood, draws, data.concatenate(list(sums)), kept)
-    result._is_joint = is_joint
-    return result

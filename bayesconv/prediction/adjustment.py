@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -29,12 +29,13 @@ class Adjustment(NamedTuple):
 
     Attributes:
         spread: Multiplies each draw's distance from the centre.
-        breadth: A temperature, or a factor on the noise: see `Likelihood.broaden`.
+        breadth: A temperature, or a factor on the noise: see `Likelihood.broaden`. While it is
+            being fitted, a tuple for a likelihood with a scale for each output.
         about_plain: Whether the centre is the plain network's output, or the draws' mean.
     """
 
     spread: float = 1.0
-    breadth: float = 1.0
+    breadth: Any = 1.0
     about_plain: bool = False
 
 
@@ -63,7 +64,9 @@ class Adjusted:
             noise = {"temperature" if is_logits else "noise_factor": one.breadth}
             if isinstance(likelihood, OneScale):
                 likelihood, one = rescaled(likelihood, one.breadth), one._replace(breadth=1.0)
-                noise = {"noise_scale": float(likelihood.scale)}
+                scales = np.ravel(likelihood.scale).tolist()
+                suffixes = [f"_{i}" for i in range(len(scales))] if likelihood.outputs else [""]
+                noise = {f"noise_scale{k}": v for k, v in zip(suffixes, scales, strict=True)}
             likelihoods.append(likelihood)
             kept.append(one)
             figures.append({"spread": one.spread} | noise)

@@ -15,20 +15,21 @@ from tqdm import tqdm
 from bayesconv import likelihoods
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.ops.args import Ints
-from bayesconv.prediction import accumulator, draws_file, fitting, rollout, storage
+from bayesconv.prediction import accumulator, draws_file, fitting, report, rollout, storage
 from bayesconv.prediction.adjustment import Adjusted, Adjustment, Run
 from bayesconv.prediction.export import export
 from bayesconv.prediction.novelty import Novelty
 from bayesconv.prediction.outputs import Outputs
-from bayesconv.prediction.prediction import Predictions
-from bayesconv.runtime import structure, tiling
+from bayesconv.prediction.prediction import Prediction, Predictions, joined
+from bayesconv.runtime import receptive_field, stateful, structure, tiling, tracing
 from bayesconv.runtime.copying import Copier
 from bayesconv.runtime.executor import Chunk
 from bayesconv.runtime.functions import program_for
+from bayesconv.runtime.receptive_field import Shapes
 from bayesconv.runtime.snapshot import Piece, Snapshot, gather
 from bayesconv.runtime.weight_source import DEFAULT_BUDGET, WeightSource
 from bayesconv.utils import arrays, checks, data
-from bayesconv.utils.cache import TRACING
+from bayesconv.utils.cache import TRACING, TraceCache
 from bayesconv.utils.types import Arrays, Data, FilePath, Network, Tensors
 from bayesconv.weights.noise import as_seed
 from bayesconv.weights.random_weight import check_weights
@@ -79,6 +80,7 @@ class Draws:
         self._adjusted = Adjusted(
             self._snapshot, outputs, [Adjustment()] * len(outputs.likelihoods)
         )
+        self._fields = TraceCache()
         self.origin = np.arange(len(self)) % chains if origin is None else np.asarray(origin)
         if self.origin.shape != (len(self),):
             raise checks.refuse("origin", f"have one entry for each of {len(self)} draws", origin)
@@ -107,12 +109,26 @@ class Draws:
     def _outputs(self) -> Outputs:
         return self._adjusted.outputs
 
-    def _runner(self, x: Arrays, batch_size: int | None, tile: Ints | None, margin: Ints) -> Run:
+    def _tiling(self, x: Arrays, tile: Ints | None, margin: Ints | None) -> tiling.Tiling | None:
+        """None where `x` is to run whole."""
+        if tile is None:
+            return None
+        shapes, snapshot = Shapes(x, self._outputs.likelihoods[0].axis), self._snapshot
+        margins = tiling.margins_of(shapes, tiles := tiling.sizes_of(shapes, tile), margin)
+        if np.less_equal(shapes.sizes, tiles).all() and shapes.fits(snapshot, shapes.sizes):
+            return None
+        probed = self._adjusted.plain if snapshot.dropout else snapshot
+        key = tracing.signature(x), tiles
+        axes = self._fields.get(key, lambda: receptive_field.measure(probed, shapes, tiles))
+        found = tiling.Tiling(shapes, tiles, margins, axes)
+        # Randomness that cannot be switched off differs from tile to tile, whatever the margin.
+        if not probed.trace(found.piece).is_random:
+            found.warn_of_seams()
+        return found
+
+    def _runner(self, x: Arrays, batch_size: int | None, tiles: tiling.Tiling | None) -> Run:
         def run(snapshot: Snapshot, bar: tqdm) -> Iterator[Piece]:
-            if tile is None:
-                return snapshot.pieces(x, batch_size, bar)
-            axis = self._outputs.likelihoods[0].axis
-            return tiling.tiled_pieces(snapshot, x, tile, margin, axis, bar)
+            return tiles.pieces(snapshot, x, bar) if tiles else snapshot.pieces(x, batch_size, bar)
 
         return self._adjusted.spreading(x, run)
 
@@ -150,7 +166,7 @@ class Draws:
         keep_draws: bool | None = None,
         temperature: float = 1.0,
         tile: Ints | None = None,
-        margin: Ints = 0,
+        margin: Ints | None = None,
         verbose: bool = True,
     ) -> Predictions:
         """The `Prediction` for `x`; a dict of them for a dict of likelihoods.
@@ -161,27 +177,58 @@ class Draws:
             keep_draws: Keep each draw's result. By default only regression does, whose intervals
                 and scores need the mixture.
             temperature: Divides every draw's logits; see `calibration.fit_temperature`.
-            tile: Predict in tiles of this spatial shape, all under the same draws.
-            margin: How much of each tile's edge to discard. The result is that of one pass if this
-                covers the receptive field, and tiles start at multiples of the network's stride.
+            tile: Predict in tiles of about this spatial shape, all under the same draws. The result
+                is that of one pass over `x`, padded with zeros at its far ends to a multiple of the
+                network's stride. A tile that is too small for its margins is enlarged.
+            margin: How much of each tile's edge to discard; by default as far as the network sees.
             verbose: Show a progress bar once a run has taken two seconds.
         """
         each, snapshot = self._outputs.likelihoods, self._snapshot
         done: list[list[Any]] = [[] for _ in each]
         with snapshot.bar(x, verbose) as bar:
             for block in snapshot.blocks(x):
-                self._outputs.check(snapshot.trace(tiling.first_tile(block, tile, each[0].axis)))
+                tiles = self._tiling(block, tile, margin)
+                self._outputs.check(snapshot.trace(tiles.piece if tiles else block))
                 shape = len(self), data.count(block)
                 sums = [accumulator.Accumulator(one, *shape, keep_draws) for one in each]
-                for draws, rows, y in self._runner(block, batch_size, tile, margin)(snapshot, bar):
+                for draws, rows, y in self._runner(block, batch_size, tiles)(snapshot, bar):
                     found = self._adjusted.parameters(y, temperature)
                     for total, params in zip(sums, found, strict=True):
                         total.add(draws, rows, params)
-                masks = self._outputs.flat(snapshot.masks(block) if tile is None else None)
+                masks = self._outputs.flat(None if tiles else snapshot.masks(block))
                 for finished, total, mask in zip(done, sums, masks, strict=True):
                     finished.append(total.finish(mask))
         pairs = zip(each, done, strict=True)
-        return self._outputs.pack([accumulator.join(one, len(self), parts) for one, parts in pairs])
+        return self._outputs.pack(
+            [Prediction(one, len(self), *joined(parts)) for one, parts in pairs]
+        )
+
+    def evaluate(
+        self,
+        x: Data,
+        y: Arrays | None = None,
+        *,
+        mask: Arrays | None = None,
+        verbose: bool = True,
+        **options: Any,
+    ) -> Any:
+        """The scores of `metrics.report` on labelled data; one dict for each of several outputs.
+
+        A dataset is read once, and each batch is scored against the labels that come with it. So
+        it may shuffle, its batches may differ in shape, and memory does not grow with it.
+
+        Args:
+            x: Arrays, or a dataset that yields inputs and targets, and perhaps a mask.
+            y: The targets of arrays.
+            mask: Zero, per example or per element, where a target is to be ignored.
+            verbose: Show a progress bar on long runs.
+            **options: Those of `predict_distribution`, such as `tile`.
+        """
+        batches = data.labelled(x, y, mask)
+        is_stateful = stateful.states(self._snapshot.layout)
+        pieces = report.as_one(batches) if is_stateful else report.in_pieces(batches)
+        predict = partial(self.predict_distribution, verbose=False, **options)
+        return report.evaluate(predict, self._outputs, pieces, verbose)
 
     def map(
         self,
@@ -190,7 +237,7 @@ class Draws:
         *,
         batch_size: int | None = None,
         tile: Ints | None = None,
-        margin: Ints = 0,
+        margin: Ints | None = None,
         verbose: bool = True,
     ) -> Arrays:
         """The posterior of any quantity: `fn` of each draw's outputs, stacked as `[draws, ...]`.
@@ -202,7 +249,7 @@ class Draws:
         results: list[Any] = []
         size = 1
         with self._snapshot.bar(x, verbose) as bar:
-            run = self._runner(x, batch_size, tile, margin)
+            run = self._runner(x, batch_size, self._tiling(x, tile, margin))
             while len(results) < len(self):
                 count = min(size, len(self) - len(results))
                 pieces = run(self._snapshot.part(len(results), count), bar)

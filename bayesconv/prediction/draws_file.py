@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -16,7 +15,7 @@ from bayesconv.runtime.table import bytes_per_draw
 from bayesconv.runtime.weight_source import WeightSource
 from bayesconv.utils import data, limits
 from bayesconv.utils.cache import TRACING
-from bayesconv.utils.types import FilePath, Network
+from bayesconv.utils.types import FilePath
 from bayesconv.weights.spec import Params
 
 KIND = "Draws"
@@ -31,36 +30,12 @@ class Extras(NamedTuple):
     adjustments: list[Adjustment]
 
 
-def _likelihood_variables(net: Network, likelihood: likelihoods.Likelihoods) -> dict[str, Any]:
-    found = (v for each in Outputs(net, likelihood).likelihoods for v in each.weights)
-    return {f"likelihood_weights/{index}": variable for index, variable in enumerate(found)}
-
-
-def write_likelihood(
-    file: storage.Writer, net: Network, likelihood: likelihoods.Likelihoods
-) -> None:
-    serialize = keras.saving.serialize_keras_object
-    file.json("likelihood", keras.tree.map_structure(serialize, likelihood))
-    for name, variable in _likelihood_variables(net, likelihood).items():
-        file.array(name, variable.numpy())
-
-
-def read_likelihood(
-    file: storage.Reader, net: Network, custom_objects: Any
-) -> likelihoods.Likelihoods:
-    with keras.saving.custom_object_scope(custom_objects):
-        likelihood = likelihoods.get(file.json("likelihood"))
-    for name, variable in _likelihood_variables(net, likelihood).items():
-        variable.assign(file.shaped(name, tuple(variable.shape)))
-    return likelihood
-
-
 def write(path: FilePath, snapshot: Snapshot, extras: Extras) -> None:
     source = snapshot.source
     with TRACING:
         net = snapshot.network()
     with storage.writing(path, KIND, net) as file:
-        write_likelihood(file, snapshot.layout, extras.likelihood)
+        file.likelihood(extras.likelihood)
         file.json("diagnostics", extras.diagnostics)
         file.json("calibration", [one._asdict() for one in extras.adjustments])
         file.json("masks", {"seed": snapshot.seed, "dropout": sorted(snapshot.dropout)})
@@ -90,7 +65,7 @@ def read(
     file: storage.Reader, custom_objects: Any, budget: int, safe_mode: bool
 ) -> tuple[Snapshot, Extras]:
     draws, net = _number_of_draws(file), file.network(custom_objects, safe_mode)
-    likelihood = read_likelihood(file, net, custom_objects)
+    likelihood = file.likelihood(custom_objects)
     # Version 1 has no masks, and the versions before 4 no calibration.
     seed, dropout = 0, frozenset[str]()
     adjustments = [Adjustment()] * len(Outputs(net, likelihood).likelihoods)

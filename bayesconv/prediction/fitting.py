@@ -11,6 +11,7 @@ import tensorflow as tf
 from bayesconv.layers.base import fold, unfold
 from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.classification import Classification
+from bayesconv.likelihoods.regression import OneScale
 from bayesconv.prediction.adjustment import Adjustment
 from bayesconv.prediction.outputs import Outputs, checked, widen
 from bayesconv.runtime import stateful
@@ -131,6 +132,8 @@ def fit_breadth(rows: Rows, *, is_free: bool = True) -> Fit:
     from scipy.optimize import minimize_scalar
 
     likelihood, draws = rows.likelihood, len(rows.outputs)
+    if isinstance(likelihood, OneScale) and likelihood.outputs:
+        return _fit_each_output(rows, likelihood, is_free)
     params = unfold(likelihood.parameters(fold(tf.constant(rows.outputs))), draws)
     targets = tf.constant(rows.targets)
     prior = isinstance(likelihood, Classification) / (2 * np.count_nonzero(rows.weights))
@@ -149,6 +152,22 @@ def fit_breadth(rows: Rows, *, is_free: bool = True) -> Fit:
         search = {"bounds": (-_REACH, _REACH), "options": {"xatol": 0.005}}
         fits.append(fit(minimize_scalar(lambda value: fit(value).score, **search).x))
     return min(fits)
+
+
+def _fit_each_output(rows: Rows, likelihood: OneScale, is_free: bool) -> Fit:
+    """The score is a sum over the outputs, so each one's factor can be fitted alone."""
+    losses, factors = np.zeros(len(rows.weights)), []
+    for index, scale in enumerate(np.ravel(likelihood.scale).tolist()):
+        alone = type(likelihood).from_config(
+            likelihood.get_config() | {"scale": scale, "outputs": None}
+        )
+        own = Rows(alone, *(each[..., index : index + 1] for each in rows[1:]))
+        if not own.weights.any():
+            raise ValueError(f"`y` must hold a target of each output. Received: none of {index}")
+        found = fit_breadth(own, is_free=is_free)
+        losses += found.losses * own.weights.sum() / rows.weights.sum()
+        factors.append(found.adjustment.breadth)
+    return Fit(float(losses.mean()), Adjustment(breadth=tuple(factors)), losses)
 
 
 def _spreads(rows: Rows, centre: np.ndarray, about_plain: bool) -> list[Fit]:

@@ -24,7 +24,7 @@ Label = tuple[Any, ...]
 class Outputs:
     """A network's likelihood, or its dict or list of them, seen as a flat list."""
 
-    def __init__(self, net: Network, likelihood: Any) -> None:
+    def __init__(self, net: Network | None, likelihood: Any) -> None:
         self._net = net
         self.single = isinstance(likelihood, Likelihood)
         self._names = list(likelihood) if isinstance(likelihood, Mapping) else None
@@ -104,6 +104,10 @@ class Outputs:
         if self._names:
             return dict(zip(self._names, values, strict=True))
         return values[0] if self.single else values
+
+    def unpack(self, packed: Any) -> list[Any]:
+        """The inverse of `pack`."""
+        return [packed] if self.single else [packed[key] for key in self._keys(packed)]
 
     def check(self, trace: Trace) -> None:
         """Refuses outputs that the likelihoods would misread, and notes their structure."""

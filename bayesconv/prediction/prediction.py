@@ -1,20 +1,24 @@
 """What a set of draws predicts, and how sure it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
+from bayesconv import likelihoods
 from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.base import Observed
 from bayesconv.likelihoods.classification import Classification
+from bayesconv.prediction import foreign, prediction_file
+from bayesconv.prediction.accumulator import Accumulator
+from bayesconv.prediction.columns import columns
 from bayesconv.prediction.outputs import checked
 from bayesconv.runtime import masks
-from bayesconv.utils import checks, lazy
-from bayesconv.utils.types import Distribution
+from bayesconv.utils import checks, data, lazy
+from bayesconv.utils.types import Distribution, FilePath
 
 _BISECTIONS = 50
 
@@ -26,15 +30,20 @@ class Prediction:
     regression channel). All are marginal: they ignore how elements vary together. Scores leave out
     the steps that the network masks.
 
+    `len(p)` counts the examples. `p[rows]` is the prediction of some, for an index, a slice, an
+    array of indices or a boolean mask; a single index keeps the axis of examples.
+
     Attributes:
         likelihood: The observation model.
         num_draws: How many draws were mixed.
         mean: The mean class probabilities, or the mean target.
         epistemic_variance: The variance of `mean`'s entries across the draws.
+        is_joint: Whether each draw is one whole network, and so tells how elements vary together.
+            False for a prediction by moments.
     """
 
-    # Whether each draw is one function, and so tells how the elements vary together.
-    _is_joint = True
+    # For a prediction that an earlier release pickled.
+    is_joint = True
 
     def __init__(
         self,
@@ -42,8 +51,9 @@ class Prediction:
         num_draws: int,
         sums: dict[str, np.ndarray],
         params: np.ndarray | None,
+        is_joint: bool = True,
     ) -> None:
-        self.likelihood, self.num_draws = likelihood, num_draws
+        self.likelihood, self.num_draws, self.is_joint = likelihood, num_draws, is_joint
         self._sums, self._params = sums, params
         self.mean = likelihood.in_output_layout(sums["mean"])
         self.epistemic_variance = likelihood.in_output_layout(sums["spread"])
@@ -51,6 +61,100 @@ class Prediction:
     def __repr__(self) -> str:
         name = type(self.likelihood).__name__
         return f"<Prediction: {name}, mean of shape {self.mean.shape}, {self.num_draws} draws>"
+
+    @classmethod
+    def from_outputs(
+        cls, outputs: ArrayLike, likelihood: str | Likelihood, *, keep_draws: bool = True
+    ) -> Self:
+        """The prediction of any model, for use with our metrics, plots and conformal tools.
+
+        Args:
+            outputs: Its raw outputs, `[draws, n, ...]`: logits, for classes. The draws may be an
+                ensemble's members, or a single plain network.
+            likelihood: How to read them, such as `"categorical"` or `Gaussian(0.1)`.
+            keep_draws: As in `Draws.predict_distribution`.
+        """
+        if not isinstance(one := likelihoods.get(likelihood), Likelihood):
+            raise checks.refuse("likelihood", "be a single one, for a single output", likelihood)
+        params = foreign.parameters(outputs, one)
+        draws, examples = params.shape[:2]
+        running = Accumulator(one, draws, examples, keep_draws)
+        running.add(slice(0, draws), slice(0, examples), params)
+        return cls(one, draws, *running.finish())
+
+    def __len__(self) -> int:
+        return len(self.mean)
+
+    def __getitem__(self, rows: int | slice | ArrayLike) -> Self:
+        index: Any = rows
+        if not isinstance(rows, slice):
+            index = np.atleast_1d(rows)
+            if (
+                isinstance(rows, tuple)
+                or index.ndim > 1
+                or (index.size and index.dtype.kind not in "biu")
+            ):
+                rule = "pick examples: be an index, a slice, or a row of indices or of booleans"
+                raise checks.refuse("rows", rule, rows)
+            index = index if index.size else slice(0)
+        params = None if self._params is None else self._params[:, index]
+        sums = data.take(self._sums, index)
+        return type(self)(self.likelihood, self.num_draws, sums, params, self.is_joint)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        # NumPy would otherwise index one prediction after another, without end.
+        (holder := np.empty((), object))[()] = self
+        return holder
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Prediction"]) -> Self:
+        """One prediction of all their examples, in order. It keeps the draws if all of them do."""
+        parts = list(parts)
+        if not parts or not all(isinstance(part, Prediction) for part in parts):
+            raise checks.refuse("parts", "be one or more predictions", parts)
+        if len({part._kind for part in parts}) > 1:
+            rule = "agree in their likelihood, their number of draws and their examples' shape"
+            raise checks.refuse("parts", rule, parts)
+        masked = next((part._sums["mask"] for part in parts if "mask" in part._sums), None)
+        blocks = []
+        for part in parts:
+            whole = (
+                {} if masked is None else {"mask": np.ones((len(part), *masked.shape[1:]), bool)}
+            )
+            blocks.append((whole | part._sums, part._params))
+        first = parts[0]
+        return cls(first.likelihood, first.num_draws, *joined(blocks), first.is_joint)
+
+    @property
+    def _kind(self) -> str:
+        """What predictions must share to be joined. A noise scale is among their parameters."""
+        free = ("name", "dtype", "trainable", "scale", "gain", "outputs", "class_weights")
+        config = {k: v for k, v in self.likelihood.get_config().items() if k not in free}
+        shape = self.num_draws, self.is_joint, self.mean.shape[1:]
+        return repr((type(self.likelihood), config, shape))
+
+    def save(self, path: FilePath) -> None:
+        """Writes one HDF5 file. An existing file is replaced only once the new one is whole."""
+        fields = self.likelihood, self.num_draws, self._sums, self._params, self.is_joint
+        prediction_file.write(path, prediction_file.Contents(*fields))
+
+    @classmethod
+    def load(cls, path: FilePath, *, custom_objects: dict[str, Any] | None = None) -> Self:
+        """Reads what `save` wrote. `custom_objects` names a likelihood of your own."""
+        return cls(*prediction_file.read(path, custom_objects))
+
+    def columns(
+        self, names: Sequence[str] | None = None, level: float = 0.9
+    ) -> dict[str, np.ndarray]:
+        """The summaries as columns, for `pandas.DataFrame`: one row per example and position.
+
+        Classes give `label` and `probability`. Regression gives `mean`, and where the draws are
+        kept, `low` and `high` of the `level` interval. Both give `total`, `aleatoric` and
+        `epistemic`. A summary with several channels has a column for each, as in `mean_0`, or with
+        `names` for the classes or outputs, as in `probability_cat`.
+        """
+        has_interval = not self.is_classification and self._params is not None
+        return columns(self, names, self.interval(level) if has_interval else ())
 
     @property
     def is_classification(self) -> bool:
@@ -155,7 +259,7 @@ class Prediction:
                 value per example, for all its elements under the same draw.
             mask: Zero or False, per example or per element, where a target is to be ignored.
         """
-        if joint and not self._is_joint:
+        if joint and not self.is_joint:
             rule = (
                 "be False for moments, which hold only each element's own distribution: use draws"
             )
@@ -203,6 +307,13 @@ class Prediction:
 
 # For a network with several outputs, one per likelihood, in the likelihoods' structure.
 Predictions = Prediction | dict[str, Prediction] | list[Prediction]
+
+
+def joined(blocks: list[tuple[Any, Any]]) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+    """The statistics and the draws of consecutive blocks of examples, as those of one."""
+    sums, params = map(list, zip(*blocks, strict=True))
+    is_kept = all(each is not None for each in params)
+    return data.concatenate(sums), data.concatenate(params, axis=1) if is_kept else None
 
 
 def _bisect(above: Callable[[np.ndarray], np.ndarray], low: Any, high: Any) -> np.ndarray:

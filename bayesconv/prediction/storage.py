@@ -1,4 +1,4 @@
-"""What our HDF5 files have in common: a kind, a format version, a network, and checksums."""
+"""What our HDF5 files have in common: a kind, a format version and checksums."""
 
 import contextlib
 import io
@@ -15,6 +15,8 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from bayesconv import likelihoods
+from bayesconv.prediction.outputs import Outputs
 from bayesconv.utils import checks, config, files
 from bayesconv.utils.cache import TRACING
 from bayesconv.utils.types import FilePath, Network
@@ -50,6 +52,11 @@ class _Stream(io.FileIO):
             raise self._error
 
 
+def _variables(likelihood: likelihoods.Likelihoods) -> dict[str, keras.Variable]:
+    found = (v for each in Outputs(None, likelihood).likelihoods for v in each.weights)
+    return {f"likelihood_weights/{index}": variable for index, variable in enumerate(found)}
+
+
 class Writer:
     """Adds entries to a new file."""
 
@@ -74,15 +81,26 @@ class Writer:
     def json(self, name: str, value: Any) -> None:
         self.array(name, np.frombuffer(json.dumps(value).encode(), "uint8"))
 
+    def likelihood(self, likelihood: likelihoods.Likelihoods) -> None:
+        serialize = keras.saving.serialize_keras_object
+        self.json("likelihood", keras.tree.map_structure(serialize, likelihood))
+        for name, variable in _variables(likelihood).items():
+            self.array(name, variable.numpy())
+
+
+def _packed_network(net: Network, path: Path) -> np.ndarray:
+    with TRACING:
+        keras.saving.save_model(net, path)
+    packed = np.fromfile(path, "uint8")
+    path.unlink()
+    return packed
+
 
 @contextlib.contextmanager
-def writing(path: FilePath, kind: str, net: Network) -> Iterator[Writer]:
-    """A new file that holds `net`, and that replaces any old one if the block succeeds."""
+def writing(path: FilePath, kind: str, net: Network | None = None) -> Iterator[Writer]:
+    """A new file that holds any `net`, and that replaces any old one if the block succeeds."""
     with files.replacing(path) as draft:
-        with TRACING:
-            keras.saving.save_model(net, network := Path(f"{draft}.keras"))
-        packed = np.fromfile(network, "uint8")
-        network.unlink()
+        packed = None if net is None else _packed_network(net, Path(f"{draft}.keras"))
         # From this version of HDF5 on, a file's own structure has checksums too.
         with (
             _Stream(draft, "w+") as stream,
@@ -90,7 +108,9 @@ def writing(path: FilePath, kind: str, net: Network) -> Iterator[Writer]:
         ):
             file.attrs["kind"] = f"bayesconv.{kind}"
             file.attrs["format_version"] = config.FORMAT_VERSION
-            (writer := Writer(file)).array("network", packed)
+            writer = Writer(file)
+            if packed is not None:
+                writer.array("network", packed)
             yield writer
 
 
@@ -185,6 +205,13 @@ class Reader:
         # Before version 5 these were strings, which come as bytes.
         with self.reading():
             return json.loads(bytes(self.array(name)))
+
+    def likelihood(self, custom_objects: Any) -> likelihoods.Likelihoods:
+        with keras.saving.custom_object_scope(custom_objects):
+            likelihood = likelihoods.get(self.json("likelihood"))
+        for name, variable in _variables(likelihood).items():
+            variable.assign(self.shaped(name, tuple(variable.shape)))
+        return likelihood
 
     def network(self, custom_objects: Any, safe_mode: bool) -> Network:
         with tempfile.TemporaryDirectory() as folder:

@@ -12,12 +12,14 @@ import keras
 import numpy as np
 
 from bayesconv.likelihoods import LikelihoodArgument
+from bayesconv.ops.args import Ints
 from bayesconv.prediction.draws import Draws
 from bayesconv.prediction.outputs import widen
 from bayesconv.prediction.prediction import Predictions
 from bayesconv.runtime import passes, structure, table, tiling
 from bayesconv.runtime.functions import posterior_snapshot
 from bayesconv.runtime.program import Program
+from bayesconv.runtime.receptive_field import Shapes
 from bayesconv.runtime.weight_source import DEFAULT_BUDGET
 from bayesconv.training import summary, update
 from bayesconv.training.collapse import CollapseWarning
@@ -293,6 +295,16 @@ class BayesianModel(ElboSteps, SafeSaving):
         origin = np.arange(count) % (table.members(program.owners) or 1)
         return Draws(self.network, snapshot, self.likelihood, origin=origin)
 
+    def _piece_of(self, x: Arrays, tile: Ints | None) -> Arrays:
+        """Inputs of a shape that the network takes, where `x` is to be cut into tiles."""
+        if tile is None:
+            return x
+        shapes = Shapes(x, self._outputs.likelihoods[0].axis)
+        sizes = tiling.sizes_of(shapes, tile)
+        if self.network.built:
+            return shapes.blank(shapes.nearest(Program.of(self.network), sizes))
+        return shapes.blank(tuple(map(min, sizes, shapes.sizes)))
+
     def predict_distribution(
         self,
         x: Data,
@@ -304,7 +316,7 @@ class BayesianModel(ElboSteps, SafeSaving):
     ) -> Predictions:
         """`self.draw(draws, seed).predict_distribution(x, **options)`."""
         first, x = data.peek(x)
-        first = tiling.first_tile(first, options.get("tile"), self._outputs.likelihoods[0].axis)
+        first = self._piece_of(first, options.get("tile"))
         made = self._draw(program := self._program(first), first, draws, seed, memory_budget)
         if not program.states:
             return made.predict_distribution(x, **options)
@@ -315,6 +327,19 @@ class BayesianModel(ElboSteps, SafeSaving):
         for batch in data.Batch(x).split(program.states[0].shape[0]):
             passes.run(program, program.own, data.to_tensors(batch.x), means, 1, seeds={})
         return found
+
+    def evaluate_distribution(
+        self,
+        x: Data,
+        y: Arrays | None = None,
+        draws: int | None = None,
+        seed: int | None = None,
+        *,
+        memory_budget: int = DEFAULT_BUDGET,
+        **options: Any,
+    ) -> Any:
+        """`self.draw(draws, seed).evaluate(x, y, **options)`: the scores of `metrics.report`."""
+        return self.draw(draws, seed, memory_budget=memory_budget).evaluate(x, y, **options)
 
     def predict(
         self,

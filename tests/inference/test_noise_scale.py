@@ -71,3 +71,29 @@ def test_errors_that_say_nothing_of_the_noise_are_warned_of():
     model.set_weights([np.zeros((2, 1))])
     with pytest.warns(UserWarning, match="the draws are too wide"):
         target(model, X, Y, likelihood="gaussian").draws(best)
+
+
+@pytest.mark.parametrize("axis", [-1, 1])
+@pytest.mark.parametrize("kind", [bc.likelihoods.Gaussian, bc.likelihoods.StudentT])
+def test_each_output_learns_its_own_scale(kind, axis, tmp_path):
+    rng, truth = np.random.default_rng(0), np.array([0.1, 1.5])
+    noise = rng.normal(size=(500, 4, 2))
+    if kind is bc.likelihoods.StudentT:
+        noise = rng.standard_t(4, noise.shape)
+    x, y = np.zeros((500, 4, 1), "float32"), np.moveaxis(noise * truth, -1, axis)
+    last = [keras.layers.Permute((2, 1))] if axis == 1 else []
+    stock = keras.Sequential([keras.Input((4, 1)), keras.layers.Dense(2, use_bias=False), *last])
+    model = bc.BayesianModel(bc.convert(stock), kind(outputs=2, axis=axis))
+    model.compile(keras.optimizers.Adam(0.02))
+    model.fit(x, y, batch_size=500, epochs=120, verbose=0)
+    model.save(tmp_path / "model.keras")
+    fitted = bc.inference.laplace(stock, x, y, likelihood=kind(outputs=2, axis=axis))
+    wrong = bc.Draws(stock, fitted.weights, kind([1, 1], axis=axis))
+    wrong.calibrate(x, y).save(tmp_path / "draws.h5")
+    calibrated = bc.Draws.load(tmp_path / "draws.h5")
+    # A scale's standard error from 2,000 values is at most 2.1%.
+    for each in (keras.saving.load_model(tmp_path / "model.keras"), fitted, calibrated):
+        np.testing.assert_allclose(each.likelihood.scale, truth, rtol=0.07)
+    assert calibrated.diagnostics["noise_scale_1"] == calibrated.likelihood.scale[1]
+    with pytest.raises(ValueError, match="Received: outputs=3"):
+        bc.Draws(stock, fitted.weights, kind([1, 1, 1], axis=axis)).predict_distribution(x)

@@ -6,15 +6,15 @@ from sklearn import metrics as sk
 
 import bayesconv as bc
 from bayesconv import likelihoods, metrics
-from bayesconv.prediction.accumulator import Accumulator, join, summarize
+from bayesconv.prediction.accumulator import Accumulator
 from tests.helpers import assert_same, assert_within_errors, normal
+
+GAUSSIAN = likelihoods.Gaussian(1.0)
 
 
 def predict(likelihood, outputs):
     """The prediction for `outputs`, `[draws, n, ...]`."""
-    likelihood = likelihoods.get(likelihood)
-    params = tf.stack([likelihood.parameters(tf.constant(y)) for y in outputs])
-    return summarize(likelihood, params, True)
+    return bc.Prediction.from_outputs(outputs, likelihood)
 
 
 def test_class_summaries_and_scores():
@@ -169,7 +169,7 @@ def test_nan_targets_can_be_ignored():
     y = np.array([1, np.nan, 2, 3])
     assert_same(metrics.rmse(p, y), np.sqrt(np.nanmean((p.mean[:, 0] - y) ** 2)))
     with pytest.raises(ValueError, match="`y` must be finite"):
-        metrics.rmse(predict("gaussian", normal(3, 4, 1)), y)
+        metrics.rmse(predict(GAUSSIAN, normal(3, 4, 1)), y)
 
 
 def test_chunks_keep_a_small_variance_beside_a_large_mean():
@@ -178,7 +178,7 @@ def test_chunks_keep_a_small_variance_beside_a_large_mean():
     summary = Accumulator(likelihood, 7, 2, False)
     for draws in (slice(0, 3), slice(3, 4), slice(4, 7)):
         summary.add(draws, slice(0, 2), likelihood.parameters(tf.constant(values[draws])))
-    p = join(likelihood, 7, [summary.finish()])
+    p = bc.Prediction(likelihood, 7, *summary.finish())
     assert_same(p.epistemic_variance, values.var(0))
     with pytest.raises(ValueError, match="keep_draws=True"):
         p.interval()
@@ -193,7 +193,7 @@ def test_chunks_and_blocks_of_pixels_merge_exactly():
     for draws in (slice(0, 2), slice(2, 5)):
         for rows in (slice(0, 1), slice(1, 3)):
             summary.add(draws, rows, tf.constant(logits[draws, rows]))
-    p, logs = join(likelihood, 5, [summary.finish()]), special.log_softmax(logits, -1)
+    p, logs = bc.Prediction(likelihood, 5, *summary.finish()), special.log_softmax(logits, -1)
     assert_same(p.class_log_probs, special.logsumexp(logs, 0) - np.log(5), 1e-10)
     assert_same(p.epistemic_variance, np.exp(logs).var(0), 1e-10)
     assert_same(p.expected_entropy, stats.entropy(np.exp(logs), axis=-1).mean(0), 1e-10)
@@ -217,11 +217,12 @@ def test_temperature_undoes_overconfidence():
     assert_within_errors(found / 3, 1, information**-0.5)
 
 
+@pytest.mark.filterwarnings("ignore:The level of")
 def test_conformal_coverage_is_exact_on_average():
     rng, splits, held = np.random.default_rng(0), 150, 19
     logits, noise = normal(2, 1000, 4), rng.standard_t(3, (1000, 1))
     labels, covered = rng.integers(0, 4, 1000), []
-    p, q = predict("categorical", logits), predict("gaussian", logits[..., :1])
+    p, q = predict("categorical", logits), predict(GAUSSIAN, logits[..., :1])
     for _ in range(splits):
         mask = rng.permutation(1000) < held
         sets = bc.calibration.ConformalSets(p, labels, 0.8, mask=mask)(p)

@@ -1,16 +1,17 @@
 """What `inference.moments` returns."""
 
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import tensorflow as tf
 
 from bayesconv.inference.propagation.moment_network import MomentNetwork
-from bayesconv.prediction import accumulator, draws_file, export, storage
-from bayesconv.prediction.prediction import Predictions
+from bayesconv.prediction import accumulator, export, report, storage
+from bayesconv.prediction.prediction import Prediction, Predictions, joined
 from bayesconv.runtime import fusion, structure
 from bayesconv.utils import checks, data
 from bayesconv.utils.progress import progress
-from bayesconv.utils.types import Data, FilePath, Tensors
+from bayesconv.utils.types import Arrays, Data, FilePath, Tensors
 
 _KIND = "MomentPredictor"
 
@@ -72,8 +73,22 @@ class MomentPredictor:
                     finished.append(running.finish())
         found = zip(each, params, done, strict=True)
         return self._outputs.pack(
-            [accumulator.join(one, len(p), parts, is_joint=False) for one, p, parts in found]
+            [Prediction(one, len(p), *joined(parts), is_joint=False) for one, p, parts in found]
         )
+
+    def evaluate(
+        self,
+        x: Data,
+        y: Arrays | None = None,
+        *,
+        mask: Arrays | None = None,
+        verbose: bool = True,
+        **options: Any,
+    ) -> Any:
+        """The scores on labelled data, as from `Draws.evaluate`."""
+        predict = partial(self.predict_distribution, verbose=False, **options)
+        batches = report.in_pieces(data.labelled(x, y, mask))
+        return report.evaluate(predict, self._outputs, batches, verbose)
 
     def map(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Refuses: this needs whole draws."""
@@ -86,7 +101,7 @@ class MomentPredictor:
     def save(self, path: FilePath) -> None:
         """Writes one HDF5 file. An existing file is replaced only once the new one is whole."""
         with storage.writing(path, _KIND, self._network) as file:
-            draws_file.write_likelihood(file, self._network, self.likelihood)
+            file.likelihood(self.likelihood)
             file.json("diagnostics", self.diagnostics)
             for index, node in enumerate(self._moments.plan.corrected):
                 file.array(f"corrections/{index}", [node.gain, node.shift])
@@ -100,7 +115,7 @@ class MomentPredictor:
         """Reads what `save` wrote, as `Draws.load` does. Register any rules of yours first."""
         file = storage.Reader(path, _KIND)
         net = file.network(custom_objects, safe_mode)
-        moments = MomentNetwork(net, draws_file.read_likelihood(file, net, custom_objects))
+        moments = MomentNetwork(net, file.likelihood(custom_objects))
         nodes = moments.plan.corrected
         file.require(len(file.names("corrections")) == len(nodes), "its corrections do not fit")
         for index, node in enumerate(nodes):
