@@ -5,6 +5,7 @@ nav:
   - layers.md
   - training.md
   - uncertainty.md
+  - recipes.md
   - methods.md
   - saving.md
   - shapes.md

@@ -101,7 +101,7 @@ def main():
     for name in options.networks:
         model, sample, inputs, y, truth = prepared(name, options.split, options.folder)
         start = time.perf_counter()
-        fast = bc.inference.moments(model, sample, seed=0)
+        fast = bc.inference.moments(model, sample, seed=0, verbose=False)
         seconds = time.perf_counter() - start
         drawn = [scores(predictions(model.draw(32, seed), *inputs), truth, y) for seed in range(5)]
         timing.print_header(name, *columns)

@@ -24,8 +24,9 @@ class AdaptiveIntervals:
         y: Its targets.
         level: The share of targets to hold.
         mask: Zero where a target is missing.
-        rate: How far a miss moves the quantile's level. More follows a change sooner, less evenly.
-        window: How many errors to remember; by default enough to expect 20 misses among them.
+        rate: How far a miss moves the quantile's level; by default a fifth of `1 - level`. More
+            follows a change sooner, and less evenly.
+        window: How many errors to remember; by default enough to expect 10 misses among them.
     """
 
     def __init__(
@@ -35,13 +36,14 @@ class AdaptiveIntervals:
         level: float = 0.9,
         *,
         mask: ArrayLike | None = None,
-        rate: float = 0.005,
+        rate: float | None = None,
         window: int | None = None,
     ) -> None:
         values, counted = scored(p, y, mask, classes=False)
-        self.level, self.rate = checks.fraction(level, "level"), checks.fraction(rate, "rate")
+        self.level = checks.fraction(level, "level")
+        self.rate = (1 - level) / 5 if rate is None else checks.fraction(rate, "rate")
         least, self._shape = conformal.least_count(level), p.mean.shape[1:]
-        window = checks.optional_integer(window, "window", least) or round(20 / (1 - level))
+        window = checks.optional_integer(window, "window", least) or round(10 / (1 - level))
         if (fewest := counted.sum(0).min()) < least:
             raise conformal.too_few(level, fewest, "targets of each output")
         # For each element a ring of scores, how many it has been given, and its present level.

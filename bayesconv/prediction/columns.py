@@ -23,7 +23,7 @@ def columns(
     suffixes = [""] if names is None and count == 1 else suffixes
     found = {}
     if p.mean.ndim > 2:
-        sizes = np.delete(p.mean.shape, p.likelihood.axis)
+        sizes = np.delete(p.mean.shape, p.likelihood.axis).tolist()
         keys = ["example", *(f"position_{axis}" for axis in range(len(sizes) - 1))]
         found = dict(zip(keys, np.indices(sizes).reshape(len(sizes), -1), strict=True))
 

@@ -191,10 +191,11 @@ class Copier:
         self.register(old, new)
         skipped = {structure.PROGRAMS, *skipped}
         for name, value in list(vars(old).items()):
-            # TensorFlow's own lists of what an object holds begin with "_self_".
-            dropped = name in skipped or name.startswith("_self_")
-            if not dropped and not isinstance(value, (Override, *_TRAINING)):
-                vars(new)[name] = self(value)
+            if name in skipped or isinstance(value, (Override, *_TRAINING)):
+                continue
+            # TensorFlow's own lists of what an object holds begin with "_self_". They start empty.
+            kinds = [kind for kind in (list, dict, set) if isinstance(value, kind)]
+            vars(new)[name] = kinds[0]() if kinds and name.startswith("_self_") else self(value)
         return new
 
     def _variable(self, old: keras.Variable) -> keras.Variable:

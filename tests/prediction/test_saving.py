@@ -75,6 +75,13 @@ def test_a_predictor_by_moments_opens(version):
         np.testing.assert_allclose(found, each, rtol=1e-3)
 
 
+@pytest.mark.parametrize("version", range(5, FORMAT_VERSION + 1))
+def test_predictions_open(version):
+    for name, p in make.predictions().items():
+        loaded = bc.Prediction.load(ROOT / f"tests/fixtures/v{version}/prediction_{name}.h5")
+        assert_same(loaded.columns(), p.columns())
+
+
 def test_a_new_process_needs_no_custom_objects_and_no_tfp(tmp_path):
     model, (x, y) = compiled(cnn(prior="empirical_bayes")), images()
     model.fit(x, y, verbose=0)

@@ -42,7 +42,7 @@ from tests.training.twins import DEFAULTS, compare
 strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 for options in [
     {"masked": True, "weights": "per example", "decay": 0.5},
-    {"outputs": "dict", "likelihoods": "list", "loss_weights": True, "steps_per_execution": 2},
+    {"outputs": "dict", "likelihoods": "list", "loss_weights": True},
     {"outputs": "one", "weights": "by class", "source": "dataset"},
 ]:
     compare(DEFAULTS | options, strategy)

@@ -120,7 +120,10 @@ def losses(options):
 
 
 def compare(options, strategy=None):
-    options = options | ({"outputs": "one"} if options["weights"] == "by class" else {})
+    if options["weights"] == "by class":
+        # Keras takes class weights for one output, and not with a generator.
+        source = options["source"].replace("generator", "pydataset")
+        options = options | {"outputs": "one", "source": source}
     keras.config.set_dtype_policy(options["policy"])
     keras.utils.set_random_seed(0)
     shared = {}

@@ -16,6 +16,7 @@ import tensorflow as tf
 from bayesconv.inference.propagation.gaussian import Moments
 from bayesconv.inference.propagation.nodes import Corrected, Node
 from bayesconv.inference.propagation.plan import Plan
+from bayesconv.inference.propagation.readout import Sample
 from bayesconv.likelihoods import targets
 from bayesconv.utils import data
 from bayesconv.utils.types import Arrays
@@ -26,12 +27,21 @@ from bayesconv.weights.noise import Noise
 _BATCHES, _ROUNDS = 32, 128
 # The most channels of an output whose correlations are fitted.
 _MAX_CHANNELS = 1024
+# How many numbers of a batch's outputs are kept, to fit their readout.
+_KEPT_NUMBERS = 2**11
 
 
 def _rows(values: tf.Tensor, axis: int, groups: int = 1) -> tf.Tensor:
     """`[groups of examples, positions, channels]`."""
     values = targets.move(values, axis, -1)
     return tf.reshape(values, [groups, -1, values.shape[-1]])
+
+
+def _some(rows: tf.Tensor) -> tf.Tensor:
+    """Of `_rows`, the same few in each group."""
+    _, count, channels = rows.shape
+    chosen = np.random.default_rng(0).permutation(count)[: math.ceil(_KEPT_NUMBERS / channels)]
+    return tf.gather(rows, chosen, axis=1)
 
 
 def _outer_sum(rows: tf.Tensor) -> tf.Tensor:
@@ -47,8 +57,8 @@ def _measure(
     x: list[tf.Tensor],
     seed: tf.Tensor,
     sign: tf.Tensor,
-) -> tuple[list[Any], list[tf.Tensor]]:
-    """From two draws: the nodes' means and inherited variances, and `joint`'s covariances."""
+) -> tuple[list[Any], list[tf.Tensor], list[tf.Tensor]]:
+    """From two draws: the nodes' means and inherited variances; `joint`'s covariances and rows."""
 
     def run(name: str) -> dict[int, tf.Tensor]:
         noise = Noise(seed, name, 0, 1, plan.dtype)
@@ -67,7 +77,11 @@ def _measure(
         return tf.reduce_mean(_rows(both, node.axis)[0], 0) / 2
 
     each = [(mean(node), tf.reduce_mean(tf.square(change(node)), 0)) for node in nodes]
-    return each, [_outer_sum(change(node)) for node in joint]
+    pairs = [
+        tf.concat([_some(_rows(y[node.outputs[0]], node.axis)) for y in (first, second)], 0)
+        for node in joint
+    ]
+    return each, [_outer_sum(change(node)) for node in joint], pairs
 
 
 def _shrunk(errors: np.ndarray) -> np.ndarray:
@@ -84,8 +98,8 @@ def _shrunk(errors: np.ndarray) -> np.ndarray:
     return kept + (each - common) * real / (real + doubt + 1e-30)
 
 
-def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[np.ndarray | None]:
-    """Sets the corrections, and returns for each output its channels' correlation, or None."""
+def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[Sample | None]:
+    """Sets the corrections, and returns a sample of each output that a random weight reaches."""
     size = math.ceil(data.count(x) / _BATCHES)
     batches = data.count(x) // size
     leaves = plan.in_order(data.to_tensors(data.take(x, slice(batches * size))))
@@ -95,17 +109,17 @@ def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[np.nd
     def measure(*arguments: Any) -> Any:
         return _measure(plan, nodes, sources, *arguments)
 
-    traced, rounds, covariances = (
-        tf.function(measure, autograph=False),
-        [],
-        list[Any]([0.0] * len(sources)),
-    )
+    traced, rounds, kept = tf.function(measure, autograph=False), [], []
+    covariances: list[Any] = [0.0] * len(sources)
     random = np.random.default_rng(seed)
     for index in range(batches * math.ceil(_ROUNDS / batches) if nodes else 0):
         batch = [a[index % batches * size :][:size] for a in leaves]
         drawn = tf.constant(random.integers(2**62))
-        pair = [traced(batch, drawn, tf.constant(sign, plan.dtype)) for sign in (1.0, -1.0)]
-        each, joint = keras.tree.map_structure(lambda a, b: np.float64(a + b) / 2, *pair)
+        own, mirrored = (traced(batch, drawn, tf.constant(s, plan.dtype)) for s in (1.0, -1.0))
+        each, joint = keras.tree.map_structure(
+            lambda a, b: np.float64(a + b) / 2, own[:2], mirrored[:2]
+        )
+        kept.append([np.stack(both) for both in zip(own[2], mirrored[2], strict=True)])
         rounds.append(each)
         covariances = [total + new for total, new in zip(covariances, joint, strict=True)]
         tick()
@@ -129,11 +143,16 @@ def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[np.nd
 
     values = plan.run(list(map(Moments, leaves)), step)
     found = {}
-    for node, covariance in zip(sources, covariances, strict=True):
-        deviations = tf.sqrt(_rows(values[node.outputs[0]].variance, node.axis)[0])
+    for index, (node, covariance) in enumerate(zip(sources, covariances, strict=True)):
+        output, correlation = values[node.outputs[0]], None
         if np.size(covariance):
-            most = np.asarray(_outer_sum(deviations), "float64")
-            found[node.outputs[0]] = _correlation(covariance, most)
+            most = _outer_sum(tf.sqrt(_rows(output.variance, node.axis)[0]))
+            correlation = _correlation(covariance, np.asarray(most, "float64"))
+        moments = Moments(*(np.asarray(_some(_rows(each, node.axis, batches))) for each in output))
+        # From [turns, batches, mirror images, the two draws, ...].
+        pairs = np.reshape([each[index] for each in kept], [-1, batches, *kept[0][index].shape])
+        pairs = pairs.transpose(3, 0, 2, 1, 4, 5).reshape(2, -1, *moments.mean.shape)
+        found[node.outputs[0]] = Sample(pairs, moments, correlation)
     return [found.get(number) for number in outputs]
 
 

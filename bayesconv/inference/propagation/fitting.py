@@ -63,18 +63,15 @@ def moments(
     if trace.is_random:
         rule = "have no randomness beside its weights, such as dropout that stays on; use `draw`"
         raise checks.refuse("model", rule, net.name)
+    if any(spec.shape.rank < 2 for spec in keras.tree.flatten(trace.outputs)):
+        raise checks.refuse("model", "keep the channel axis of each output, even of one", net.name)
     cut = max(data.count(sample) // 4, 1)
     held, fitted = data.take(sample, slice(cut)), data.take(sample, slice(cut, None))
     with TRACING, progress(None, "Fitting moments", verbose) as bar:
-        correlations = corrections.fit(made.plan, fitted, seed, bar.update)
+        samples = corrections.fit(made.plan, fitted, seed, bar.update)
     specs = keras.tree.flatten(trace.outputs)
-    each = outputs.like_leaves(outputs.likelihoods, trace.outputs), specs, correlations
-    made.points = [
-        readout.lay_points(
-            readout.number_of_points(one, spec), spec.shape[one.axis], correlation, seed
-        )
-        for one, spec, correlation in zip(*each, strict=True)
-    ]
+    each = outputs.like_leaves(outputs.likelihoods, trace.outputs), specs, samples
+    made.readouts = [readout.fit(*parts, seed) for parts in zip(*each, strict=True)]
     return _checked(made, held, seed, verbose)
 
 

@@ -5,12 +5,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from bayesconv.inference.propagation.gaussian import Moments
 from bayesconv.inference.propagation.plan import Plan
-from bayesconv.inference.propagation.readout import at_points
+from bayesconv.inference.propagation.readout import Readout
 from bayesconv.likelihoods import Likelihoods
 from bayesconv.prediction.outputs import Outputs
 from bayesconv.runtime import tracing
@@ -36,7 +35,7 @@ class MomentNetwork:
 
     Attributes:
         axes: For each of the network's outputs, the axis of its channels.
-        points: For each of them, `[points, channels]`, once they are fitted or loaded.
+        readouts: One for each of them, once they are fitted or loaded.
     """
 
     def __init__(self, network: Network, likelihood: Likelihoods) -> None:
@@ -46,7 +45,7 @@ class MomentNetwork:
         axes = [each.axis for each in self.outputs.likelihoods]
         self.axes = self.outputs.like_leaves(axes, self.plan.outputs)
         self.plan.add_corrections(self.axes)
-        self.points: list[np.ndarray] = []
+        self.readouts: list[Readout] = []
         self._traces = TraceCache()
 
     def forward(self, x: Tensors) -> Tensors:
@@ -55,8 +54,8 @@ class MomentNetwork:
         with Substitution(plan.constants()):
             inputs = list(map(Moments, plan.in_order(x)))
             values = plan.run(inputs, lambda node, given: node.moments(given))
-        each = zip(keras.tree.flatten(plan.outputs), self.points, self.axes, strict=True)
-        found = [at_points(values[number], points, axis) for number, points, axis in each]
+        each = zip(keras.tree.flatten(plan.outputs), self.readouts, self.axes, strict=True)
+        found = [readout(values[number], axis) for number, readout, axis in each]
         return keras.tree.pack_sequence_as(plan.outputs, found)
 
     def traced(self, x: Arrays) -> Traced:
@@ -67,6 +66,7 @@ class MomentNetwork:
         self.outputs.check(trace := self.program.trace(x))
         specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, [trace.batch_size]), x)
         function = tf.function(lambda x: self.outputs.parameters(self.forward(x)), autograph=False)
-        largest = max(trace.activation_bytes, trace.output_bytes * max(map(len, self.points)))
+        points = max(len(readout.points) for readout in self.readouts)
+        largest = max(trace.activation_bytes, trace.output_bytes * points)
         size = trace.batch_size or min(max(_ACTIVATION_BYTES // largest, 1), _MAX_BATCH)
         return Traced(function.get_concrete_function(specs), threading.Lock(), size)

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, Self
 import tensorflow as tf
 
 from bayesconv.inference.propagation.moment_network import MomentNetwork
+from bayesconv.inference.propagation.readout import Readout
 from bayesconv.prediction import accumulator, export, report, storage
 from bayesconv.prediction.prediction import Prediction, Predictions, joined
 from bayesconv.runtime import fusion, structure
@@ -105,8 +106,9 @@ class MomentPredictor:
             file.json("diagnostics", self.diagnostics)
             for index, node in enumerate(self._moments.plan.corrected):
                 file.array(f"corrections/{index}", [node.gain, node.shift])
-            for index, points in enumerate(self._moments.points):
+            for index, (points, tilt) in enumerate(self._moments.readouts):
                 file.array(f"points/{index}", points)
+                file.array(f"tilts/{index}", tilt)
 
     @classmethod
     def load(
@@ -120,7 +122,10 @@ class MomentPredictor:
         file.require(len(file.names("corrections")) == len(nodes), "its corrections do not fit")
         for index, node in enumerate(nodes):
             node.gain, node.shift = file.array(f"corrections/{index}")
-        moments.points = [file.array(f"points/{index}") for index in range(len(moments.axes))]
+        for index in range(len(moments.axes)):
+            points = file.array(f"points/{index}")
+            tilt = file.shaped(f"tilts/{index}", (5, points.shape[-1]))
+            moments.readouts.append(Readout(points, tilt))
         new = cls(moments)
         new.diagnostics = file.json("diagnostics")
         return new
