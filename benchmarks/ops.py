@@ -1,12 +1,14 @@
-"""Times `convolution_batch` against one plain convolution of equal work.
+"""Times `convolution_batch`: against one plain convolution of equal work, and by strategy.
 
-python -m benchmarks.ops [--all-layouts] [--shared]
+python -m benchmarks.ops [--all-layouts] [--shared] [--random 20 [--seed 0]]
 """
 
 import argparse
+import math
 import statistics
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from bayesconv import ops
@@ -21,6 +23,9 @@ class Workload(NamedTuple):
     depth_in: int
     depth_out: int
     filter_size: int
+    stride: int = 1
+    dilation: int = 1
+    groups: int = 1
 
     @property
     def rank(self):
@@ -28,7 +33,12 @@ class Workload(NamedTuple):
 
     @property
     def kernel_shape(self):
-        return [*[self.filter_size] * self.rank, self.depth_in, self.depth_out]
+        return [*[self.filter_size] * self.rank, self.depth_in // self.groups, self.depth_out]
+
+    @property
+    def flops(self):
+        positions = math.prod(math.ceil(size / self.stride) for size in self.spatial)
+        return 2 * self.kernels * self.examples * positions * math.prod(self.kernel_shape)
 
 
 WORKLOADS = {
@@ -42,7 +52,26 @@ WORKLOADS = {
 }
 
 
-def compiled(convolve, x, kernel, backward):
+def random_workload(rng):
+    """With a layout, and whether the input is shared; of 0.02 to 3 GFLOP."""
+
+    def one_of(*choices):
+        return choices[rng.integers(len(choices))]
+
+    while True:
+        rank, channels = one_of(1, 2, 2, 3), (1, 2, 3, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256)
+        spatial = tuple(rng.integers(4, (1000, 64, 24)[rank - 1], rank).tolist())
+        depth_in, depth_out = one_of(*channels), one_of(*channels[1:])
+        stride, dilation = one_of((1, 1), (1, 1), (1, 1), (2, 1), (1, 2))
+        groups = one_of(1, 1, 1, 1, math.gcd(depth_in, depth_out, 4), math.gcd(depth_in, depth_out))
+        sizes = one_of(1, 2, 4, 8, 16, 32), one_of(1, 2, 8, 32, 64), spatial, depth_in, depth_out
+        w = Workload(*sizes, one_of(1, 3, 3, 3, 5, 7), stride, dilation, groups)
+        numbers = w.kernels * w.examples * math.prod(spatial) * max(depth_in, depth_out)
+        if 2e7 < w.flops < 3e9 and numbers * w.filter_size**rank < 1e8:
+            return w, one_of(*LAYOUTS), one_of(False, False, True)
+
+
+def traced(convolve, x, kernel, backward):
     """A call that runs `convolve`, and with `backward` also both its gradients, as a graph."""
 
     def both(x, kernel, upstream):
@@ -62,7 +91,7 @@ def compiled(convolve, x, kernel, backward):
 def plain(w, backward):
     x = tf.random.normal([w.kernels * w.examples, *w.spatial, w.depth_in])
     kernel = tf.random.normal(w.kernel_shape)
-    return compiled(lambda x, k: tf.nn.convolution(x, k, padding="SAME"), x, kernel, backward)
+    return traced(lambda x, k: tf.nn.convolution(x, k, padding="SAME"), x, kernel, backward)
 
 
 def batched(w, backward, layout, strategy="auto", shared=False):
@@ -70,35 +99,78 @@ def batched(w, backward, layout, strategy="auto", shared=False):
     x, kernel = tf.random.normal(parts.join(layout)), tf.random.normal([w.kernels, *w.kernel_shape])
 
     def convolve(x, kernel):
-        return ops.convolution_batch(x, kernel, w.rank, 1, "SAME", layout, strategy=strategy)
+        window = w.rank, w.stride, "SAME", layout, w.dilation
+        return ops.convolution_batch(x, kernel, *window, strategy=strategy)
 
-    return compiled(convolve, x, kernel, backward)
+    return traced(convolve, x, kernel, backward)
+
+
+def forced(shared):
+    compiled = ["compiled"] * ops.kernel_status().in_use
+    return ["wide" if shared else "grouped", "loop", "matmul", *compiled]
+
+
+def peak():
+    """The GFLOP/s of a large matrix product."""
+    matrix = tf.random.normal([2048, 2048])
+    return 2 * 2048**3 / 1e9 / timing.interleaved({0: lambda: matrix @ matrix})[0]
+
+
+def compare_workloads(all_layouts, shared):
+    strategies = ["auto", *forced(shared)]
+    for backward in (False, True):
+        title = "Forward + backward" if backward else "Forward"
+        timing.print_header(title, "layout", "GFLOP/s", *strategies, "auto / best forced")
+        ratios = []
+        for name, w in WORKLOADS.items():
+            calls = {
+                (layout, strategy): batched(w, backward, layout, strategy, shared)
+                for layout in LAYOUTS
+                for strategy in strategies
+            }
+            times = timing.interleaved({"plain": plain(w, backward), **calls}, 6, 0.03)
+            best = min(LAYOUTS, key=lambda layout: times[layout, "auto"])
+            ratios.append(times[best, "auto"] / times["plain"])
+            for layout in LAYOUTS if all_layouts else [best]:
+                row = [times[layout, s] / times["plain"] for s in strategies]
+                rate = w.flops * (1 + 2 * backward) / times[layout, "auto"] / 1e9
+                timing.print_row(name, layout, rate, *row, row[0] / min(row[1:]))
+        print(f"\nGeometric mean of auto / plain: {statistics.geometric_mean(ratios):.2f}")
+    print(f"A large matrix product: {peak():.0f} GFLOP/s")
+
+
+def compare_random(count, seed):
+    """Each pair of figures is forward, then with the backward pass."""
+    rng, rows = np.random.default_rng(seed), []
+    names = ["best portable / compiled", "best portable / auto", "auto / best forced"]
+    timing.print_header("Workload", "layout", "shared", *(n for n in names for _ in range(2)))
+    for _ in range(count):
+        (w, layout, shared), row = random_workload(rng), []
+        for backward in (False, True):
+            calls = {s: batched(w, backward, layout, s, shared) for s in ["auto", *forced(shared)]}
+            times = timing.interleaved(calls, 5, 0.03)
+            auto, compiled = times.pop("auto"), times.pop("compiled", math.inf)
+            portable = min(times.values())
+            row.append([portable / compiled, portable / auto, auto / min(portable, compiled)])
+        rows.append(np.ravel(row, "F"))
+        timing.print_row(tuple(w), layout, shared, *rows[-1])
+    timing.print_row("Geometric mean", "", "", *np.exp(np.log(rows).mean(0)))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--all-layouts", action="store_true", help="not only the best layout")
     parser.add_argument("--shared", action="store_true", help="all kernels see the same input")
+    parser.add_argument(
+        "--random", type=int, help="so many random workloads, in place of the seven"
+    )
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    forced = ["wide" if options.shared else "grouped", "loop", "matmul"]
-    print(timing.machine())
-    for backward in (False, True):
-        title = "Forward + backward" if backward else "Forward"
-        timing.print_header(title, "plain, ms", "layout", "auto", *forced, "auto / best forced")
-        ratios = []
-        for name, w in WORKLOADS.items():
-            calls = {
-                (layout, strategy): batched(w, backward, layout, strategy, options.shared)
-                for layout in LAYOUTS
-                for strategy in ["auto", *forced]
-            }
-            times = timing.interleaved({"plain": plain(w, backward), **calls}, 6, 0.03)
-            best = min(LAYOUTS, key=lambda layout: times[layout, "auto"])
-            ratios.append(times[best, "auto"] / times["plain"])
-            for layout in LAYOUTS if options.all_layouts else [best]:
-                row = [times[layout, s] / times["plain"] for s in ["auto", *forced]]
-                timing.print_row(name, times["plain"] * 1e3, layout, *row, row[0] / min(row[1:]))
-        print(f"\nGeometric mean of auto / plain: {statistics.geometric_mean(ratios):.2f}")
+    print(timing.machine(), ops.kernel_status())
+    if options.random:
+        compare_random(options.random, options.seed)
+    else:
+        compare_workloads(options.all_layouts, options.shared)
 
 
 if __name__ == "__main__":

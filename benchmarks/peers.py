@@ -102,7 +102,7 @@ def torch_ops(workloads):
 def compare_ops(rounds):
     from benchmarks.ops import WORKLOADS
 
-    plain = {name: tuple(workload) for name, workload in WORKLOADS.items()}
+    plain = {name: workload[:6] for name, workload in WORKLOADS.items()}
     times, _ = race({"ours": our_ops, "torch": functools.partial(torch_ops, plain)}, rounds)
     timing.print_header("bayesconv / PyTorch", "forward", "forward + backward")
     for name in WORKLOADS:

@@ -11,7 +11,8 @@ from bayesconv import ops
 from bayesconv.layers.base import arguments, option_names
 from bayesconv.layers.linear import LinearLayer
 from bayesconv.ops.args import Ints, prepare_padding
-from bayesconv.ops.convolution import convolve
+from bayesconv.ops.compiled.lowering import Ending
+from bayesconv.ops.convolution import convolve, fused
 from bayesconv.ops.geometry import Window
 from bayesconv.ops.operands import Operands
 from bayesconv.utils import checks, config
@@ -55,7 +56,16 @@ class ConvLayer(LinearLayer):
 
     def convolve(self, x: tf.Tensor, kernel: tf.Tensor, window: Window, layout: str) -> tf.Tensor:
         # Only a replica, at the end of an epoch, is handed a batch of no examples.
-        return convolve(x, kernel, window, layout, never_empty=not tf.distribute.has_strategy())
+        never_empty = not tf.distribute.has_strategy()
+        # A lone kernel gains from the compiled op only through `fused`, since TensorFlow fuses too.
+        is_lone = kernel.shape[: -window.rank - 2].num_elements() == 1
+        return convolve(x, kernel, window, layout, "portable" if is_lone else "auto", never_empty)
+
+    def fused(
+        self, x: tf.Tensor, kernel: tf.Tensor, layout: str, ending: Ending
+    ) -> tf.Tensor | None:
+        is_plain = type(self).linear is ConvLayer.linear
+        return fused(x, kernel, self.window, layout, ending) if is_plain else None
 
     def output_sizes(self, operands: Operands) -> list[int | None]:
         return operands.output().spatial

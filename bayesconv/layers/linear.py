@@ -11,6 +11,7 @@ import tensorflow as tf
 from bayesconv.layers.base import RandomLayer, fold, unfold
 from bayesconv.layers.owner import serialize_part
 from bayesconv.ops.axes import shape_of
+from bayesconv.ops.compiled.lowering import Ending
 from bayesconv.ops.geometry import LAYOUTS
 from bayesconv.utils import checks
 from bayesconv.utils.types import Activation, Array, Distribution
@@ -113,13 +114,22 @@ class LinearLayer(RandomLayer):
     def _of_kernel(self, distributions: dict[str, Distribution]) -> Distribution:
         return distributions[self.kernel_names[-1]]
 
-    def _affine(
+    def fused(
+        self, x: tf.Tensor, kernel: tf.Tensor, layout: str, ending: Ending
+    ) -> tf.Tensor | None:
+        """`linear` and an ending as one compiled op; None where there is none, or it is slower."""
+        return None
+
+    def affine(
         self, name: str, data_format: str, x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None
     ) -> tf.Tensor:
-        x = self.linear(name, x, tf.cast(kernel, x.dtype), data_format)
+        """`linear`, plus any bias."""
+        kernel, bias = tf.cast(kernel, x.dtype), None if bias is None else tf.cast(bias, x.dtype)
+        if (y := self.fused(x, kernel, data_format, Ending(bias))) is not None:
+            return y
+        x = self.linear(name, x, kernel, data_format)
         if bias is None:
             return x
-        bias = tf.cast(bias, x.dtype)
         *batch, depth = shape_of(bias)
         if not batch and 2 <= x.shape.rank <= 5:
             return tf.nn.bias_add(x, bias)
@@ -132,7 +142,7 @@ class LinearLayer(RandomLayer):
         """The output before the activation, channels last. The bias goes with the last kernel."""
         for name in self.kernel_names:
             bias = weights.get("bias") if name == self.kernel_names[-1] else None
-            x = self._affine(name, data_format, x, weights[name], bias)
+            x = self.affine(name, data_format, x, weights[name], bias)
         return x
 
     def as_matrix(self, kernel: tf.Tensor) -> tf.Tensor:
@@ -179,7 +189,7 @@ class LinearLayer(RandomLayer):
         for name in self.kernel_names:
             biased = self.use_bias and name == self.kernel_names[-1]
             bias = self._moments("bias", current) if biased else Moments()
-            affine = functools.partial(self._affine, name, "BNHWC")
+            affine = functools.partial(self.affine, name, "BNHWC")
             x = estimator(affine, x, self._moments(name, current), bias, noise, example_axes)
         return x
 
@@ -191,15 +201,28 @@ class LinearLayer(RandomLayer):
         x = self.to_channels_last(tf.cast(x if shared is None else shared, self.compute_dtype))
         if current.draws is not None:
             x = unfold(x, current.draws if shared is None else 1)
+        rectified = None
         if decorrelates:
             y = self._decorrelated(x, current, seed)
         else:
-            y = self.pre_activation(x, self.weights_in(current))
+            weights = self.weights_in(current)
+            if self.activation is keras.activations.relu:
+                rectified = self.ended(x, weights, relu=True)
+            y = self.pre_activation(x, weights) if rectified is None else rectified
         if current.draws is not None:
             y = fold(y)
         if self.channels_first:
             y = tf.transpose(y, [0, self.rank + 1, *range(1, self.rank + 1)])
-        return self.activation(y)
+        return self.activation(y) if rectified is None else y
+
+    def ended(
+        self, x: tf.Tensor, weights: Params, relu: bool, pool: tuple[int, ...] | None = None
+    ) -> tf.Tensor | None:
+        """`pre_activation` with a ReLU or a pooling, if `fused` can do that."""
+        if "kernel" not in weights:
+            return None
+        cast = {name: tf.cast(value, x.dtype) for name, value in weights.items()}
+        return self.fused(x, cast["kernel"], "BNHWC", Ending(cast.get("bias"), relu, pool))
 
     def to_channels_last(self, x: tf.Tensor) -> tf.Tensor:
         return tf.transpose(x, [0, *range(2, self.rank + 2), 1]) if self.channels_first else x

@@ -2,25 +2,57 @@
 
 import tensorflow as tf
 
-from bayesconv.ops import args, lowerings
+from bayesconv.ops import args, lowerings, support
 from bayesconv.ops.args import Ints, Padding
+from bayesconv.ops.compiled import graphs
+from bayesconv.ops.compiled import lowering as compiled
 from bayesconv.ops.geometry import LAYOUTS, Window
 from bayesconv.ops.operands import Operands
 from bayesconv.ops.problem import Problem
 from bayesconv.utils import checks
 from bayesconv.utils.types import TensorLike
 
+_STRATEGIES = lowerings.LOWERINGS | {"compiled": lowerings.Lowering(compiled.run, compiled.lacks)}
+
 
 def lower(problem: Problem, strategy: str = "auto") -> tf.Tensor:
-    """Runs a checked problem."""
+    """Runs a checked problem. Beside the public strategies there is `"portable"`."""
     if problem.known(problem.paired + problem.shared) == 0:
         strategy = "matmul"  # The only lowering that can run with no kernel at all.
-    elif strategy == "auto":
+    elif strategy == "auto" and compiled.wins(problem):
+        strategy = "compiled"
+    elif strategy in ("auto", "portable") or (
+        strategy == "compiled" and support.device_of(problem.like) != "CPU"
+    ):
         strategy = lowerings.choose(problem)
-    lowering = lowerings.LOWERINGS[strategy]
+    lowering = _STRATEGIES[strategy]
     if need := lowering.lacks(problem):
         raise ValueError(f"`strategy` '{strategy}' needs {need}")
     return lowering.run(problem)
+
+
+def _problem(
+    x: TensorLike, kernel: TensorLike, window: Window, data_format: str, never_empty: bool = False
+) -> Problem:
+    checks.one_of(data_format, "data_format", LAYOUTS)
+    x, kernel = args.prepare_tensors(x=x, kernel=kernel)
+    operands = Operands(x.shape, kernel.shape, window, data_format)
+    operands.output()
+    if x.shape[-1] is None:
+        x = tf.ensure_shape(x, [*x.shape[:-1], kernel.shape[-2]])
+    return Problem(x, kernel, window, data_format, operands.groups(), never_empty=never_empty)
+
+
+def fused(
+    x: tf.Tensor, kernel: tf.Tensor, window: Window, data_format: str, ending: compiled.Ending
+) -> tf.Tensor | None:
+    """The convolution and its ending as one compiled op, if that is the way to run it."""
+    batch = kernel.shape[: -window.rank - 2]
+    fits = batch.rank <= 1 and (ending.bias is None or ending.bias.shape[:-1] == batch)
+    if not (fits and x.dtype == tf.float32 and graphs.is_private()):
+        return None
+    problem = _problem(x, kernel, window, data_format)
+    return compiled.run(problem, ending) if compiled.wins(problem) else None
 
 
 def convolve(
@@ -32,14 +64,7 @@ def convolve(
     never_empty: bool = False,
 ) -> tf.Tensor:
     """`convolution_batch` for a parsed window, which may have any rank under `"matmul"`."""
-    checks.one_of(data_format, "data_format", LAYOUTS)
-    x, kernel = args.prepare_tensors(x=x, kernel=kernel)
-    operands = Operands(x.shape, kernel.shape, window, data_format)
-    operands.output()
-    if x.shape[-1] is None:
-        x = tf.ensure_shape(x, [*x.shape[:-1], kernel.shape[-2]])
-    problem = Problem(x, kernel, window, data_format, operands.groups(), never_empty=never_empty)
-    return lower(problem, strategy)
+    return lower(_problem(x, kernel, window, data_format, never_empty), strategy)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -68,13 +93,13 @@ def convolution_batch(
         data_format: Where `B` stands; the three names serve at every rank.
         dilations: One integer, or one per spatial axis. May be combined with strides.
         name: A name scope for the ops.
-        strategy: `"auto"`, or one of `"wide"` (shared input only), `"grouped"`, `"loop"` and
-            `"matmul"`. All give the same values, up to rounding.
+        strategy: `"auto"`, or one of `"wide"` (shared input only), `"grouped"`, `"loop"`,
+            `"matmul"` and `"compiled"` (see `kernel_status`). All agree, up to rounding.
 
     Returns:
         The layout of `x`, with the broadcast `B`, the output sizes `D'` and `c'` channels.
     """
     window = Window.parse(rank, strides, padding, dilations)
-    checks.one_of(strategy, "strategy", ["auto", *lowerings.LOWERINGS])
+    checks.one_of(strategy, "strategy", ["auto", *_STRATEGIES])
     with tf.name_scope(name or "convolution_batch"):
         return convolve(x, kernel, window, data_format, strategy)

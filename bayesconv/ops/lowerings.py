@@ -120,17 +120,17 @@ LOWERINGS = {
 _SMALL_WORK = 2e6
 _SMALL_WORK_BESIDE_CHANNELS = 5e7
 # Stands in for a size that is known only at run time.
-_TYPICAL_SIZE = 32
+TYPICAL_SIZE = 32
 
 
 def choose(p: Problem) -> str:
-    """The lowering that should be fastest. `benchmarks/ops.py` measures how well this does."""
+    """The one of these that should be fastest. `benchmarks/ops.py` measures how well this does."""
     if p.known(p.paired + p.shared) == 1:
         return "wide"
     if p.paired and p.known(p.filter) == 1 and p.known(["i"]) != 1:
         return "matmul"
     names = [*p.data, *p.output, *p.filter, "g", "i", "o"]
-    work = math.prod(p.known([name]) or _TYPICAL_SIZE for name in names)
+    work = math.prod(p.known([name]) or TYPICAL_SIZE for name in names)
     beside_channels = p.data_format == "NHWBC"
     on_cpu = support.device_of(p.like) == "CPU"
     if not p.paired:

@@ -1,51 +1,105 @@
-"""Moves a batch normalisation into the weights of the convolution before it, for prediction.
+"""Joins a convolution with the steps that follow it, for prediction.
 
-What is left is a convolution, a bias and an activation, which TensorFlow runs as one kernel.
+A batch normalisation moves into its weights. A ReLU and a maximum pooling become part of the
+compiled op, where that runs; elsewhere TensorFlow fuses the bias and the ReLU itself.
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from bayesconv import layers
 from bayesconv.layers.convolution import Conv
+from bayesconv.ops.compiled.lowering import LARGEST_WINDOW
 from bayesconv.weights.current_pass import Pass, current_pass
+from bayesconv.weights.spec import Params
 
 # Exact classes, since a subclass may compute something else.
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _NORMALIZATIONS = (keras.layers.BatchNormalization, layers.BatchNormalization)
+_POOLINGS = (keras.layers.MaxPooling1D, keras.layers.MaxPooling2D, keras.layers.MaxPooling3D)
 
 
-def possible(conv: Any, norm: Any) -> bool:
-    """Whether `norm`, at inference, only scales and shifts the channels that `conv` makes."""
-    return (
-        type(conv) in _CONVOLUTIONS
-        and type(norm) in _NORMALIZATIONS
-        and conv.activation is keras.activations.linear
-        and not conv.channels_first
-        and norm.axis in (-1, conv.rank + 1)
-        and conv.dtype_policy.name == norm.dtype_policy.name
-    )
+def _is_relu(step: Any) -> bool:
+    if type(step) is keras.layers.ReLU:
+        return step.max_value is None and not step.negative_slope and not step.threshold
+    return type(step) is keras.layers.Activation and step.activation is keras.activations.relu
 
 
-def run(conv: Conv, norm: keras.Layer, x: tf.Tensor) -> tf.Tensor:
-    """`norm(conv(x))` at inference, under the pass in progress."""
-    current: Any = current_pass.get()
-    if current.draws is not None:
+def window_of(step: Any) -> tuple[int, ...] | None:
+    """That of a pooling which the compiled op can do."""
+    if type(step) not in _POOLINGS or (step.padding, step.data_format) != (
+        "valid",
+        "channels_last",
+    ):
+        return None
+    size = tuple(step.pool_size)
+    return size if tuple(step.strides) == size and math.prod(size) <= LARGEST_WINDOW else None
+
+
+class Chain(NamedTuple):
+    """A convolution, then any of these three in this order, each the only reader of the last."""
+
+    conv: Conv
+    norm: Any = None
+    relu: Any = None
+    pool: Any = None
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        """The result at inference, under the pass in progress."""
+        current: Any = current_pass.get()
+        conv, norm, relu, pool = self
         # Folded draws have few examples, so their kernels may well outweigh their outputs.
-        return norm(conv(x), training=False)
-    weights = conv.weights_in(current)
+        if current.draws is not None:
+            return _in_turn(x, conv, norm, relu, pool)
+        weights, x = conv.weights_in(current), tf.cast(x, conv.compute_dtype)
+        weights = weights if norm is None else _absorbed(weights, norm, current)
+        window = None if current.needs_gradients else window_of(pool)
+        is_rectified = relu is not None or conv.activation is keras.activations.relu
+        if (y := conv.ended(x, weights, is_rectified, window)) is not None:
+            return y if window else _in_turn(y, pool)
+        return _in_turn(conv.activation(conv.pre_activation(x, weights)), relu, pool)
+
+
+def _in_turn(x: tf.Tensor, *steps: Any) -> tf.Tensor:
+    for step in steps:
+        x = x if step is None else step(x, training=False)
+    return x
+
+
+def extended(first: Any, step: Any) -> Chain | None:
+    """A convolution or a chain, with `step` joined to it if that can be."""
+    chain = first if isinstance(first, Chain) else Chain(first)
+    conv, activations = chain.conv, (keras.activations.linear, keras.activations.relu)
+    if type(conv) not in _CONVOLUTIONS or conv.channels_first or conv.activation not in activations:
+        return None
+    if (
+        chain.pool
+        or not isinstance(step, keras.Layer)
+        or conv.dtype_policy.name != step.dtype_policy.name
+    ):
+        return None
+    if window_of(step):
+        return chain._replace(pool=step)
+    if chain.relu or conv.activation is keras.activations.relu:
+        return None
+    if type(step) in _NORMALIZATIONS and not chain.norm and step.axis in (-1, conv.rank + 1):
+        return chain._replace(norm=step)
+    return chain._replace(relu=step) if _is_relu(step) else None
+
+
+def _absorbed(weights: Params, norm: keras.Layer, current: Pass) -> Params:
     gamma, beta, mean, variance = (
         tf.cast(tf.convert_to_tensor(value), weights["kernel"].dtype)
         for value in _values(norm, current)
     )
     scale = gamma * tf.math.rsqrt(variance + norm.epsilon)
-    absorbed = {
+    return {
         "kernel": weights["kernel"] * scale,
         "bias": (weights.get("bias", 0.0) - mean) * scale + beta,
     }
-    return conv.pre_activation(tf.cast(x, conv.compute_dtype), absorbed)
 
 
 def _values(norm: keras.Layer, current: Pass) -> list[Any]:

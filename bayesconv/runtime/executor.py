@@ -1,5 +1,6 @@
 """Runs a program under a chunk of draws, through graphs that are traced once."""
 
+import functools
 import math
 import threading
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from bayesconv.ops import support
 from bayesconv.ops.axes import shape_of
+from bayesconv.ops.compiled import graphs
 from bayesconv.runtime import fusion, hoisting, passes, tracing
 from bayesconv.runtime.linearization import linearized
 from bayesconv.runtime.program import Program
@@ -102,13 +104,23 @@ class Executor:
             rest, features = self._after_trunk(x, state)
             return lambda draw: self._one(rest, features, state, draw)
 
+        is_private = graphs.is_private()
+
         def whole(shared: tuple[Tensors, State], draw: Chunk) -> Tensors:
-            return self._one(self.program.net, *shared, draw)
+            with graphs.private(is_private):
+                return self._one(self.program.net, *shared, draw)
 
         specs = keras.tree.map_structure(tf.TensorSpec.from_tensor, (x, state))
         weights = {key: tf.TensorSpec(w.spec.shape, w.spec.dtype) for key, w in self.table.items()}
         shapes = repr([spec.shape for spec in keras.tree.flatten(specs[0])])
-        key = ("hoisted", tracing.signature(x), shapes, *self._key(state), fusion.exporting.get())
+        key = (
+            "hoisted",
+            tracing.signature(x),
+            shapes,
+            *self._key(state),
+            is_private,
+            fusion.exporting.get(),
+        )
         start = self.program.function(
             key, lambda: hoisting.hoist(whole, specs, Chunk(weights, tf.TensorSpec([2], tf.int64)))
         )
@@ -180,10 +192,8 @@ class Executor:
             leading = sizes if own_inputs else sizes[1:]
             inputs = keras.tree.map_structure(lambda a: tracing.spec_of(a, leading), example)
             specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, sizes[:1]), chunk)
-            function = tf.function(
-                lambda x, state, chunk: self.forward(x, state, chunk, own_inputs, step),
-                autograph=False,
-            )
+            forward = functools.partial(self.forward, own_inputs=own_inputs, step=step)
+            function = graphs.private_function(forward)
             return function.get_concrete_function(inputs, state, specs), threading.Lock()
 
         key = (tracing.signature(example), *self._key(state), own_inputs, step, sizes)

@@ -1,7 +1,6 @@
 """Cuts a safe graph model into a *trunk*, which no draw changes, and the rest."""
 
 import collections
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,16 +21,15 @@ class Split(NamedTuple):
 
 
 def _absorbing(steps: list[Step], outputs: list[Any]) -> list[Step]:
-    """The steps, with each convolution and the batch normalisation that alone reads it as one."""
+    """The steps, with each convolution and what can join it as one."""
     readers = collections.Counter(map(id, outputs + [t for step in steps for t in step.inputs]))
     merged: dict[int, Step] = {}
     for step in steps:
         source = id(step.inputs[0]) if len(step.inputs) == 1 else 0
         before = merged.get(source) if readers[source] == 1 else None
-        if before is not None and absorption.possible(before.operation, step.operation):
+        if before is not None and (chain := absorption.extended(before.operation, step.operation)):
             del merged[source]
-            both = functools.partial(absorption.run, before.operation, step.operation)
-            step = Step(both, (tuple(before.inputs), {}), step.outputs)
+            step = Step(chain, (tuple(before.inputs), {}), step.outputs)
         merged[id(step.outputs[0])] = step
     return list(merged.values())
 

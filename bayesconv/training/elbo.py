@@ -14,6 +14,7 @@ import tensorflow as tf
 from bayesconv import likelihoods
 from bayesconv.layers import BatchNormalization
 from bayesconv.likelihoods import LikelihoodArgument
+from bayesconv.ops.compiled import graphs
 from bayesconv.prediction.outputs import Outputs
 from bayesconv.runtime import passes, structure, table
 from bayesconv.runtime.executor import Chunk, Executor, State
@@ -37,6 +38,8 @@ from bayesconv.weights.spec import Params
 _PULL_STEPS = 1000
 # The network whose last call made the losses of a step, while that step collects them.
 _called: ContextVar[Network | None] = ContextVar("called", default=None)
+# Whether a step is being traced by Keras's own loop, to run here and without XLA.
+_is_private: ContextVar[bool] = ContextVar("is_private", default=False)
 
 
 class _Terms(NamedTuple):
@@ -248,7 +251,7 @@ class ElboSteps(KerasScores):
         program = self._program((batch := _unpacked(batch)).x)
         self._bound_scales()
         statistics = guard.read(_moving(self.network))
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as tape, graphs.private(_is_private.get()):
             drawn, terms = self._terms(program, batch, training=True)
         step = update.Step(
             tape, terms.loss, terms.data_loss, program.owners, program.own, drawn, terms.kl_factor
@@ -269,13 +272,20 @@ class ElboSteps(KerasScores):
 
     def test_step(self, batch: Any) -> dict[str, Any]:
         program = self._program((batch := _unpacked(batch)).x)
-        _, terms = self._terms(program, batch, training=False)
+        with graphs.private(_is_private.get()):
+            _, terms = self._terms(program, batch, training=False)
         self._guard.record(batch.y, **{name: terms.passed[name] for name in guard.OF_DATA})
         return self._log(terms)
 
     def _watched(self, step: Any, training: bool) -> Any:
         support = " or ".join(dict.fromkeys(each.support for each in self._outputs.likelihoods))
-        return self._guard.watch(step, support, training)
+        is_private = not self.jit_compile and self.distribute_strategy.num_replicas_in_sync == 1
+
+        def marked(*arguments: Any) -> Any:
+            with setting(_is_private, is_private):
+                return step(*arguments)
+
+        return self._guard.watch(marked, support, training)
 
     def _spare_scales(self) -> None:
         """Keeps weight decay to the means; before the optimiser is built."""

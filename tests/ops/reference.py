@@ -9,6 +9,7 @@ import tensorflow as tf
 from bayesconv import ops
 
 LAYOUTS = ["NHWBC", "NBHWC", "BNHWC"]
+COMPILED = ["compiled"] * ops.kernel_status().in_use
 # The input's B and the kernel's B.
 BATCHES = [
     ((), ()),
@@ -77,9 +78,10 @@ class Case:
     def convolve(self, x, kernel, strategy="auto"):
         return ops.convolution_batch(x, kernel, *self.args, strategy=strategy)
 
-    def strategies(self):
+    def strategies(self, dtype="float32"):
         shared = all(1 in pair for pair in zip(self.x_batch, self.kernel_batch, strict=True))
-        return ["auto", "grouped", "loop", "matmul"] + ["wide"] * shared
+        compiled = COMPILED * (dtype == "float32")
+        return ["auto", "grouped", "loop", "matmul"] + ["wide"] * shared + compiled
 
     def per_kernel(self, solve):
         """Output and both gradients, from `solve(case, x, kernel, dy)` on one kernel at a time."""

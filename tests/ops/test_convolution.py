@@ -3,9 +3,9 @@ import pytest
 import tensorflow as tf
 
 from bayesconv import ops
-from tests.ops.reference import LAYOUTS, Case, assert_close, autodiff, grid, with_numpy
+from tests.ops.reference import COMPILED, LAYOUTS, Case, assert_close, autodiff, grid, with_numpy
 
-STRATEGIES = ["auto", "grouped", "loop", "matmul"]
+STRATEGIES = ["auto", "grouped", "loop", "matmul", *COMPILED]
 
 
 def with_tf_nn(case, x, kernel, dy):
@@ -94,7 +94,7 @@ def test_jit_compile(case):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 4e-2), ("float16", 5e-3)])
 @pytest.mark.parametrize("case", grid(12, seed=3))
 def test_half_precision(case, dtype, tolerance):
-    for strategy in case.strategies():
+    for strategy in case.strategies(dtype):
         actual = autodiff(lambda x, k, s=strategy: case.convolve(x, k, s), *case.tensors(dtype))
         assert actual[0].dtype == dtype
         assert_close(actual, case.per_kernel(with_numpy), tolerance)

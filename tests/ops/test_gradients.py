@@ -36,7 +36,7 @@ def check_three_derivations(case, dtype, tolerance):
         assert_close(raw, expected, 1e-12)
         expected = raw
     tensors = case.tensors(dtype)
-    for strategy in case.strategies():
+    for strategy in case.strategies(dtype):
         actual = autodiff(lambda x, k, s=strategy: case.convolve(x, k, s), *tensors)
         assert_close(actual, expected, tolerance)
     assert_close(explicit(case, *tensors), expected[1:], tolerance)
@@ -110,7 +110,7 @@ def check_by_finite_differences(function, x, kernel):
 @pytest.mark.parametrize("case", [CORNERS[5], CORNERS[7], *grid(5, seed=5)])
 def test_finite_differences_and_forward_mode(case):
     x, kernel, dy = case.tensors("float64")
-    for strategy in case.strategies()[1:]:
+    for strategy in case.strategies("float64")[1:]:
         check_by_finite_differences(lambda x, k, s=strategy: case.convolve(x, k, s), x, kernel)
     options = {"output_shape": case.spatial, "groups": case.groups}
     check_by_finite_differences(

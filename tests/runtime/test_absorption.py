@@ -21,10 +21,13 @@ def randomized(net):
 @pytest.fixture
 def absorbed(monkeypatch):
     """The convolutions that have taken in a normalisation."""
-    seen, run = set(), absorption.run
-    monkeypatch.setattr(
-        absorption, "run", lambda conv, *rest: seen.add(conv.name) or run(conv, *rest)
-    )
+    seen, run = set(), absorption.Chain.__call__
+
+    def noting(chain, x):
+        seen.update([chain.conv.name] if chain.norm else [])
+        return run(chain, x)
+
+    monkeypatch.setattr(absorption.Chain, "__call__", noting)
     return seen
 
 

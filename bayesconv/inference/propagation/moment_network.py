@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import keras
-import tensorflow as tf
 
 from bayesconv.inference.propagation.gaussian import Moments
 from bayesconv.inference.propagation.plan import Plan
 from bayesconv.inference.propagation.readout import Readout
 from bayesconv.likelihoods import Likelihoods
+from bayesconv.ops.compiled import graphs
 from bayesconv.prediction.outputs import Outputs
 from bayesconv.runtime import tracing
 from bayesconv.runtime.program import Program
@@ -65,7 +65,7 @@ class MomentNetwork:
     def _trace(self, x: Arrays) -> Traced:
         self.outputs.check(trace := self.program.trace(x))
         specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, [trace.batch_size]), x)
-        function = tf.function(lambda x: self.outputs.parameters(self.forward(x)), autograph=False)
+        function = graphs.private_function(lambda x: self.outputs.parameters(self.forward(x)))
         points = max(len(readout.points) for readout in self.readouts)
         largest = max(trace.activation_bytes, trace.output_bytes * points)
         size = trace.batch_size or min(max(_ACTIVATION_BYTES // largest, 1), _MAX_BATCH)

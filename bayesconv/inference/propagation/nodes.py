@@ -165,8 +165,7 @@ class Linear(Corrected):
 
     def _apply(self, x: tf.Tensor, kernel: Any, bias: Any = None) -> tf.Tensor:
         layer = self.layer
-        y = layer.linear(self.name, layer.to_channels_last(x), tf.cast(kernel, x.dtype), "BNHWC")
-        y = y if bias is None else tf.nn.bias_add(y, tf.cast(bias, x.dtype))
+        y = layer.affine(self.name, "BNHWC", layer.to_channels_last(x), kernel, bias)
         return targets.move(y, -1, self.axis)
 
     def passed_on(self, change: tf.Tensor) -> tf.Tensor:

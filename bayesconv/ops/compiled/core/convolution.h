@@ -1,0 +1,306 @@
+// The forward pass and both gradients under a batch of kernels. Nothing here knows TensorFlow.
+
+#pragma once
+
+#include <cstring>
+#include <limits>
+#include <memory>
+#include <utility>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include "sweep.h"
+#include "threads.h"
+
+namespace bayesconv {
+
+// The rows that one panel meets before the next does, which keeps them in the first cache.
+constexpr Index kChunk = 96;
+// Multiply-adds that are worth waking one more thread for.
+constexpr double kWorkPerThread = 2e6;
+
+// Floats that will soon be read.
+struct Stretch {
+  const float* start;
+  Index count;
+};
+
+struct Routines {
+  void (*load)(const Sweep&, const Block&, const float*, float*);
+  void (*forward)(const Sweep&, const Rows&, const float*, const float*, bool, float*, float*,
+                  Stretch);
+  void (*filter_gradient)(const Sweep&, const Rows&, const float*, const float*, Index, float*,
+                          float*, Stretch);
+};
+
+struct InstructionSet {
+  Vectors vectors;
+  Routines (*routines)(Index depth);
+};
+
+// Each set has as many vectors in a panel as its registers allow. `repeat_wide` fills a vector with
+// copies of `N` floats, and `load_some` and `store_some` move fewer than a whole one.
+
+// NEON on a 64-bit ARM, and SSE2 on an x86.
+namespace baseline {
+#define TARGET
+#ifdef __aarch64__
+constexpr int kLanes = 4, kPanel = 4;
+#else
+constexpr int kLanes = 4, kPanel = 2;
+#endif
+template <int N>
+void repeat_wide(const float*);
+typedef float Four __attribute__((vector_size(16)));
+inline Four load_some(const float* from, Index count) {
+  return Four{from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0};
+}
+inline void store_some(float* to, Four values, Index count) {
+  for (int i = 0; i < 3; ++i)
+    if (i < count) to[i] = values[i];
+}
+#include "vectors.inc"
+#undef TARGET
+}  // namespace baseline
+
+#ifdef __x86_64__
+namespace avx2 {
+#define TARGET __attribute__((target("avx2,fma")))
+constexpr int kLanes = 8, kPanel = 2;
+template <int N>
+TARGET inline __m256 repeat_wide(const float* from) {
+  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from));
+}
+TARGET inline __m256i first_lanes(Index count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+TARGET inline __m256 load_some(const float* from, Index count) {
+  return _mm256_maskload_ps(from, first_lanes(count));
+}
+TARGET inline void store_some(float* to, __m256 values, Index count) {
+  _mm256_maskstore_ps(to, first_lanes(count), values);
+}
+#include "vectors.inc"
+#undef TARGET
+}  // namespace avx2
+
+namespace avx512 {
+#define TARGET __attribute__((target("avx512f,avx2,fma")))
+constexpr int kLanes = 16, kPanel = 4;
+template <int N>
+TARGET inline __m512 repeat_wide(const float* from) {
+  if constexpr (N == 4) return _mm512_maskz_broadcast_f32x4(0xffff, _mm_loadu_ps(from));
+  return _mm512_castpd_ps(
+      _mm512_maskz_broadcast_f64x4(0xff, _mm256_castps_pd(_mm256_loadu_ps(from))));
+}
+TARGET inline __m512 load_some(const float* from, Index count) {
+  return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+}
+TARGET inline void store_some(float* to, __m512 values, Index count) {
+  _mm512_mask_storeu_ps(to, (1 << count) - 1, values);
+}
+#include "vectors.inc"
+#undef TARGET
+}  // namespace avx512
+#endif
+
+// The one for vectors of so many floats, or null if this processor has none.
+inline const InstructionSet* instruction_set(Index lanes) {
+#ifdef __x86_64__
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (lanes == 16 && has_avx2 && __builtin_cpu_supports("avx512f")) return &avx512::kSet;
+  if (lanes == 8 && has_avx2) return &avx2::kSet;
+#endif
+  return lanes == 4 ? &baseline::kSet : nullptr;
+}
+
+// Floats that start on a cache line, and are not cleared.
+class Floats {
+ public:
+  explicit Floats(const Shape& shape)
+      : data_(static_cast<float*>(::operator new(4 * count_of(shape), kLine))) {}
+  ~Floats() { ::operator delete(data_, kLine); }
+  Floats(const Floats&) = delete;
+  Floats& operator=(const Floats&) = delete;
+  float* get() const { return data_; }
+
+ private:
+  static constexpr std::align_val_t kLine{64};
+  float* const data_;
+};
+
+// One thread's buffers, and the rows of its last block, which most blocks share.
+class Workspace {
+ public:
+  const Floats buffer, spare;
+  Rows rows;
+
+  Workspace(const Sweep& s, const Shape& spare_shape)
+      : buffer({s.buffer_size}), spare(spare_shape) {}
+
+  void load(const Routines& routines, const Sweep& s, const Block& b, const float* source) {
+    routines.load(s, b, source, buffer.get());
+    const std::array<Index, 5> sizes{b.examples, b.cells[0], b.cells[1], b.cells[2],
+                                     s.outputs_of(b)};
+    if (sizes != listed_) s.list_rows(b, rows), listed_ = sizes;
+  }
+
+ private:
+  std::array<Index, 5> listed_{};
+};
+
+class Convolution {
+ public:
+  const Geometry g;
+
+  Convolution(const Settings& settings, const Shape& x_shape, const Shape& kernel_shape)
+      : g(resolve(settings, x_shape, kernel_shape)),
+        set_(instruction_set(settings.lanes)),
+        matrices_(g.kernels * g.groups),
+        relu_(settings.relu),
+        x_count_(count_of(x_shape)),
+        y_count_(count_of(g.y_shape)),
+        kernel_count_(count_of(kernel_shape)) {
+    require(set_, "`lanes` must be a width of this processor's vectors", {settings.lanes});
+    const double work = 1.0 * y_count_ * g.in * g.filter[0] * g.filter[1] * g.filter[2];
+    const double waste =
+        std::max(1.0, 0.5 * settings.lanes / g.out) * g.pool[0] * g.pool[1] * g.pool[2];
+    threads_ = std::clamp<double>(work * waste / kWorkPerThread, 1, settings.threads);
+  }
+
+  // `bias` may be null.
+  void forward(const float* x, const float* kernel, const float* bias, float* y) const {
+    if (y_count_) run(forward_sweep(), x, kernel, bias, y);
+  }
+
+  // Refuses what the two gradients do not serve.
+  void check_gradient(const Shape& shape, bool is_of_input) const {
+    require(!relu_ && g.pool == Triple{1, 1, 1}, "A gradient takes no `relu` and no `pool`",
+            {relu_, g.pool[0], g.pool[1], g.pool[2]});
+    require(shape == g.y_shape, "The gradient must have the shape of the forward output", shape);
+    require(!(is_of_input && g.shares_input), "`input_shape` must have the kernel's batch size",
+            {g.kernels});
+  }
+
+  void input_gradient(const float* kernel, const float* dy, float* dx) const {
+    if (!x_count_) return;
+    for (Index d = 0; d < std::min(g.stride[0], g.input[0]); ++d)
+      for (Index h = 0; h < std::min(g.stride[1], g.input[1]); ++h)
+        for (Index w = 0; w < std::min(g.stride[2], g.input[2]); ++w) {
+          const std::array<Line, 3> lines{backward_line(g, 0, d), backward_line(g, 1, h),
+                                          backward_line(g, 2, w)};
+          run(Sweep(g, lines, true, set_->vectors, threads_), dy, kernel, nullptr, dx);
+        }
+  }
+
+  // Each matrix is summed in fixed parts and in a fixed order, so the result is repeatable.
+  void filter_gradient(const float* x, const float* dy, float* dw) const {
+    std::fill_n(dw, kernel_count_, 0.f);
+    if (!y_count_) return;
+    const Sweep s = forward_sweep();
+    const Routines routines = set_->routines(s.depth);
+    const Index blocks = s.blocks(), height = divide_up(s.steps.size(), kAtOnce) * kAtOnce;
+    const Index parts = threads_ == 1 ? 1 : std::min(blocks, divide_up(4 * threads_, matrices_));
+    const Index size = height * s.width;
+    const Floats kept({parts > 1 ? matrices_ * parts : 0, height, s.width});
+    auto add = [&](Index matrix, const float* sums) {
+      s.weights(matrix, height, [&](Index packed, Index place, Index count) {
+        for (Index i = 0; i < count; ++i) dw[place + i] += sums[packed + i * s.depth];
+      });
+    };
+    Helpers::run(matrices_ * parts, threads_, [&](Tasks tasks) {
+      Workspace space(s, {kChunk, s.whole_panel() + s.row_size()});
+      const Floats own({parts == 1, height, s.width});
+      for (Index task; tasks.next(task);) {
+        const Index matrix = task / parts, part = task % parts;
+        float* sums = parts == 1 ? own.get() : kept.get() + task * size;
+        std::fill_n(sums, size, 0.f);
+        for (Index i = blocks * part / parts; i < blocks * (part + 1) / parts; ++i) {
+          const Block b = s.block_at(matrix, i);
+          space.load(routines, s, b, x);
+          routines.filter_gradient(s, space.rows, space.buffer.get(), dy + s.target_of(b), height,
+                                   space.spare.get(), sums, ahead(s, matrix, i + 1, x));
+        }
+        if (parts == 1) add(matrix, sums);
+      }
+    });
+    for (Index task = 0; parts > 1 && task < matrices_ * parts; ++task)
+      add(task / parts, kept.get() + task * size);
+  }
+
+ private:
+  const InstructionSet* const set_;
+  const Index matrices_;
+  const bool relu_;
+  const Index x_count_, y_count_, kernel_count_;
+  Index threads_;
+
+  Sweep forward_sweep() const {
+    return Sweep(g, {forward_line(g, 0), forward_line(g, 1), forward_line(g, 2)}, false,
+                 set_->vectors, threads_);
+  }
+
+  // The source of a block, if there is such a block and it lies in one piece.
+  Stretch ahead(const Sweep& s, Index matrix, Index index, const float* source,
+                bool of_all = false) const {
+    if (index == s.blocks()) ++matrix, index = 0;
+    if (matrix == matrices_ || !(of_all || s.source.axis[2] == s.in)) return {source, 0};
+    const Block b = s.block_at(matrix, index);
+    Triple low, high;
+    for (int a = 0; a < 3; ++a) {
+      const Index start = s.source_start(b, a);
+      low[a] = std::max<Index>(start, 0),
+      high[a] = std::min(start + s.extent(a, b.cells[a]), s.lines[a].size) - 1;
+      if (high[a] < low[a]) return {source, 0};
+    }
+    const Index first = Sweep::place(s.source, low);
+    const Index count = (b.examples - 1) * s.source.example + Sweep::place(s.source, high) - first;
+    const bool is_one_piece = count <= s.buffer_size * (of_all ? matrices_ : 1);
+    return {source + b.kernel * s.source.kernel + b.example * s.source.example + first,
+            count * is_one_piece};
+  }
+
+  void pack(const Sweep& s, Index matrix, const float* kernel, const float* bias,
+            float* packed) const {
+    const Index height = s.steps.size(), depth = s.depth, step = s.out_step;
+    std::fill_n(packed, height * s.width + s.row_size(), 0.f);
+    s.weights(matrix, height, [&](Index to, Index from, Index count) {
+      if (depth == 1 && step == 1) return void(std::copy_n(kernel + from, count, packed + to));
+#pragma GCC unroll 4
+      for (Index i = 0; i < count; ++i) packed[to + i * depth] = kernel[from + i * step];
+    });
+    for (Index output = 0; bias && output < s.together; ++output)
+      std::copy_n(bias + matrix * s.out, s.out, packed + height * s.width + output * s.out);
+  }
+
+  void run(const Sweep& s, const float* source, const float* kernel, const float* bias,
+           float* target) const {
+    const Routines routines = set_->routines(s.depth);
+    const Index blocks = s.blocks(), size = s.steps.size() * s.width + s.row_size();
+    // Where the kernels' outputs share cache lines, a task takes one block under all of them, so
+    // all are packed and kept. Else it takes one matrix's block, and packs that matrix if it is
+    // new.
+    const bool is_interleaved = s.target.axis[2] > s.out && blocks >= 2 * threads_;
+    const Index held = is_interleaved ? matrices_ : 1;
+    Helpers::run(blocks * matrices_ / held, threads_, [&](Tasks tasks) {
+      Workspace space(s, {kChunk, s.row_size()});
+      const Floats packed({held, size});
+      for (Index task, last = -1; tasks.next(task); last = task / blocks) {
+        const Stretch next = ahead(s, task / blocks, task % blocks + 1, source, held > 1);
+        const Index share = next.count / held;
+        for (Index i = 0, matrix = task / blocks; i < held; ++i, ++matrix) {
+          if (task / blocks != last) pack(s, matrix, kernel, bias, packed.get() + i * size);
+          const Block b = s.block_at(matrix, task % blocks);
+          if (i == 0 || s.source.kernel || g.groups > 1) space.load(routines, s, b, source);
+          routines.forward(s, space.rows, space.buffer.get(), packed.get() + i * size, relu_,
+                           space.spare.get(), target + s.target_of(b),
+                           {next.start + i * share, share});
+        }
+      }
+    });
+  }
+};
+
+}  // namespace bayesconv

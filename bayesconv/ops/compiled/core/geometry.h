@@ -1,0 +1,157 @@
+// Checks the shapes of one call, and works out where each number lies.
+
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace bayesconv {
+
+using Index = std::int64_t;
+using Shape = std::vector<Index>;
+// One number for each of three spatial axes. A lower rank lacks the first ones.
+using Triple = std::array<Index, 3>;
+
+// The attributes of an op. `docs/kernel.md` describes them.
+struct Settings {
+  Shape strides, dilations, pads, pool;
+  std::string padding;
+  Index batch_axis, groups, threads, lanes;
+  bool relu;
+};
+
+// How many floats lie between neighbours along each axis of an input or output. Channels are last.
+struct Layout {
+  Index kernel, example;
+  Triple axis;
+};
+
+struct Geometry {
+  // `in` and `out` count the channels of one group.
+  Index kernels, examples, groups, in, out;
+  // `output` is before any pooling, and `pad` is what comes before the input.
+  Triple input, output, filter, stride, dilation, pad, pool;
+  Layout x, y;
+  Shape y_shape, bias_shape;
+  bool shares_input;
+};
+
+// With sizes under the first limit and counts under the second, no sum or product overflows.
+constexpr Index kMaxSize = (Index{1} << 31) - 1, kMaxCount = Index{1} << 56;
+
+inline Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
+
+inline std::string text(const Shape& shape) {
+  std::string found;
+  for (Index size : shape) found += (found.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + found + "]";
+}
+
+inline void require(bool holds, const char* rule, const Shape& received) {
+  if (!holds) throw std::invalid_argument(rule + (". Received: " + text(received)));
+}
+
+inline bool all_within(const Shape& values, Index least) {
+  return std::all_of(values.begin(), values.end(),
+                     [=](Index value) { return least <= value && value <= kMaxSize; });
+}
+
+// The number of entries. Even an empty shape is refused if its other sizes are too large.
+inline Index count_of(const Shape& shape) {
+  require(all_within(shape, 0), "A shape's sizes must lie between 0 and 2^31 - 1", shape);
+  Index count = 1;
+  for (Index size : shape) {
+    require(size <= kMaxCount / count, "A shape must have under 2^56 entries", shape);
+    count *= std::max<Index>(size, 1);
+  }
+  return std::count(shape.begin(), shape.end(), 0) ? 0 : count;
+}
+
+inline void check(const Settings& s) {
+  const Index rank = s.strides.size();
+  require(1 <= rank && rank <= 3 && all_within(s.strides, 1),
+          "`strides` must hold 1 to 3 positive numbers", s.strides);
+  require(s.dilations.size() == s.strides.size() && all_within(s.dilations, 1),
+          "`dilations` must hold a positive number for each stride", s.dilations);
+  require(Index(s.pads.size()) == (s.padding == "EXPLICIT" ? 2 * rank : 0) && all_within(s.pads, 0),
+          "`pads` must hold two sizes for each stride, or none unless `padding` is EXPLICIT",
+          s.pads);
+  require(s.pool.size() == s.strides.size() && all_within(s.pool, 1) && count_of(s.pool) <= 64,
+          "`pool` must hold a size for each stride, with a product of at most 64", s.pool);
+  require((-1 <= s.batch_axis && s.batch_axis <= 1) || s.batch_axis == rank + 1,
+          "`batch_axis` must be -1, 0, 1 or the last before the channels", {s.batch_axis});
+  require(all_within({s.groups, s.threads}, 1), "`groups` and `threads` must be positive",
+          {s.groups, s.threads});
+}
+
+// The axes of an input or output, apart from that of the kernels: examples, space and channels.
+inline Shape without_batch(Shape values, Index batch_axis) {
+  if (batch_axis >= 0) values.erase(values.begin() + batch_axis);
+  return values;
+}
+
+inline Layout layout_of(const Shape& shape, Index batch_axis) {
+  Shape steps(shape.size(), 1);
+  for (Index a = shape.size() - 1; a > 0; --a) steps[a - 1] = steps[a] * shape[a];
+  const Shape rest = without_batch(steps, batch_axis);
+  Layout found{batch_axis >= 0 && shape[batch_axis] > 1 ? steps[batch_axis] : 0, rest[0], {}};
+  std::copy_backward(rest.begin() + 1, rest.end() - 1, found.axis.end());
+  return found;
+}
+
+// Throws `std::invalid_argument` for anything that the kernels could not safely run.
+inline Geometry resolve(const Settings& s, const Shape& x_shape, const Shape& kernel_shape) {
+  check(s);
+  const Index rank = s.strides.size(), batched = s.batch_axis >= 0;
+  for (const Shape& shape : {x_shape, kernel_shape}) {
+    require(Index(shape.size()) == rank + 2 + batched,
+            "The input and the kernel must have rank + 2 axes, and one more with a batch", shape);
+    count_of(shape);
+  }
+  const Shape x = without_batch(x_shape, s.batch_axis);
+  const Shape kernel(kernel_shape.begin() + batched, kernel_shape.end());
+  require(all_within(kernel, 1), "The kernel must have no empty filter or channel axis", kernel);
+  Geometry g{};
+  g.kernels = batched ? kernel_shape[0] : 1;
+  const Index inputs = batched ? x_shape[s.batch_axis] : 1;
+  require(inputs == 1 || inputs == g.kernels, "The input's batch size must be 1 or the kernel's",
+          {inputs, g.kernels});
+  g.shares_input = inputs != g.kernels;
+  g.examples = x[0], g.groups = s.groups, g.in = kernel[rank], g.out = kernel.back() / s.groups;
+  require(x.back() == g.in * g.groups && kernel.back() % g.groups == 0,
+          "The channels of the input and of the kernel must agree with the groups",
+          {x.back(), kernel[rank], kernel.back(), g.groups});
+  g.input = g.output = g.filter = g.stride = g.dilation = g.pool = {1, 1, 1};
+  g.y_shape = {g.examples};
+  for (Index i = 0, a = 3 - rank; i < rank; ++i, ++a) {
+    g.input[a] = x[1 + i], g.filter[a] = kernel[i], g.pool[a] = s.pool[i];
+    g.stride[a] = s.strides[i], g.dilation[a] = s.dilations[i];
+    const Index span = (g.filter[a] - 1) * g.dilation[a] + 1;
+    require(span <= kMaxSize, "The dilated filter must be shorter than 2^31", {span});
+    if (s.padding == "EXPLICIT") {
+      const Index padded = s.pads[2 * i] + g.input[a] + s.pads[2 * i + 1];
+      require(span <= padded, "The dilated filter must fit the padded input", {span, padded});
+      g.pad[a] = s.pads[2 * i], g.output[a] = (padded - span) / g.stride[a] + 1;
+    } else {
+      g.output[a] = divide_up(g.input[a], g.stride[a]);
+      const Index lacking = (g.output[a] - 1) * g.stride[a] + span - g.input[a];
+      g.pad[a] = s.padding == "CAUSAL" ? span - 1 : std::max<Index>(lacking, 0) / 2;
+    }
+    g.y_shape.push_back(g.output[a] / g.pool[a]);
+  }
+  g.y_shape.push_back(kernel.back());
+  g.bias_shape = {kernel.back()};
+  if (batched) {
+    g.y_shape.insert(g.y_shape.begin() + s.batch_axis, g.kernels);
+    g.bias_shape.insert(g.bias_shape.begin(), g.kernels);
+  }
+  count_of(g.y_shape);
+  g.x = layout_of(x_shape, s.batch_axis), g.y = layout_of(g.y_shape, s.batch_axis);
+  return g;
+}
+
+}  // namespace bayesconv

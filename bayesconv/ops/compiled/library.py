@@ -1,0 +1,76 @@
+"""Loads the kernel, and says whether it is in use."""
+
+import ctypes
+import functools
+import os
+import platform
+from types import ModuleType
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from bayesconv.ops.compiled import build
+from bayesconv.utils import checks
+from bayesconv.utils.cache import TRACING
+
+_SETTING = "BAYESCONV_KERNEL"
+_NARROWEST = "neon" if platform.machine() in ("aarch64", "arm64") else "sse2"
+# The floats in a vector of each instruction set.
+LANES = {"avx512": 16, "avx2": 8, _NARROWEST: 4}
+
+
+class KernelStatus(NamedTuple):
+    """Whether the compiled kernel is in use, with which `instructions`, and the `reason`."""
+
+    in_use: bool
+    instructions: str | None
+    reason: str
+
+
+class _Loaded(NamedTuple):
+    ops: ModuleType | None
+    lanes: int = 0
+    failure: str = ""
+
+
+@functools.cache
+def _load() -> _Loaded:
+    if not (path := build.binary()).exists():
+        why = build.FAILURE.read_text() if build.FAILURE.exists() else "it has no binary."
+        return _Loaded(
+            None, 0, f"It was not built; install again with a C++17 compiler. Why: {why}"
+        )
+    try:
+        ops, lanes = tf.load_op_library(str(path)), ctypes.CDLL(str(path)).bayesconv_lanes()
+    except (OSError, tf.errors.OpError) as error:
+        return _Loaded(None, 0, f"It cannot be loaded here: {error}")
+    return _Loaded(ops, lanes, "" if lanes else "This TensorFlow lacks the C API that it needs.")
+
+
+def loaded() -> _Loaded:
+    with TRACING:
+        return _load()
+
+
+def kernel_status() -> KernelStatus:
+    """Whether convolutions can run in the compiled kernel, and why.
+
+    The environment variable `BAYESCONV_KERNEL` turns it `off`, or holds it to narrower vectors,
+    such as `avx2`. A graph that is already traced keeps what it has.
+    """
+    setting = os.environ.get(_SETTING) or "auto"
+    if checks.one_of(setting, _SETTING, ["auto", "off", *LANES]) == "off":
+        return KernelStatus(False, None, f"{_SETTING} is 'off'.")
+    if (found := loaded()).failure:
+        return KernelStatus(False, None, found.failure)
+    most = min(found.lanes, LANES.get(setting, found.lanes))
+    name = next(name for name, lanes in LANES.items() if lanes == most)
+    limit = "this processor has" if most == found.lanes else f"{_SETTING} allows"
+    return KernelStatus(True, name, f"It is built, and runs on the widest vectors that {limit}.")
+
+
+def threads() -> int:
+    """As many as TensorFlow gives one op."""
+    given = tf.config.threading.get_intra_op_parallelism_threads()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(given or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0) or cores or 1, 1)

@@ -1,0 +1,105 @@
+"""The compiled kernel as a lowering, and where it is the fastest one."""
+
+import math
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from bayesconv.ops import support
+from bayesconv.ops.axes import each
+from bayesconv.ops.compiled import calls, graphs, library, twins
+from bayesconv.ops.lowerings import TYPICAL_SIZE
+from bayesconv.ops.problem import Problem
+
+# Multiply-adds below which a twin is not worth the time that its tracing takes.
+_LEAST_FOR_TWIN = 2e6
+_CACHED_FLOATS = 200_000
+# The most entries in a pooling's window.
+LARGEST_WINDOW = 64
+
+
+class Ending(NamedTuple):
+    """What the kernel does to the sums before it stores them, in a private graph.
+
+    Attributes:
+        bias: The kernel's batch shape, of at most one axis, and its last size.
+        pool: The window of a maximum whose strides equal it. It leaves the op without a gradient.
+    """
+
+    bias: tf.Tensor | None = None
+    relu: bool = False
+    pool: tuple[int, ...] | None = None
+
+
+def lacks(p: Problem) -> str | None:
+    if p.like.dtype != tf.float32:
+        return f"float32. Received: strategy='compiled' with dtype={p.dtype.name}"
+    status = library.kernel_status()
+    return None if status.in_use else f"the compiled kernel. {status.reason}"
+
+
+def _size(p: Problem, *names: str) -> int:
+    return math.prod(p.known([n]) or (3 if n in p.filter else TYPICAL_SIZE) for n in names)
+
+
+def _work(p: Problem) -> int:
+    return _size(p, *p.paired, *p.shared, *p.data, *p.output, *p.filter, "g", "i", "o")
+
+
+def _is_faster(p: Problem) -> bool:
+    """`benchmarks/ops.py --random` checks this."""
+    taps, inputs, outputs = _size(p, *p.filter), _size(p, "i"), _size(p, "o")
+    weights, positions = taps * inputs * outputs, _size(p, *p.data, *p.output)
+    spans = (slide.span(_size(p, f)) for slide, f in zip(p.window.slides, p.filter, strict=True))
+    is_depthwise = _size(p, "g") > 1 and inputs <= 2 and inputs * outputs < 12
+    # TensorFlow then runs a single wide convolution, in place.
+    is_wide = p.data_format == "NHWBC" and not p.paired and _size(p, *p.shared) > 1
+    return not (
+        is_depthwise
+        or (is_wide and outputs > 4 and not (p.window.rank == 3 or p.window.dilated))
+        or (taps == 1 and inputs >= 64 and outputs > 4)
+        # The weights, or what the filter spans, would spill the cache.
+        or max(weights, math.prod(spans) * inputs) > _CACHED_FLOATS
+        # Packing the weights would take longer than using them.
+        or (positions < 32 and weights > 2**14)
+    )
+
+
+def wins(p: Problem) -> bool:
+    """Whether it can run the problem, and should beat the other lowerings."""
+    is_worth_tracing = graphs.is_private() or _work(p) >= _LEAST_FOR_TWIN
+    return (
+        is_worth_tracing and _is_faster(p) and support.device_of(p.like) == "CPU" and not lacks(p)
+    )
+
+
+def run(p: Problem, ending: Ending = Ending()) -> tf.Tensor:  # noqa: B008 (a tuple)
+    """One op, which reads the batch axes where the layout has them."""
+    window, rank = p.window, p.window.rank
+    # Beside kernels with inputs of their own, those that share one are more output channels.
+    batch, wide = (p.paired, p.shared) if p.paired else (p.shared, [])
+    x_axes = [p.data, *each(p.spatial), ["g", "i"]]
+    y_axes = [p.data, *each(p.output), ["g", *wide, "o"]]
+    kernel_axes, axis = [*each(p.filter), ["i"], y_axes[-1]], -1
+    if p.known(batch) != 1:
+        axis = {"BNHWC": 0, "NBHWC": 1, "NHWBC": rank + 1}[p.data_format]
+        x_axes.insert(axis, p.paired)
+        y_axes.insert(axis, batch)
+        kernel_axes.insert(0, batch)
+    padding, pads = window.padding, ()
+    if padding not in ("SAME", "CAUSAL"):
+        padding, pads = "EXPLICIT", sum(window.pads([0] * rank, [1] * rank), ())
+    pool = ending.pool or (1,) * rank
+    lanes = library.LANES[str(library.kernel_status().instructions)]
+    settings = axis, p.sizes["g"], ending.relu, pool, library.threads(), lanes
+    spec = calls.Spec(window.strides, window.dilations, str(padding), pads, *settings)
+    bias = calls.no_bias() if ending.bias is None else ending.bias
+    if axis >= 0 and ending.bias is not None:
+        bias = tf.broadcast_to(bias, [p.size(batch), p.size(y_axes[-1])])
+    elif bias.shape.rank > 1:
+        bias = tf.squeeze(bias, 0)
+    for name, size in zip(p.output, pool, strict=True):
+        p.sizes[name] = p.sizes[name] if size == 1 else p.sizes[name] // size
+    call = calls.call if graphs.is_private() else twins.call
+    inputs = p.x(x_axes), p.kernel(kernel_axes), bias
+    return p.result(call(calls.OUTPUT, spec, inputs, tuple(map(p.known, y_axes))), y_axes)

@@ -1,0 +1,20 @@
+"""Adds the compiled kernel to the wheel, or the reason why it could not be built."""
+
+import runpy
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+class CompileKernel(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        made = runpy.run_path(str(Path(self.root, "bayesconv/ops/compiled/build.py")))["build"]()
+        build_data["artifacts"].append(f"/bayesconv/ops/compiled/{made.name}")
+        if made.suffix == ".so":
+            # It links to nothing of Python's, so it serves every version.
+            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+        else:
+            self.app.display_warning(f"Building without the compiled kernel: {made.read_text()}")

@@ -1,0 +1,166 @@
+// Random geometries against plain loops, at every vector width. Meant to run under sanitizers.
+
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+
+#include "convolution.h"
+
+using namespace bayesconv;
+using Values = std::vector<float>;
+
+std::mt19937 generator(0);
+
+Index one_of(const Shape& choices) { return choices[generator() % choices.size()]; }
+
+// Small whole numbers, whose sums are exact in any order.
+Values random_values(const Shape& shape) {
+  Values values(count_of(shape));
+  for (float& value : values) value = static_cast<int>(generator() % 5) - 2;
+  return values;
+}
+
+struct Case {
+  Settings settings;
+  Shape x, kernel;
+};
+
+Case random_case() {
+  const Index rank = one_of({1, 2, 3}), groups = one_of({1, 1, 1, 2, 3});
+  const char* paddings[] = {"EXPLICIT", "SAME", "CAUSAL"};
+  Case c{{{},
+          {},
+          {},
+          {},
+          paddings[generator() % 3],
+          one_of({-1, 0, 1, rank + 1}),
+          groups,
+          one_of({1, 3}),
+          4,
+          false},
+         {one_of({0, 1, 1, 2, 2, 5})},
+         {}};
+  for (Index a = 0; a < rank; ++a) {
+    c.settings.strides.push_back(one_of({1, 1, 1, 2, 3, 5}));
+    c.settings.dilations.push_back(one_of({1, 1, 1, 2, 3}));
+    c.settings.pool.push_back(1);
+    for (int end = 0; end < 2 && c.settings.padding == "EXPLICIT"; ++end)
+      c.settings.pads.push_back(one_of({0, 0, 1, 4}));
+    c.x.push_back(generator() % (rank == 1   ? one_of({9, 99, 5000})
+                                 : rank == 2 ? one_of({9, 50})
+                                             : 11));
+    c.kernel.push_back(one_of({1, 2, 3, 3, 4}));
+  }
+  c.kernel.push_back(one_of({1, 1, 2, 3, 8, 17}));
+  c.x.push_back(c.kernel.back() * groups);
+  c.kernel.push_back(one_of({1, 2, 3, 6, 8, 16, 21, 48}) * groups);
+  if (c.settings.batch_axis >= 0) {
+    c.kernel.insert(c.kernel.begin(), one_of({0, 1, 2, 2, 3, 3}));
+    c.x.insert(c.x.begin() + c.settings.batch_axis, one_of({1, c.kernel[0], c.kernel[0]}));
+  }
+  return c;
+}
+
+// Calls `visit(kernel, example, position, channel)` for each output.
+template <typename Visit>
+void outputs(const Geometry& g, Visit visit) {
+  for (Index b = 0; b < g.kernels; ++b)
+    for (Index n = 0; n < g.examples; ++n)
+      for (Index d = 0; d < g.output[0]; ++d)
+        for (Index h = 0; h < g.output[1]; ++h)
+          for (Index w = 0; w < g.output[2]; ++w)
+            for (Index o = 0; o < g.groups * g.out; ++o) visit(b, n, Triple{d, h, w}, o);
+}
+
+Index place(const Layout& layout, Index b, Index n, const Triple& at, Index channel) {
+  return b * layout.kernel + n * layout.example + Sweep::place(layout, at) + channel;
+}
+
+void expect(const Values& found, const Values& expected, const char* what, const Case& c) {
+  if (found == expected) return;
+  std::printf("Wrong %s for %s and %s at %d lanes\n", what, text(c.x).c_str(),
+              text(c.kernel).c_str(), int(c.settings.lanes));
+  std::exit(1);
+}
+
+void compare(Case c) {
+  const Geometry g = resolve(c.settings, c.x, c.kernel);
+  const Values x = random_values(c.x), kernel = random_values(c.kernel);
+  const Values dy = random_values(g.y_shape), bias = random_values(g.bias_shape);
+  Settings fused = c.settings;
+  fused.relu = true, fused.pool.back() = one_of({1, 2, 3});
+  if (fused.pool.size() > 1) fused.pool[0] = one_of({1, 2});
+  const Geometry pooling = resolve(fused, c.x, c.kernel);
+  Values y(dy.size()), dx(x.size()), dw(kernel.size()), pooled(count_of(pooling.y_shape));
+  const Index taps = g.filter[0] * g.filter[1] * g.filter[2], channels = g.groups * g.out;
+  outputs(g, [&](Index b, Index n, Triple at, Index o) {
+    const Index target = place(g.y, b, n, at, o);
+    for (Index tap = 0; tap < taps; ++tap) {
+      Triple from{tap / g.filter[2] / g.filter[1], tap / g.filter[2] % g.filter[1],
+                  tap % g.filter[2]};
+      bool is_inside = true;
+      for (int a = 0; a < 3; ++a) {
+        from[a] = at[a] * g.stride[a] + from[a] * g.dilation[a] - g.pad[a];
+        is_inside &= 0 <= from[a] && from[a] < g.input[a];
+      }
+      for (Index i = 0; is_inside && i < g.in; ++i) {
+        const Index source = place(g.x, b, n, from, o / g.out * g.in + i);
+        const Index weight = ((b * taps + tap) * g.in + i) * channels + o;
+        y[target] += x[source] * kernel[weight];
+        dx[source] += dy[target] * kernel[weight];
+        dw[weight] += dy[target] * x[source];
+      }
+    }
+    for (int a = 0; a < 3; ++a)
+      if ((at[a] /= pooling.pool[a]) >= g.output[a] / pooling.pool[a]) return;
+    float& most = pooled[place(pooling.y, b, n, at, o)];
+    most = std::max(most, y[target] + bias[b * channels + o]);
+  });
+  for (Index lanes = 4; instruction_set(lanes); lanes *= 2) {
+    c.settings.lanes = fused.lanes = lanes;
+    const Convolution plain(c.settings, c.x, c.kernel);
+    Values found(y.size(), NAN);
+    plain.forward(x.data(), kernel.data(), nullptr, found.data());
+    expect(found, y, "output", c);
+    found = Values(pooled.size(), NAN);
+    Convolution(fused, c.x, c.kernel).forward(x.data(), kernel.data(), bias.data(), found.data());
+    expect(found, pooled, "fused output", c);
+    found = Values(dw.size(), NAN);
+    plain.filter_gradient(x.data(), dy.data(), found.data());
+    expect(found, dw, "filter gradient", c);
+    if (g.shares_input) continue;
+    found = Values(dx.size(), NAN);
+    plain.input_gradient(kernel.data(), dy.data(), found.data());
+    expect(found, dx, "input gradient", c);
+  }
+}
+
+// Puts a wild number into one of the lists, or takes one out.
+void spoil(Case& c) {
+  Shape* lists[] = {&c.x, &c.kernel, &c.settings.strides, &c.settings.dilations, &c.settings.pads};
+  Shape& list = *lists[generator() % 5];
+  if (list.empty()) return list.push_back(1);
+  if (generator() % 4 == 0) return list.pop_back();
+  list[generator() % list.size()] = one_of({-1, 0, 7, kMaxSize, Index{1} << 62});
+}
+
+int main(int, char** arguments) {
+  int compared = 0, refused = 0;
+  for (int left = std::atoi(arguments[1]); left > 0; --left) {
+    Case c = random_case();
+    if (left % 3 == 0) spoil(c);
+    try {
+      const Geometry g = resolve(c.settings, c.x, c.kernel);
+      const double products =
+          1.0 * count_of(g.y_shape) * g.in * g.filter[0] * g.filter[1] * g.filter[2];
+      if (products > 2e7 || count_of(c.x) > 1e7 || count_of(c.kernel) > 1e7 ||
+          *std::max_element(g.output.begin(), g.output.end()) > 1e5)
+        continue;
+      compare(c), ++compared;
+    } catch (const std::invalid_argument&) {
+      ++refused;
+    }
+  }
+  std::printf("%d %d\n", compared, refused);
+}
