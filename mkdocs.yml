@@ -10,6 +10,7 @@ nav:
   - saving.md
   - shapes.md
   - gradients.md
+  - kernel.md
   - migrating.md
   - troubleshooting.md
   - performance.md

@@ -180,7 +180,7 @@ def drift(splits, rng):
         }
         for name, (low, high) in found.items():
             hits = (low[:, 0] <= y[200:]) & (y[200:] <= high[:, 0])
-            yield name, hits.mean(), hits[500:].mean(), np.median(high - low)
+            yield name, hits.mean(), hits[500:].mean(), np.median((high - low)[500:])
 
 
 def main():
@@ -192,7 +192,7 @@ def main():
         rare_class: ("the rare class", "classes in a set"),
         two_outputs: ("the noisier output", "width"),
         masks: ("", "area over the true"),
-        drift: ("after the change", "median width"),
+        drift: ("after the change", "median width after it"),
     }
     for job, (part, size) in jobs.items():
         rows = collections.defaultdict(list)

@@ -17,8 +17,13 @@ def _batch_sizes(task):
 
 
 def _fit(model, task):
-    x, y = task.data(task.steps * task.batch_size)
-    return [lambda: model.fit(x, y, task.batch_size, verbose=0)]
+    import tensorflow as tf
+
+    # With autotuning, TensorFlow can wait at the end of an epoch for as long as that has taken.
+    (options := tf.data.Options()).autotune.enabled = False
+    whole = tf.data.Dataset.from_tensor_slices(task.data(task.steps * task.batch_size))
+    batches = whole.batch(task.batch_size).with_options(options)
+    return [lambda: model.fit(batches, verbose=0, shuffle=False)]
 
 
 def bayesconv(task, estimators, policy="float32"):
@@ -30,6 +35,7 @@ def bayesconv(task, estimators, policy="float32"):
     work, x = {}, task.data(task.examples)[0]
     for estimator in reversed(estimators):
         model = bc.BayesianModel(networks.bayesian(task.build, task.shape, estimator=estimator))
+        model.dataset_size = N
         model.compile("adam")
         work[f"train, {estimator}"] = _fit(model, task)
     held = model.draw(DRAWS)
@@ -37,7 +43,7 @@ def bayesconv(task, estimators, policy="float32"):
         bc.convert(networks.KerasKit(keras).model(task.build, task.shape), last=1)
     )
     if policy == "float32" and hasattr(bc.inference, "moments"):  # Not in an older checkout.
-        fast = bc.inference.moments(model, x, verbose=False)
+        fast = bc.inference.moments(model, x[:8], verbose=False)
         work["predict, moments"] = [lambda: fast.predict_distribution(x, verbose=False)]
         work["predict one, moments"] = [lambda: fast.predict_distribution(x[:1], verbose=False)]
     held_head = head.draw(DRAWS)

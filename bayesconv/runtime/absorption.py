@@ -11,13 +11,15 @@ import keras
 import tensorflow as tf
 
 from bayesconv import layers
-from bayesconv.layers.convolution import Conv
-from bayesconv.ops.compiled.lowering import LARGEST_WINDOW
+from bayesconv.ops.compiled.lowering import LARGEST_WINDOW, Ending
+from bayesconv.ops.convolution import fused
+from bayesconv.ops.geometry import Window
 from bayesconv.weights.current_pass import Pass, current_pass
 from bayesconv.weights.spec import Params
 
 # Exact classes, since a subclass may compute something else.
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
+_STOCK = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
 _NORMALIZATIONS = (keras.layers.BatchNormalization, layers.BatchNormalization)
 _POOLINGS = (keras.layers.MaxPooling1D, keras.layers.MaxPooling2D, keras.layers.MaxPooling3D)
 
@@ -42,7 +44,7 @@ def window_of(step: Any) -> tuple[int, ...] | None:
 class Chain(NamedTuple):
     """A convolution, then any of these three in this order, each the only reader of the last."""
 
-    conv: Conv
+    conv: Any
     norm: Any = None
     relu: Any = None
     pool: Any = None
@@ -51,16 +53,32 @@ class Chain(NamedTuple):
         """The result at inference, under the pass in progress."""
         current: Any = current_pass.get()
         conv, norm, relu, pool = self
+        is_rectified = relu is not None or conv.activation is keras.activations.relu
+        if type(conv) in _STOCK:
+            y = self._of_stock(x, is_rectified)
+            return _in_turn(x, conv, norm, relu, pool) if y is None else y
         # Folded draws have few examples, so their kernels may well outweigh their outputs.
         if current.draws is not None:
             return _in_turn(x, conv, norm, relu, pool)
         weights, x = conv.weights_in(current), tf.cast(x, conv.compute_dtype)
         weights = weights if norm is None else _absorbed(weights, norm, current)
         window = None if current.needs_gradients else window_of(pool)
-        is_rectified = relu is not None or conv.activation is keras.activations.relu
         if (y := conv.ended(x, weights, is_rectified, window)) is not None:
             return y if window else _in_turn(y, pool)
         return _in_turn(conv.activation(conv.pre_activation(x, weights)), relu, pool)
+
+    def _of_stock(self, x: tf.Tensor, is_rectified: bool) -> tf.Tensor | None:
+        conv = self.conv
+        if conv.dtype_policy.name != "float32":
+            return None
+        names = ["kernel", "bias"][: 1 + conv.use_bias]
+        weights = {name: tf.convert_to_tensor(getattr(conv, name)) for name in names}
+        weights = (
+            weights if self.norm is None else _absorbed(weights, self.norm, current_pass.get())
+        )
+        window = Window.parse(conv.rank, conv.strides, conv.padding, conv.dilation_rate)
+        ending = Ending(weights.get("bias"), is_rectified, window_of(self.pool))
+        return fused(tf.cast(x, tf.float32), weights["kernel"], window, "BNHWC", ending)
 
 
 def _in_turn(x: tf.Tensor, *steps: Any) -> tf.Tensor:
@@ -69,17 +87,22 @@ def _in_turn(x: tf.Tensor, *steps: Any) -> tf.Tensor:
     return x
 
 
-def extended(first: Any, step: Any) -> Chain | None:
-    """A convolution or a chain, with `step` joined to it if that can be."""
-    chain = first if isinstance(first, Chain) else Chain(first)
-    conv, activations = chain.conv, (keras.activations.linear, keras.activations.relu)
-    if type(conv) not in _CONVOLUTIONS or conv.channels_first or conv.activation not in activations:
-        return None
+def begun(step: Any, *, in_trunk: bool) -> Chain | None:
+    """The chain of a convolution that others can join. Outside a trunk it has to be one of ours."""
     if (
-        chain.pool
-        or not isinstance(step, keras.Layer)
-        or conv.dtype_policy.name != step.dtype_policy.name
+        type(step) not in (_STOCK if in_trunk else _CONVOLUTIONS)
+        or step.data_format != "channels_last"
     ):
+        return None
+    is_plain = step.activation in (keras.activations.linear, keras.activations.relu)
+    return Chain(step) if is_plain else None
+
+
+def extended(chain: Any, step: Any) -> Chain | None:
+    """A chain with `step` joined to it, if that can be."""
+    if not isinstance(chain, Chain) or chain.pool or not isinstance(step, keras.Layer):
+        return None
+    if (conv := chain.conv).dtype_policy.name != step.dtype_policy.name:
         return None
     if window_of(step):
         return chain._replace(pool=step)
@@ -90,7 +113,7 @@ def extended(first: Any, step: Any) -> Chain | None:
     return chain._replace(relu=step) if _is_relu(step) else None
 
 
-def _absorbed(weights: Params, norm: keras.Layer, current: Pass) -> Params:
+def _absorbed(weights: Params, norm: keras.Layer, current: Any) -> Params:
     gamma, beta, mean, variance = (
         tf.cast(tf.convert_to_tensor(value), weights["kernel"].dtype)
         for value in _values(norm, current)

@@ -72,6 +72,9 @@ class Executor:
         return trace.activation_bytes if self._split is None else trace.varying_bytes
 
     def always_folds(self, trace: tracing.Trace) -> bool:
+        # A last layer alone reads its one input for all the draws, and has no activation to spill.
+        if self._split is not None and self._split.is_one_step:
+            return True
         return self._can_fold and self.folded_bytes(trace) <= FOLD_BYTES[support.default_device()]
 
     def _pairs(self, state: State) -> list[tuple[keras.Variable, tf.Tensor]]:

@@ -18,9 +18,10 @@ class Split(NamedTuple):
 
     trunk: Part
     rest: Part
+    is_one_step: bool
 
 
-def _absorbing(steps: list[Step], outputs: list[Any]) -> list[Step]:
+def _absorbing(steps: list[Step], outputs: list[Any], in_trunk: bool) -> list[Step]:
     """The steps, with each convolution and what can join it as one."""
     readers = collections.Counter(map(id, outputs + [t for step in steps for t in step.inputs]))
     merged: dict[int, Step] = {}
@@ -30,8 +31,28 @@ def _absorbing(steps: list[Step], outputs: list[Any]) -> list[Step]:
         if before is not None and (chain := absorption.extended(before.operation, step.operation)):
             del merged[source]
             step = Step(chain, (tuple(before.inputs), {}), step.outputs)
+        elif chain := absorption.begun(step.operation, in_trunk=in_trunk):
+            step = Step(chain, (tuple(step.inputs), {}), step.outputs)
         merged[id(step.outputs[0])] = step
     return list(merged.values())
+
+
+def _part(plan: list[Step], inputs: list[Any], outputs: Any) -> Part:
+    def run(features: Tensors, training: bool) -> Tensors:
+        values = dict(zip(map(id, inputs), keras.tree.flatten(features), strict=True))
+
+        def value(leaf: Any) -> Any:
+            return values[id(leaf)] if isinstance(leaf, keras.KerasTensor) else leaf
+
+        for step in plan:
+            args, kwargs = keras.tree.map_structure(value, step.arguments)
+            if isinstance(step.operation, keras.Layer):
+                kwargs |= {"training": training}
+            results = keras.tree.flatten(step.operation(*args, **kwargs))
+            values.update(zip(map(id, step.outputs), results, strict=True))
+        return keras.tree.map_structure(value, outputs)
+
+    return run
 
 
 def split(graph: Graph) -> Split | None:
@@ -45,23 +66,13 @@ def split(graph: Graph) -> Split | None:
             crossing += step.inputs
             varying.update(map(id, step.outputs))
     border = list({id(t): t for t in crossing + model.outputs if id(t) not in varying}.values())
+    fixed = [step for step in steps if not any(id(t) in varying for t in step.outputs)]
     steps = [step for step in steps if any(id(t) in varying for t in step.outputs)]
-    plan = _absorbing(steps, model.outputs)
-    if {id(t) for t in border} <= {id(t) for t in model.inputs} and len(plan) == len(steps):
+    plan = _absorbing(steps, model.outputs, in_trunk=False)
+    if not fixed and len(plan) == len(steps):
         return None
-
-    def rest(features: Tensors, training: bool) -> Tensors:
-        values = dict(zip(map(id, border), keras.tree.flatten(features), strict=True))
-
-        def value(leaf: Any) -> Any:
-            return values[id(leaf)] if isinstance(leaf, keras.KerasTensor) else leaf
-
-        for step in plan:
-            args, kwargs = keras.tree.map_structure(value, step.arguments)
-            if isinstance(step.operation, keras.Layer):
-                kwargs |= {"training": training}
-            results = keras.tree.flatten(step.operation(*args, **kwargs))
-            values.update(zip(map(id, step.outputs), results, strict=True))
-        return keras.tree.map_structure(value, model.output)
-
-    return Split(keras.Model(model.input, border, name="trunk"), rest)
+    # It gives a user's inputs the network's order, ranks and types.
+    entrance = keras.Model(model.input, model.inputs, name="entrance")
+    trunk = _part(_absorbing(fixed, border, in_trunk=True), model.inputs, border)
+    rest = _part(plan, border, model.output)
+    return Split(lambda x, training: trunk(entrance(x), training), rest, len(steps) == 1)

@@ -54,6 +54,22 @@ def test_prediction_fuses_the_relu_and_the_pooling(rank, specs, monkeypatch):
     assert [(spec.relu, spec.pool[0]) for spec in specs[:3]] == fused
 
 
+@pytest.mark.filterwarnings("ignore:The moments agree badly")
+def test_a_stock_trunk_moments_and_a_gradient_by_the_inputs(specs, monkeypatch):
+    x = normal(16, 15, 13, 2)
+
+    def results():
+        head = bc.BayesianModel(bc.convert(bc.to_keras(network()), last=1, posterior="point"))
+        with tf.GradientTape() as tape:
+            tape.watch(inputs := tf.constant(x))
+            y = head(inputs)[:, 0]
+        p = bc.inference.moments(network(), x, 0, likelihood="gaussian").predict_distribution(x)
+        return head.predict(x), tape.gradient(y, inputs), p.mean, p.epistemic / p.epistemic.mean()
+
+    with_and_without(monkeypatch, results)
+    assert {(spec.relu, spec.pool) for spec in specs} >= {(True, (2, 2)), (False, (2, 2))}
+
+
 @pytest.mark.parametrize("options", [{}, {"members": 2}, {"estimator": "flipout"}])
 def test_training(options, specs, monkeypatch):
     def trained():

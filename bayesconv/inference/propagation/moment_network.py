@@ -15,6 +15,7 @@ from bayesconv.prediction.outputs import Outputs
 from bayesconv.runtime import tracing
 from bayesconv.runtime.program import Program
 from bayesconv.runtime.scope import Substitution
+from bayesconv.utils import data
 from bayesconv.utils.cache import TraceCache
 from bayesconv.utils.types import Arrays, Network, Tensors
 
@@ -52,19 +53,23 @@ class MomentNetwork:
         """Each output at its points, `[points, n, ...]`."""
         plan = self.plan
         with Substitution(plan.constants()):
-            inputs = list(map(Moments, plan.in_order(x)))
-            values = plan.run(inputs, lambda node, given: node.moments(given))
+            values = plan.moments(list(map(Moments, plan.in_order(x))))
         each = zip(keras.tree.flatten(plan.outputs), self.readouts, self.axes, strict=True)
         found = [readout(values[number], axis) for number, readout, axis in each]
         return keras.tree.pack_sequence_as(plan.outputs, found)
 
     def traced(self, x: Arrays) -> Traced:
         """The graph for inputs like `x`."""
-        return self._traces.get(tracing.signature(x), partial(self._trace, x))
+        # With its size known, one example's graph has no shapes to work out.
+        is_single = data.count(x) == 1
+        return self._traces.get(
+            (tracing.signature(x), is_single), partial(self._trace, x, is_single)
+        )
 
-    def _trace(self, x: Arrays) -> Traced:
+    def _trace(self, x: Arrays, is_single: bool) -> Traced:
         self.outputs.check(trace := self.program.trace(x))
-        specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, [trace.batch_size]), x)
+        leading = [1 if is_single else trace.batch_size]
+        specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, leading), x)
         function = graphs.private_function(lambda x: self.outputs.parameters(self.forward(x)))
         points = max(len(readout.points) for readout in self.readouts)
         largest = max(trace.activation_bytes, trace.output_bytes * points)

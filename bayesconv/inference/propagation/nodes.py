@@ -12,6 +12,7 @@ from bayesconv.inference.propagation.gaussian import Moments
 from bayesconv.inference.propagation.rules import Call, Rule
 from bayesconv.layers.linear import LinearLayer
 from bayesconv.likelihoods import targets
+from bayesconv.ops.compiled.lowering import Ending
 from bayesconv.runtime import masks
 
 # Gives standard normal numbers of a shape.
@@ -183,6 +184,23 @@ class Linear(Corrected):
             for mean, variance in (self.kernel, self.bias)
         )
         return [self._apply(inputs[0], kernel, bias)]
+
+    def pooled(self, x: Moments, window: tuple[int, ...]) -> Moments | None:
+        """`moments` and then a maximum pooling, as two compiled ops; None where there are none."""
+        if self.axis == 1 or getattr(self.layer, "groups", None) != 1 or not self.is_random:
+            return None
+
+        def fused(values: tf.Tensor, kernel: np.ndarray, bias: np.ndarray) -> tf.Tensor | None:
+            ending = Ending(tf.cast(bias, values.dtype), pool=window)
+            return self.layer.fused(values, tf.cast(kernel, values.dtype), "BNHWC", ending)
+
+        squares, kernel = tf.square(x.mean), self.kernel.variance
+        if x.variance is not None:
+            squares = tf.concat([squares, x.variance], -1)
+            kernel = np.concatenate([kernel, kernel + self._inheriting_kernel()], -2)
+        mean = fused(x.mean, self.kernel.mean, self.bias.mean + self.shift)
+        variance = fused(squares, kernel, self.bias.variance)
+        return None if mean is None or variance is None else Moments(mean, variance)
 
     def moments(self, inputs: list[Moments]) -> list[Moments]:
         (x,) = inputs

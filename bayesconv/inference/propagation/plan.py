@@ -25,7 +25,7 @@ from bayesconv.inference.propagation.nodes import (
 from bayesconv.inference.propagation.rules import Call, Input
 from bayesconv.layers.base import RandomLayer
 from bayesconv.layers.linear import LinearLayer
-from bayesconv.runtime import graph, structure, table
+from bayesconv.runtime import absorption, graph, structure, table
 from bayesconv.utils import arrays, checks
 from bayesconv.utils.types import Network, Tensors
 from bayesconv.weights.random_weight import RandomWeight
@@ -233,6 +233,27 @@ class Plan:
     def corrected(self) -> list[Corrected]:
         """The nodes that have a correction to fit."""
         return [n for n in self.nodes if isinstance(n, Corrected) and n.inputs[0] in self.random]
+
+    def moments(self, inputs: list[Moments]) -> dict[int, Moments]:
+        """`run` under moments, with each convolution and the pooling that alone reads it as one."""
+        readers, done = self.readers(), set[Node]()
+        poolings = {
+            node.inputs[0]: (node, window)
+            for node in self.nodes
+            if isinstance(node, Ruled) and rules.is_max_pooling(node.call.operation)
+            if (window := absorption.window_of(node.call.operation))
+            and readers[node.inputs[0]] == 1
+        }
+
+        def step(node: Node, given: list[Moments]) -> list[Moments]:
+            if isinstance(node, Linear) and node.outputs[0] in poolings:
+                pooling, window = poolings[node.outputs[0]]
+                if (found := node.pooled(given[0], window)) is not None:
+                    done.add(pooling)
+                    return [found]
+            return given if node in done else node.moments(given)
+
+        return self.run(inputs, step)
 
     def constants(self) -> list[tuple[keras.Variable, tf.Tensor]]:
         """The values of the variables that `Fixed` nodes read, so that a graph needs none."""

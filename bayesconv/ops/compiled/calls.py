@@ -87,10 +87,20 @@ def gradients(
     ]
 
 
+def _through_pooling(spec: Spec, inputs: list[tf.Tensor], upstream: tf.Tensor) -> list[Any]:
+    """A pooling is fused where no gradient is expected, so this just runs the two steps apart."""
+    shape = (*[None] * (inputs[0].shape.rank - 1), inputs[1].shape[-1])
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        y = call(OUTPUT, spec._replace(pool=(1,) * len(spec.pool)), inputs, shape)
+        y = tf.nn.max_pool(y, spec.pool, spec.pool, "VALID")
+    return tape.gradient(y, inputs, upstream)
+
+
 def _registered(role: int, op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
     spec = Spec.of(op)
     if max(spec.pool) > 1:
-        raise LookupError("A convolution that is fused with a pooling has no gradient.")
+        return _through_pooling(spec, list(op.inputs), upstream)
     upstream = tf.convert_to_tensor(upstream)
     if spec.relu:
         upstream = tf.raw_ops.ReluGrad(gradients=upstream, features=op.outputs[0])

@@ -23,7 +23,7 @@ class Ending(NamedTuple):
 
     Attributes:
         bias: The kernel's batch shape, of at most one axis, and its last size.
-        pool: The window of a maximum whose strides equal it. It leaves the op without a gradient.
+        pool: The window of a maximum whose strides equal it. Only for a lone kernel.
     """
 
     bias: tf.Tensor | None = None
