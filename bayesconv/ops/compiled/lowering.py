@@ -86,6 +86,7 @@ def run(p: Problem, ending: Ending = Ending()) -> tf.Tensor:  # noqa: B008 (a tu
         x_axes.insert(axis, p.paired)
         y_axes.insert(axis, batch)
         kernel_axes.insert(0, batch)
+    pads: tuple[int, ...]
     padding, pads = window.padding, ()
     if padding not in ("SAME", "CAUSAL"):
         padding, pads = "EXPLICIT", sum(window.pads([0] * rank, [1] * rank), ())
