@@ -259,6 +259,8 @@ class ElboSteps(KerasScores):
         variables = self.trainable_weights
         self._spare_scales()
         gradients = update.rule_of(self.optimizer).gradients(step, self.optimizer, variables)
+        if self.distribute_strategy.num_replicas_in_sync > 1:
+            gradients = guard.cleared_if_empty(batch.x, gradients)
         # Loss scaling overflows on purpose, and skips such steps itself.
         if not isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
             terms.passed["gradients"] = guard.all_finite(gradients)

@@ -54,6 +54,17 @@ def are_weights(values: Any) -> tf.Tensor:
     return tf.reduce_all([all_finite(values), *(tf.reduce_all(each >= 0) for each in given)])
 
 
+def cleared_if_empty(x: Any, gradients: list[Any]) -> list[Any]:
+    """On a replica without examples, a stock normalisation has NaN where zero is meant."""
+    is_empty = tf.shape(keras.tree.flatten(x)[0])[0] == 0
+    return [
+        tf.where(is_empty & tf.math.is_nan(g), tf.zeros_like(g), g)
+        if isinstance(g, tf.Tensor)
+        else g
+        for g in gradients
+    ]
+
+
 class Guard:
     """Notes a fault in a compiled step, where XLA would drop an assertion, to raise it after."""
 

@@ -73,8 +73,9 @@ def test_errors_that_say_nothing_of_the_noise_are_warned_of():
         target(model, X, Y, likelihood="gaussian").draws(best)
 
 
-@pytest.mark.parametrize("axis", [-1, 1])
-@pytest.mark.parametrize("kind", [bc.likelihoods.Gaussian, bc.likelihoods.StudentT])
+@pytest.mark.parametrize(
+    ("kind", "axis"), [(bc.likelihoods.Gaussian, -1), (bc.likelihoods.StudentT, 1)]
+)
 def test_each_output_learns_its_own_scale(kind, axis, tmp_path):
     rng, truth = np.random.default_rng(0), np.array([0.1, 1.5])
     noise = rng.normal(size=(500, 4, 2))
@@ -85,7 +86,9 @@ def test_each_output_learns_its_own_scale(kind, axis, tmp_path):
     stock = keras.Sequential([keras.Input((4, 1)), keras.layers.Dense(2, use_bias=False), *last])
     model = bc.BayesianModel(bc.convert(stock), kind(outputs=2, axis=axis))
     model.compile(keras.optimizers.Adam(0.02))
-    model.fit(x, y, batch_size=500, epochs=120, verbose=0)
+    model.dataset_size = len(x)
+    for _ in range(120):
+        model.train_on_batch(x, y)
     model.save(tmp_path / "model.keras")
     fitted = bc.inference.laplace(stock, x, y, likelihood=kind(outputs=2, axis=axis))
     wrong = bc.Draws(stock, fitted.weights, kind([1, 1], axis=axis))

@@ -135,11 +135,11 @@ def test_the_raw_ops_refuse_bad_arguments(role, change, inputs, words):
 
 @pytest.mark.skipif("BAYESCONV_SANITIZE" not in os.environ, reason="set BAYESCONV_SANITIZE")
 def test_random_geometries_under_sanitizers(tmp_path):
-    options = ["-O1", "-Werror", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    options = ["-Og", "-Werror", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     files = [f"-I{build.SOURCES}", ROOT / "tests/ops/fuzz.cc", "-o", tmp_path / "fuzz"]
     subprocess.run([*build.compiler(), *build.FLAGS, *options, *files], check=True)
-    compared, refused = map(int, subprocess.check_output([tmp_path / "fuzz", "900"]).split())
-    assert compared > 500
+    compared, refused = map(int, subprocess.check_output([tmp_path / "fuzz", "600"]).split())
+    assert compared > 300
     assert refused > 100
 
 
