@@ -82,6 +82,23 @@ def test_training(options, specs, monkeypatch):
     assert len(specs) >= 3
 
 
+@pytest.mark.parametrize("layout", ["NHWBC", "NBHWC", "BNHWC"])
+@pytest.mark.parametrize("inputs", [1, 3])
+def test_a_layers_biases_in_each_layout(layout, inputs, specs, monkeypatch):
+    (layer := B.Conv1D(4, 2)).build((None, 5, 2))
+    x = np.moveaxis(normal(inputs, 2, 5, 2), 0, {"NHWBC": 2, "NBHWC": 1, "BNHWC": 0}[layout])
+    weights = {"kernel": tf.constant(normal(3, 2, 2, 4)), "bias": tf.constant(normal(3, 4))}
+
+    def with_gradients():
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            y = tf.sin(layer.apply(x, weights, layout))
+        return y, tape.gradient(y, weights)
+
+    with_and_without(monkeypatch, with_gradients)
+    assert specs
+
+
 class Inner(keras.Layer):
     @tf.function(jit_compile=True, autograph=False)
     def call(self, x):

@@ -46,17 +46,20 @@ def _work(p: Problem) -> int:
     return _size(p, *p.paired, *p.shared, *p.data, *p.output, *p.filter, "g", "i", "o")
 
 
+def _is_wide(p: Problem) -> bool:
+    """Whether kernels that share an input are to be more output channels of one."""
+    return bool(p.paired) or (p.data_format == "NHWBC" and p.sizes["g"] == 1)
+
+
 def _is_faster(p: Problem) -> bool:
     """`benchmarks/ops.py --random` checks this."""
-    taps, inputs, outputs = _size(p, *p.filter), _size(p, "i"), _size(p, "o")
+    taps, inputs = _size(p, *p.filter), _size(p, "i")
+    outputs = _size(p, "o", *(p.shared if _is_wide(p) else []))
     weights, positions = taps * inputs * outputs, _size(p, *p.data, *p.output)
     spans = (slide.span(_size(p, f)) for slide, f in zip(p.window.slides, p.filter, strict=True))
-    is_depthwise = _size(p, "g") > 1 and inputs <= 2 and inputs * outputs < 12
-    # TensorFlow then runs a single wide convolution, in place.
-    is_wide = p.data_format == "NHWBC" and not p.paired and _size(p, *p.shared) > 1
+    is_depthwise = inputs == 1 and weights < 100 and not p.window.dilated
     return not (
-        is_depthwise
-        or (is_wide and outputs > 4 and not (p.window.rank == 3 or p.window.dilated))
+        (_size(p, "g") > 1 and (is_depthwise or weights < 32))
         or (taps == 1 and inputs >= 64 and outputs > 4)
         # The weights, or what the filter spans, would spill the cache.
         or max(weights, math.prod(spans) * inputs) > _CACHED_FLOATS
@@ -76,8 +79,7 @@ def wins(p: Problem) -> bool:
 def run(p: Problem, ending: Ending = Ending()) -> tf.Tensor:  # noqa: B008 (a tuple)
     """One op, which reads the batch axes where the layout has them."""
     window, rank = p.window, p.window.rank
-    # Beside kernels with inputs of their own, those that share one are more output channels.
-    batch, wide = (p.paired, p.shared) if p.paired else (p.shared, [])
+    batch, wide = (p.paired, p.shared) if _is_wide(p) else (p.shared, [])
     x_axes = [p.data, *each(p.spatial), ["g", "i"]]
     y_axes = [p.data, *each(p.output), ["g", *wide, "o"]]
     kernel_axes, axis = [*each(p.filter), ["i"], y_axes[-1]], -1
@@ -98,7 +100,7 @@ def run(p: Problem, ending: Ending = Ending()) -> tf.Tensor:  # noqa: B008 (a tu
     if axis >= 0 and ending.bias is not None:
         bias = tf.broadcast_to(bias, [p.size(batch), p.size(y_axes[-1])])
     elif bias.shape.rank > 1:
-        bias = tf.squeeze(bias, 0)
+        bias = tf.reshape(bias, [-1])
     for name, size in zip(p.output, pool, strict=True):
         p.sizes[name] = p.sizes[name] if size == 1 else p.sizes[name] // size
     call = calls.call if graphs.is_private() else twins.call

@@ -28,6 +28,7 @@ struct Stretch {
 };
 
 struct Routines {
+  void (*pack_in_order)(const Sweep&, const float*, float*);
   void (*load)(const Sweep&, const Block&, const float*, float*);
   void (*forward)(const Sweep&, const Rows&, const float*, const float*, bool, float*, float*,
                   Stretch);
@@ -265,12 +266,16 @@ class Convolution {
   void pack(const Sweep& s, Index matrix, const float* kernel, const float* bias,
             float* packed) const {
     const Index height = s.steps.size(), depth = s.depth, step = s.out_step;
-    std::fill_n(packed, height * s.width + s.row_size(), 0.f);
-    s.weights(matrix, height, [&](Index to, Index from, Index count) {
-      if (depth == 1 && step == 1) return void(std::copy_n(kernel + from, count, packed + to));
+    std::fill_n(packed + height * s.width, s.row_size(), 0.f);
+    if (s.is_in_order) {
+      set_->routines(depth).pack_in_order(s, kernel + s.start_of(matrix), packed);
+    } else {
+      std::fill_n(packed, height * s.width, 0.f);
+      s.weights(matrix, height, [&](Index to, Index from, Index count) {
 #pragma GCC unroll 4
-      for (Index i = 0; i < count; ++i) packed[to + i * depth] = kernel[from + i * step];
-    });
+        for (Index i = 0; i < count; ++i) packed[to + i * depth] = kernel[from + i * step];
+      });
+    }
     for (Index output = 0; bias && output < s.together; ++output)
       std::copy_n(bias + matrix * s.out, s.out, packed + height * s.width + output * s.out);
   }

@@ -71,6 +71,8 @@ class Sweep {
   Vectors vectors;
   // A pooling window's rows, and the columns times the depth, rounded up to whole vectors.
   Index together = 1, depth = 1, window, width;
+  // Whether the steps take the kernel's rows in turn, and its columns fill whole vectors.
+  bool is_in_order;
   // The outputs in a cell, the cells in all and in a whole block, and the taps' range.
   Triple cell, cells, block, lowest{}, span{};
   Index block_examples = 1;
@@ -95,6 +97,7 @@ class Sweep {
       const std::vector<Index> own = offsets(a, 1);
       if (!own.empty()) lowest[a] = own.front(), span[a] = own.back() - own.front() + 1;
     }
+    is_in_order = !is_backward && together == 1 && in % depth == 0 && width == out * depth;
     choose_block(threads);
     for (Index d : offsets_[0])
       for (Index h : offsets_[1])
@@ -184,12 +187,18 @@ class Sweep {
   // The floats that hold one row's columns, and a vector that may be written past them.
   Index row_size() const { return (divide_up(together * out, vectors.lanes) + 1) * vectors.lanes; }
 
+  // Where a matrix begins in the kernel.
+  Index start_of(Index matrix) const {
+    const Index rows = g.filter[0] * g.filter[1] * g.filter[2] * g.in;
+    return (matrix / g.groups * rows * g.groups + matrix % g.groups) * g.out;
+  }
+
   // Calls `visit(place in the packed matrix, place in the kernel, count)` for runs of weights,
   // which lie `depth` apart in a matrix of `height` steps.
   template <typename Visit>
   void weights(Index matrix, Index height, Visit visit) const {
-    const Index tap_size = g.in * g.groups * g.out, taps = g.filter[0] * g.filter[1] * g.filter[2];
-    const Index start = matrix / g.groups * taps * tap_size + matrix % g.groups * g.out;
+    const Index tap_size = g.in * g.groups * g.out;
+    const Index start = start_of(matrix);
     for (const Line::Tap& d : lines[0].taps)
       for (const Line::Tap& h : lines[1].taps)
         for (const Line::Tap& w : lines[2].taps)

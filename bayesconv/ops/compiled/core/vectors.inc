@@ -89,6 +89,25 @@ TARGET __attribute__((always_inline)) inline void multiply(const float* base,
   }
 }
 
+// Packs the matrix of a sweep that `is_in_order`, a vector at a time.
+template <int D>
+TARGET void pack_in_order(const Sweep& s, const float* matrix, float* packed) {
+  const Index steps = s.steps.size(), row = s.in_step;
+  Vector entry_of_lane;
+  for (int i = 0; i < kLanes; ++i) entry_of_lane[i] = i % D;
+  for (Index start = 0; start < s.width; start += kPanel * kLanes)
+    for (Index step = 0, end = start + s.panel_width(start); step < steps; ++step)
+      for (Index lane = start; lane < end; lane += kLanes, packed += kLanes) {
+        Vector mixed{};
+#pragma GCC unroll 8
+        for (int entry = 0; entry < D; ++entry) {
+          const Vector some = repeat<kLanes / D>(matrix + (step * D + entry) * row + lane / D);
+          mixed = entry_of_lane == float(entry) ? pick<1, D, 0>(some, some, kEachLane) : mixed;
+        }
+        at(packed) = mixed;
+      }
+}
+
 // Copies what a block reads into the buffer, with zeros where that is outside the source.
 TARGET void load(const Sweep& s, const Block& b, const float* source, float* buffer) {
   Triple start, extent;
@@ -281,7 +300,7 @@ template <int D = std::min(kMaxDepth, kLanes)>
 Routines routines(Index depth) {
   if constexpr (D > 1)
     if (depth < D) return routines<D / 2>(depth);
-  return {load, forward<D>, filter_gradient<D>};
+  return {pack_in_order<D>, load, forward<D>, filter_gradient<D>};
 }
 
 constexpr InstructionSet kSet{{kLanes, kPanel}, routines<>};
