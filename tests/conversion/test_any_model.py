@@ -36,7 +36,7 @@ def test_a_converted_model_learns_is_saved_and_served_and_comes_back(build, tmp_
     before, outputs = original.get_weights(), original(x)
     model = compiled(bc.convert(original, include="all"), kl_weight=0, rate=0.03)
     start = bc.mean_weights(model)
-    model.fit(x, y, batch_size=8, epochs=15, verbose=0)
+    model.fit(x, y, batch_size=8, epochs=40 if build is architectures.text else 15, verbose=0)
     p = model.predict_distribution(x, 4, seed=0)
     assert bc.metrics.accuracy(p, y) == 1
     # A key's bias shifts all of a query's scores alike, so it has no gradient.

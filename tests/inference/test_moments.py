@@ -59,7 +59,8 @@ NETWORKS = {
 def test_it_agrees_with_many_draws(name):
     make, likelihood = NETWORKS[name]
     model = bc.BayesianModel(make(), likelihood)
-    x = varied(model.network)
+    # A rate is the exponential of an output, so on large inputs rare draws decide its variance.
+    x = varied(model.network) / (4 if name == "poisson" else 1)
     fast = bc.inference.moments(model, x[::2], seed=0)
     p, truth = fast.predict_distribution(x[1::2]), model.predict_distribution(x[1::2], 1024, seed=1)
     # 32 draws would err by this much.

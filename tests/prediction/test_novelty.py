@@ -127,7 +127,8 @@ def test_any_model_serves_and_later_changes_do_not_reach_it(build):
     novelty = bc.Novelty(model, x, y)
     strange = np.roll(x, 2, 1) if build is architectures.text else 3 * normal(*x.shape, seed=1)
     before = novelty.score(strange)
-    assert bc.metrics.auroc(novelty.score(x), before) > 0.9
+    # The middle class is noise about zero too, which an untrained normalisation cannot tell apart.
+    assert bc.metrics.auroc(novelty.score(x[y != 1]), before) > 0.9
     model.set_weights([0 * w for w in model.get_weights()])
     assert_same(novelty.score(strange), before)
 
