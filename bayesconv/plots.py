@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -139,8 +140,8 @@ def uncertainty_map(
 
 def _grey(image: ArrayLike, index: int, shape: tuple[int, ...], axis: int) -> np.ndarray:
     """One example's input, averaged over its channels."""
-    found = np.asarray(image, float)
-    found = found[index] if found.ndim == len(shape) + 2 else found
+    found = np.asarray(image)
+    found = (found[index] if found.ndim == len(shape) + 2 else found).astype(float)
     found = found.mean(0 if axis == 1 else -1) if found.ndim == len(shape) + 1 else found
     if found.shape != shape:
         raise ValueError(
@@ -182,14 +183,16 @@ def regression_band(
     return ax
 
 
-def _keras_name(net: Network, key: str) -> str:
-    """The name of a kernel's layer, with the kernel's own if that is not just "kernel"."""
-    weight = table.entries(owners := table.require_owners(net))[key]
-    if weight.target is None:
-        layer, name = dict(owners)[key.removesuffix(weight.spec.name)].name, weight.spec.name
-    else:
-        layer, _, name = weight.target.path.rpartition("/")
-    return layer if name == "kernel" else f"{layer}/{name}"
+def _keras_names(net: Network, keys: Iterable[str]) -> Iterator[str]:
+    """The name of each kernel's layer, with the kernel's own if that is not just "kernel"."""
+    owners = table.require_owners(net)
+    layers, weights = dict(owners), table.entries(owners)
+    for key in keys:
+        if (weight := weights[key]).target is None:
+            layer, name = layers[key.removesuffix(weight.spec.name)].name, weight.spec.name
+        else:
+            layer, _, name = weight.target.path.rpartition("/")
+        yield layer if name == "kernel" else f"{layer}/{name}"
 
 
 def signal_to_noise(net: Network, *, ax: Axes | None = None) -> Axes:
@@ -203,7 +206,7 @@ def signal_to_noise(net: Network, *, ax: Axes | None = None) -> Axes:
         ax.hlines([row, row], [low, first], [high, third], linewidths=[1, 7])
         ax.plot(middle, row, "|", color="white", markersize=7)
     ax.axvline(1, linestyle=":", color="gray")
-    ax.set_yticks(range(len(ratios)), [_keras_name(net, key) for key in ratios])
+    ax.set_yticks(range(len(ratios)), list(_keras_names(net, ratios)))
     ax.set(
         xscale="log",
         xlabel="Signal-to-noise ratio (5, 25, 50, 75, 95%)",

@@ -66,10 +66,6 @@ class AdaptiveIntervals:
         excess = np.maximum(self._levels - held / (held + 1), 0)
         return np.where(ranks, found * 2 ** (excess / self.rate), 0).reshape(self._shape)
 
-    def _ends(self, p: Prediction, threshold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        reach = threshold * np.sqrt(p.variance)
-        return p.mean - reach, p.mean + reach
-
     def _require_like(self, p: Prediction) -> None:
         require(p, classes=False)
         if p.mean.shape[1:] != self._shape:
@@ -78,7 +74,7 @@ class AdaptiveIntervals:
     def __call__(self, p: Prediction) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper ends, as things stand. It learns nothing from this call."""
         self._require_like(p)
-        return self._ends(p, self.threshold)
+        return conformal.ends(p, self.threshold)
 
     def update(
         self, p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None
@@ -95,4 +91,4 @@ class AdaptiveIntervals:
             is_missed = np.ravel(scores > used[step])
             self._levels += self.rate * known * (is_missed - _AIM * (1 - self.level))
             self._remember(scores.ravel(), known)
-        return self._ends(p, used)
+        return conformal.ends(p, used)

@@ -163,6 +163,12 @@ def deviations(p: Prediction, values: np.ndarray) -> np.ndarray:
     return np.abs(values - p.mean) / np.sqrt(p.variance)
 
 
+def ends(p: Prediction, threshold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean, less and plus so many predictive standard deviations."""
+    reach = threshold * np.sqrt(p.variance)
+    return p.mean - reach, p.mean + reach
+
+
 class ConformalIntervals:
     """Intervals that hold the target with probability at least `level`.
 
@@ -195,8 +201,7 @@ class ConformalIntervals:
     def __call__(self, p: Prediction) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper ends."""
         _require_like(p, len(self.threshold) if np.ndim(self.threshold) else None, classes=False)
-        reach = channels.along(p, self.threshold).astype(p.mean.dtype) * np.sqrt(p.variance)
-        return p.mean - reach, p.mean + reach
+        return ends(p, channels.along(p, self.threshold).astype(p.mean.dtype))
 
 
 def _risk_threshold(objects: list[np.ndarray], level: float) -> float:

@@ -14,14 +14,14 @@ from bayesconv import layers
 from bayesconv.ops.compiled.lowering import LARGEST_WINDOW, Ending
 from bayesconv.ops.convolution import fused
 from bayesconv.ops.geometry import Window
+from bayesconv.runtime import safety
 from bayesconv.weights.current_pass import Pass, current_pass
 from bayesconv.weights.spec import Params
 
 # Exact classes, since a subclass may compute something else.
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
-_STOCK = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
-_NORMALIZATIONS = (keras.layers.BatchNormalization, layers.BatchNormalization)
-_POOLINGS = (keras.layers.MaxPooling1D, keras.layers.MaxPooling2D, keras.layers.MaxPooling3D)
+_STOCK, _POOLINGS = safety.stock("Conv{}D"), safety.stock("MaxPooling{}D")
+NORMALIZATIONS = (keras.layers.BatchNormalization, layers.BatchNormalization)
 
 
 def _is_relu(step: Any) -> bool:
@@ -108,7 +108,7 @@ def extended(chain: Any, step: Any) -> Chain | None:
         return chain._replace(pool=step)
     if chain.relu or conv.activation is keras.activations.relu:
         return None
-    if type(step) in _NORMALIZATIONS and not chain.norm and step.axis in (-1, conv.rank + 1):
+    if type(step) in NORMALIZATIONS and not chain.norm and step.axis in (-1, conv.rank + 1):
         return chain._replace(norm=step)
     return chain._replace(relu=step) if _is_relu(step) else None
 

@@ -68,6 +68,12 @@ def _functional(net: Network) -> keras.Model:
     return keras.Model(net.input, net.output, name=net.name)
 
 
+def entrance(net: Network) -> keras.Model:
+    """A model that gives a user's inputs the order, ranks and types of those of `net`."""
+    given = net.inputs[0] if isinstance(net, keras.Sequential) else net.input
+    return keras.Model(given, net.inputs, name="entrance")
+
+
 def rewrite(net: Network, call: Callable[..., Any]) -> keras.Model:
     """A Functional model made by `call(operation, *args, **kwargs)` for each step of `net`."""
     return keras.models.clone_model(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import keras
 
 from bayesconv.runtime import absorption, table
-from bayesconv.runtime.graph import Graph, Step
+from bayesconv.runtime.graph import Graph, Step, entrance
 from bayesconv.utils.types import Tensors
 
 Part = Callable[..., Tensors]
@@ -71,8 +71,7 @@ def split(graph: Graph) -> Split | None:
     plan = _absorbing(steps, model.outputs, in_trunk=False)
     if not fixed and len(plan) == len(steps):
         return None
-    # It gives a user's inputs the network's order, ranks and types.
-    entrance = keras.Model(model.input, model.inputs, name="entrance")
+    enter = entrance(model)
     trunk = _part(_absorbing(fixed, border, in_trunk=True), model.inputs, border)
     rest = _part(plan, border, model.output)
-    return Split(lambda x, training: trunk(entrance(x), training), rest, len(steps) == 1)
+    return Split(lambda x, training: trunk(enter(x), training), rest, len(steps) == 1)

@@ -183,7 +183,7 @@ print(np.abs(loaded.run(data["x"]) - data["y"]).max())
 
 def test_the_status_says_why_it_is_not_in_use(monkeypatch, tmp_path):
     x, kernel = normal(2, 8, 3), normal(3, 3, 4)
-    monkeypatch.setattr(library, "_load", library._load.__wrapped__)
+    monkeypatch.setattr(library, "loaded", library.loaded.__wrapped__)
     monkeypatch.setattr(build, "FOLDER", tmp_path)
     monkeypatch.setattr(build, "FAILURE", tmp_path / "failure.txt")
     monkeypatch.setenv("CXX", "no-such-compiler")

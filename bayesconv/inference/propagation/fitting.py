@@ -93,7 +93,7 @@ def _checked(made: MomentNetwork, x: Arrays, seed: int, verbose: bool) -> Moment
     snapshot = posterior_snapshot(made.program, agreement.DRAWS, seed, DEFAULT_BUDGET)
     both = (fast := MomentPredictor(made)), Draws(made.network, snapshot, made.likelihood)
     predictions = (each.predict_distribution(x, keep_draws=False, verbose=verbose) for each in both)
-    found = list(map(agreement.figures, *map(made.outputs.flat, predictions)))
+    found = list(map(agreement.figures, *map(made.outputs.unpack, predictions)))
     fast.diagnostics = made.outputs.named(found)
     if any(map(agreement.is_bad, found)):
         shown = {name: round(value, 3) for name, value in fast.diagnostics.items()}

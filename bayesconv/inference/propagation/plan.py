@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv import layers
 from bayesconv.conversion import namesakes
 from bayesconv.inference.propagation import rules
 from bayesconv.inference.propagation.gaussian import Moments
@@ -29,8 +28,6 @@ from bayesconv.runtime import absorption, graph, structure, table
 from bayesconv.utils import arrays, checks
 from bayesconv.utils.types import Network, Tensors
 from bayesconv.weights.random_weight import RandomWeight
-
-_NORMALIZATIONS = (keras.layers.BatchNormalization, layers.BatchNormalization)
 
 
 class Plan:
@@ -61,8 +58,7 @@ class Plan:
         self._numbers = itertools.count()
         if not structure.is_graph(base := structure.innermost(net)):
             raise rules.missing(f"'{net.name}', a subclassed {type(base).__name__}")
-        given = base.inputs[0] if isinstance(base, keras.Sequential) else base.input
-        self._entrance = keras.Model(given, base.inputs, name="entrance")
+        self._entrance = graph.entrance(base)
         self.inputs = [self.new() for _ in base.inputs]
         self.outputs = keras.tree.map_structure(self._widened, self._inline(base, self.inputs))
         self._merge(self._absorb_normalization)
@@ -104,7 +100,7 @@ class Plan:
         if structure.is_graph(operation):
             return keras.tree.flatten(self._inline(operation, inputs))
         inputs = list(map(self._widened, inputs))
-        if type(operation) in _NORMALIZATIONS:
+        if type(operation) in absorption.NORMALIZATIONS:
             return [self._normalization(operation, inputs[0])]
         if type(operation) in namesakes.STOCK or namesakes.has_namesake(operation):
             return [self._linear(operation, step.inputs[0].shape, inputs[0])]

@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from bayesconv.ops.compiled import build
 from bayesconv.utils import checks
-from bayesconv.utils.cache import TRACING
 
 _SETTING = "BAYESCONV_KERNEL"
 _NARROWEST = "neon" if platform.machine() in ("aarch64", "arm64") else "sse2"
@@ -34,7 +33,8 @@ class _Loaded(NamedTuple):
 
 
 @functools.cache
-def _load() -> _Loaded:
+def loaded() -> _Loaded:
+    """It needs no lock: TensorFlow loads a library once, however many threads ask."""
     if not (path := build.binary()).exists():
         why = build.FAILURE.read_text() if build.FAILURE.exists() else "it has no binary."
         return _Loaded(
@@ -45,11 +45,6 @@ def _load() -> _Loaded:
     except (OSError, tf.errors.OpError) as error:
         return _Loaded(None, 0, f"It cannot be loaded here: {error}")
     return _Loaded(ops, lanes, "" if lanes else "This TensorFlow lacks the C API that it needs.")
-
-
-def loaded() -> _Loaded:
-    with TRACING:
-        return _load()
 
 
 def kernel_status() -> KernelStatus:
