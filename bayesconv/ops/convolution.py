@@ -52,7 +52,7 @@ def fused(
     if not (fits and x.dtype == tf.float32 and graphs.is_private()):
         return None
     problem = _problem(x, kernel, window, data_format)
-    return compiled.run(problem, ending) if compiled.wins(problem) else None
+    return compiled.run(problem, ending) if compiled.wins(problem, is_fused=True) else None
 
 
 def convolve(

@@ -127,7 +127,7 @@ def choose(p: Problem) -> str:
     """The one of these that should be fastest. `benchmarks/ops.py` measures how well this does."""
     if p.known(p.paired + p.shared) == 1:
         return "wide"
-    if p.paired and p.known(p.filter) == 1 and p.known(["i"]) != 1:
+    if (p.paired or p.known(["g"]) != 1) and p.known(p.filter) == 1 and p.known(["i"]) != 1:
         return "matmul"
     names = [*p.data, *p.output, *p.filter, "g", "i", "o"]
     work = math.prod(p.known([name]) or TYPICAL_SIZE for name in names)

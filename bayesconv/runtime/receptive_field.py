@@ -25,6 +25,9 @@ _THIN, _LINES = (8, 16, 32, 64), 64
 _SHORTEST, _LONGEST = 256, 4096
 # A change under this share of the outputs is rounding.
 _ROUNDING = 1e-6
+# How many times the inputs' range a wild change goes past it. Its rounding grows alike, and a fast
+# convolution such as Winograd's spreads that further than the filter sees.
+_WILD = 20
 
 
 class Axis(NamedTuple):
@@ -129,7 +132,7 @@ class _Probe:
             )
 
         # A wild change gets past maxima and through rectifiers.
-        self._x, self._wild = noise(0, 0), noise(1, 20)
+        self._x, self._wild = noise(0, 0), noise(1, _WILD)
         self._y = self._outputs(self._x)
 
     def _outputs(self, x: Arrays) -> np.ndarray:
@@ -156,7 +159,7 @@ class _Probe:
             return x
 
         y = self._outputs(keras.tree.map_structure(spoiled, self._x, self._wild))
-        return np.flatnonzero(~(self._change(self._y, y) <= _ROUNDING))
+        return np.flatnonzero(~(self._change(self._y, y) <= _WILD * _ROUNDING))
 
     def reach(self, stride: int) -> float:
         """How far a change at either end of the axis spreads towards the other."""

@@ -14,7 +14,7 @@ std::mt19937 generator(0);
 
 Index one_of(const Shape& choices) { return choices[generator() % choices.size()]; }
 
-// Small whole numbers, whose sums are exact in any order.
+// Small whole numbers, so that a wrong sum is off by far more than any rounding.
 Values random_values(const Shape& shape) {
   Values values(count_of(shape));
   for (float& value : values) value = static_cast<int>(generator() % 5) - 2;
@@ -50,7 +50,7 @@ Case random_case() {
     c.x.push_back(generator() % (rank == 1   ? one_of({9, 99, 5000})
                                  : rank == 2 ? one_of({9, 50})
                                              : 11));
-    c.kernel.push_back(one_of({1, 2, 3, 3, 4}));
+    c.kernel.push_back(one_of({1, 2, 3, 3, 3, 4, 5}));
   }
   c.kernel.push_back(one_of({1, 1, 2, 3, 8, 17}));
   c.x.push_back(c.kernel.back() * groups);
@@ -78,7 +78,8 @@ Index place(const Layout& layout, Index b, Index n, const Triple& at, Index chan
 }
 
 void expect(const Values& found, const Values& expected, const char* what, const Case& c) {
-  if (found == expected) return;
+  auto is_close = [](float a, float b) { return std::abs(a - b) < 2e-3; };
+  if (std::equal(found.begin(), found.end(), expected.begin(), is_close)) return;
   std::printf("Wrong %s for %s and %s at %d lanes\n", what, text(c.x).c_str(),
               text(c.kernel).c_str(), int(c.settings.lanes));
   std::exit(1);
@@ -90,7 +91,7 @@ void compare(Case c) {
   const Values dy = random_values(g.y_shape), bias = random_values(g.bias_shape);
   Settings fused = c.settings;
   fused.relu = true, fused.pool.back() = one_of({1, 2, 3});
-  if (fused.pool.size() > 1) fused.pool[0] = one_of({1, 2});
+  for (Index a = fused.pool.size() - 2; a >= 0; --a) fused.pool[a] = one_of({1, 2, 2, 3});
   const Geometry pooling = resolve(fused, c.x, c.kernel);
   Values y(dy.size()), dx(x.size()), dw(kernel.size()), pooled(count_of(pooling.y_shape));
   const Index taps = g.filter[0] * g.filter[1] * g.filter[2], channels = g.groups * g.out;

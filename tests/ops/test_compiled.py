@@ -97,6 +97,28 @@ def test_a_nan_stays_in_its_own_example():
     ]
 
 
+@needs_kernel
+@pytest.mark.parametrize("depth", [1, 16])
+def test_a_nan_outlives_the_fused_relu_and_pooling(depth):
+    spec = calls.Spec((1, 1), (1, 1), "SAME", (), -1, 1, True, (2, 2), 1, library.loaded().lanes)
+    # One example for each place of a window.
+    x = normal(4, 16, 16, depth)
+    x[range(4), [3, 3, 6, 6], [3, 6, 3, 6]] = np.nan
+    y = calls.call(calls.OUTPUT, spec, (x, normal(3, 3, depth, 16), []), ())
+    assert np.isnan(y[:, 2, 2]).all()
+    assert np.isfinite(y[:, 6:]).all()
+
+
+@needs_kernel
+@pytest.mark.parametrize("size", [3, 5])
+@pytest.mark.parametrize("offset", [0, 3])
+def test_the_rounding_error_of_winograds_transform(size, offset):
+    x, kernel = normal(4, 24, 24, 64) + offset, normal(size, size, 64, 32, seed=1)
+    exact = tf.nn.conv2d(np.float64(x), np.float64(kernel), 1, "SAME").numpy()
+    error = ops.convolution_batch(x, kernel, 2, 1, "SAME", strategy="compiled").numpy() - exact
+    assert error.std() < 1.5e-6 * exact.std()
+
+
 GOOD = calls.Spec((1,), (1,), "EXPLICIT", (0, 0), 0, 1, False, (1,), 2, 4)
 X, KERNEL, DY = tf.ones([2, 3, 5, 4]), tf.ones([2, 2, 4, 6]), tf.ones([2, 3, 4, 6])
 

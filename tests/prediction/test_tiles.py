@@ -95,6 +95,13 @@ def test_a_subclassed_network_that_takes_any_size():
     assert_as_one_pass(bc.BayesianModel(net).draw(2), x, 3, tile=128)
 
 
+@pytest.mark.parametrize(("size", "depth"), [(3, 1), (3, 3), (5, 2)])
+def test_rounding_in_wide_layers_is_not_taken_for_reach(size, depth):
+    convs = [bc.layers.Conv2D(32, size, padding="same") for _ in range(depth)]
+    draws = bc.BayesianModel(keras.Sequential([keras.Input((None, None, 32)), *convs])).draw(2)
+    assert_as_one_pass(draws, normal(1, 60, 20, 32), 1, tile=32, margin=size // 2 * depth)
+
+
 def test_it_warns_where_tiles_must_differ():
     draws, x = bc.BayesianModel(unet([None], [2])).draw(2), normal(1, 99, 2)
     with pytest.warns(UserWarning, match=r"sees \(5,\) positions far, and the margin is \(3,\)"):

@@ -23,7 +23,7 @@ def specs(monkeypatch):
         return call(role, spec, *rest)
 
     monkeypatch.setattr(calls, "call", noting)
-    monkeypatch.setattr(lowering, "_is_faster", lambda p: True)
+    monkeypatch.setattr(lowering, "_is_faster", lambda *_: True)
     return seen
 
 

@@ -13,7 +13,7 @@ from bayesconv.ops.problem import Problem
 
 # Multiply-adds below which a twin is not worth the time that its tracing takes.
 _LEAST_FOR_TWIN = 2e6
-_CACHED_FLOATS = 200_000
+_CACHED_FLOATS, _MOST_WEIGHTS = 200_000, 600_000
 # The most entries in a pooling's window.
 LARGEST_WINDOW = 64
 
@@ -48,32 +48,46 @@ def _work(p: Problem) -> int:
 
 def _is_wide(p: Problem) -> bool:
     """Whether kernels that share an input are to be more output channels of one."""
-    return bool(p.paired) or (p.data_format == "NHWBC" and p.sizes["g"] == 1)
+    # In the other layouts that costs a transposition, which only very few outputs repay.
+    is_cheap = p.data_format == "NHWBC" or _size(p, "o") <= 4
+    return bool(p.paired) or (is_cheap and p.sizes["g"] == 1)
 
 
-def _is_faster(p: Problem) -> bool:
+def _is_plain_product(p: Problem, is_fused: bool) -> bool:
+    """Whether a 1 × 1 filter is a matrix product that TensorFlow does as well, with no copy."""
+    inputs, outputs = _size(p, "i"), _size(p, "o", *(p.shared if _is_wide(p) else []))
+    if _size(p, *p.filter, "g") > 1 or outputs <= 4:
+        return False
+    if not p.paired:
+        return inputs >= 64
+    return p.data_format == "BNHWC" and (inputs >= 64 or (outputs >= 16 and not is_fused))
+
+
+def _is_faster(p: Problem, is_fused: bool) -> bool:
     """`benchmarks/ops.py --random` checks this."""
-    taps, inputs = _size(p, *p.filter), _size(p, "i")
-    outputs = _size(p, "o", *(p.shared if _is_wide(p) else []))
-    weights, positions = taps * inputs * outputs, _size(p, *p.data, *p.output)
-    spans = (slide.span(_size(p, f)) for slide, f in zip(p.window.slides, p.filter, strict=True))
+    inputs, slides = _size(p, "i"), p.window.slides
+    weights = _size(p, *p.filter, "i", "o", *(p.shared if _is_wide(p) else []))
+    positions = _size(p, *p.data, *p.output)
+    spans = (slide.span(_size(p, f)) for slide, f in zip(slides, p.filter, strict=True))
     is_depthwise = inputs == 1 and weights < 100 and not p.window.dilated
+    # Winograd's transform halves the work, which outweighs weights that spill the cache.
+    is_halved = len(slides) > 1 and slides[-2].stride == 1 and not p.window.dilated
+    is_halved &= p.known(p.filter[-2:-1]) == 3 and positions >= 512
     return not (
         (_size(p, "g") > 1 and (is_depthwise or weights < 32))
-        or (taps == 1 and inputs >= 64 and outputs > 4)
-        # The weights, or what the filter spans, would spill the cache.
-        or max(weights, math.prod(spans) * inputs) > _CACHED_FLOATS
+        or _is_plain_product(p, is_fused)
+        or weights > (_MOST_WEIGHTS if is_halved else _CACHED_FLOATS)
+        or math.prod(spans) * inputs > _CACHED_FLOATS
         # Packing the weights would take longer than using them.
         or (positions < 32 and weights > 2**14)
     )
 
 
-def wins(p: Problem) -> bool:
+def wins(p: Problem, is_fused: bool = False) -> bool:
     """Whether it can run the problem, and should beat the other lowerings."""
     is_worth_tracing = graphs.is_private() or _work(p) >= _LEAST_FOR_TWIN
-    return (
-        is_worth_tracing and _is_faster(p) and support.device_of(p.like) == "CPU" and not lacks(p)
-    )
+    is_on_cpu = support.device_of(p.like) == "CPU"
+    return is_worth_tracing and _is_faster(p, is_fused) and is_on_cpu and not lacks(p)
 
 
 def run(p: Problem, ending: Ending = Ending()) -> tf.Tensor:  # noqa: B008 (a tuple)

@@ -16,7 +16,7 @@
 
 namespace bayesconv {
 
-// The rows that one panel meets before the next does, which keeps them in the first cache.
+// The rows that the filter's gradient sums at a time, which keeps them in the first cache.
 constexpr Index kChunk = 96;
 // Multiply-adds that are worth waking one more thread for.
 constexpr double kWorkPerThread = 2e6;
@@ -29,6 +29,7 @@ struct Stretch {
 
 struct Routines {
   void (*pack_in_order)(const Sweep&, const float*, float*);
+  void (*transform_weights)(const Sweep&, const float*, float*);
   void (*load)(const Sweep&, const Block&, const float*, float*);
   void (*forward)(const Sweep&, const Rows&, const float*, const float*, bool, float*, float*,
                   Stretch);
@@ -38,7 +39,7 @@ struct Routines {
 
 struct InstructionSet {
   Vectors vectors;
-  Routines (*routines)(Index depth);
+  Routines (*routines)(const Sweep&);
 };
 
 // Each set has as many vectors in a panel as its registers allow. `repeat_wide` fills a vector with
@@ -62,7 +63,7 @@ inline void store_some(float* to, Four values, Index count) {
   for (int i = 0; i < 3; ++i)
     if (i < count) to[i] = values[i];
 }
-#include "vectors.inc"
+#include "passes.inc"
 #undef TARGET
 }  // namespace baseline
 
@@ -80,10 +81,15 @@ TARGET inline __m256i first_lanes(Index count) {
 TARGET inline __m256 load_some(const float* from, Index count) {
   return _mm256_maskload_ps(from, first_lanes(count));
 }
+// AMD's processors take long over a masked store.
 TARGET inline void store_some(float* to, __m256 values, Index count) {
-  _mm256_maskstore_ps(to, first_lanes(count), values);
+  __m128 rest = _mm256_castps256_ps128(values);
+  if (count & 4) _mm_storeu_ps(to, rest), to += 4, rest = _mm256_extractf128_ps(values, 1);
+  if (count & 2)
+    _mm_storel_pi(reinterpret_cast<__m64*>(to), rest), to += 2, rest = _mm_movehl_ps(rest, rest);
+  if (count & 1) _mm_store_ss(to, rest);
 }
-#include "vectors.inc"
+#include "passes.inc"
 #undef TARGET
 }  // namespace avx2
 
@@ -102,7 +108,7 @@ TARGET inline __m512 load_some(const float* from, Index count) {
 TARGET inline void store_some(float* to, __m512 values, Index count) {
   _mm512_mask_storeu_ps(to, (1 << count) - 1, values);
 }
-#include "vectors.inc"
+#include "passes.inc"
 #undef TARGET
 }  // namespace avx512
 #endif
@@ -143,13 +149,13 @@ class Workspace {
 
   void load(const Routines& routines, const Sweep& s, const Block& b, const float* source) {
     routines.load(s, b, source, buffer.get());
-    const std::array<Index, 5> sizes{b.examples, b.cells[0], b.cells[1], b.cells[2],
-                                     s.outputs_of(b)};
+    const Sizes sizes{b.examples, b.cells[0], s.outputs_of(b, 1), s.outputs_of(b, 2)};
     if (sizes != listed_) s.list_rows(b, rows), listed_ = sizes;
   }
 
  private:
-  std::array<Index, 5> listed_{};
+  using Sizes = std::array<Index, 4>;
+  Sizes listed_{};
 };
 
 class Convolution {
@@ -173,7 +179,7 @@ class Convolution {
 
   // `bias` may be null.
   void forward(const float* x, const float* kernel, const float* bias, float* y) const {
-    if (y_count_) run(forward_sweep(), x, kernel, bias, y);
+    if (y_count_) run(forward_sweep(Result::kOutput), x, kernel, bias, y);
   }
 
   // Refuses what the two gradients do not serve.
@@ -192,7 +198,8 @@ class Convolution {
         for (Index w = 0; w < std::min(g.stride[2], g.input[2]); ++w) {
           const std::array<Line, 3> lines{backward_line(g, 0, d), backward_line(g, 1, h),
                                           backward_line(g, 2, w)};
-          run(Sweep(g, lines, true, set_->vectors, threads_), dy, kernel, nullptr, dx);
+          run(Sweep(g, lines, Result::kInputGradient, set_->vectors, threads_), dy, kernel, nullptr,
+              dx);
         }
   }
 
@@ -200,8 +207,8 @@ class Convolution {
   void filter_gradient(const float* x, const float* dy, float* dw) const {
     std::fill_n(dw, kernel_count_, 0.f);
     if (!y_count_) return;
-    const Sweep s = forward_sweep();
-    const Routines routines = set_->routines(s.depth);
+    const Sweep s = forward_sweep(Result::kFilterGradient);
+    const Routines routines = set_->routines(s);
     const Index blocks = s.blocks(), height = divide_up(s.steps.size(), kAtOnce) * kAtOnce;
     const Index parts = threads_ == 1 ? 1 : std::min(blocks, divide_up(4 * threads_, matrices_));
     const Index size = height * s.width;
@@ -238,8 +245,8 @@ class Convolution {
   const Index x_count_, y_count_, kernel_count_;
   Index threads_;
 
-  Sweep forward_sweep() const {
-    return Sweep(g, {forward_line(g, 0), forward_line(g, 1), forward_line(g, 2)}, false,
+  Sweep forward_sweep(Result result) const {
+    return Sweep(g, {forward_line(g, 0), forward_line(g, 1), forward_line(g, 2)}, result,
                  set_->vectors, threads_);
   }
 
@@ -263,40 +270,46 @@ class Convolution {
             count * is_one_piece};
   }
 
-  void pack(const Sweep& s, Index matrix, const float* kernel, const float* bias,
+  // Under the transform, `plain` takes the matrix first.
+  void pack(const Sweep& s, Index matrix, const float* kernel, const float* bias, float* plain,
             float* packed) const {
-    const Index height = s.steps.size(), depth = s.depth, step = s.out_step;
-    std::fill_n(packed + height * s.width, s.row_size(), 0.f);
+    const Routines routines = set_->routines(s);
+    const Index depth = s.depth, step = s.out_step;
+    if (s.tile == 1) plain = packed;
     if (s.is_in_order) {
-      set_->routines(depth).pack_in_order(s, kernel + s.start_of(matrix), packed);
+      routines.pack_in_order(s, kernel + s.start_of(matrix), plain);
     } else {
-      std::fill_n(packed, height * s.width, 0.f);
-      s.weights(matrix, height, [&](Index to, Index from, Index count) {
+      std::fill_n(plain, s.height() * s.width, 0.f);
+      s.weights(matrix, s.height(), [&](Index to, Index from, Index count) {
 #pragma GCC unroll 4
-        for (Index i = 0; i < count; ++i) packed[to + i * depth] = kernel[from + i * step];
+        for (Index i = 0; i < count; ++i) plain[to + i * depth] = kernel[from + i * step];
       });
     }
+    if (s.tile > 1) routines.transform_weights(s, plain, packed);
+    float* biases = packed + s.points * s.steps.size() * s.width;
+    std::fill_n(biases, s.row_size(), 0.f);
     for (Index output = 0; bias && output < s.together; ++output)
-      std::copy_n(bias + matrix * s.out, s.out, packed + height * s.width + output * s.out);
+      std::copy_n(bias + matrix * s.out, s.out, biases + output * s.out);
   }
 
   void run(const Sweep& s, const float* source, const float* kernel, const float* bias,
            float* target) const {
-    const Routines routines = set_->routines(s.depth);
-    const Index blocks = s.blocks(), size = s.steps.size() * s.width + s.row_size();
+    const Routines routines = set_->routines(s);
+    const Index blocks = s.blocks(), size = s.points * s.steps.size() * s.width + s.row_size();
     // Where the kernels' outputs share cache lines, a task takes one block under all of them, so
     // all are packed and kept. Else it takes one matrix's block, and packs that matrix if it is
     // new.
     const bool is_interleaved = s.target.axis[2] > s.out && blocks >= 2 * threads_;
     const Index held = is_interleaved ? matrices_ : 1;
     Helpers::run(blocks * matrices_ / held, threads_, [&](Tasks tasks) {
-      Workspace space(s, {kChunk, s.row_size()});
-      const Floats packed({held, size});
+      Workspace space(s, {s.points, s.chunk() * s.window, s.row_size()});
+      const Floats packed({held, size}), plain({s.tile > 1, s.height(), s.width});
       for (Index task, last = -1; tasks.next(task); last = task / blocks) {
         const Stretch next = ahead(s, task / blocks, task % blocks + 1, source, held > 1);
         const Index share = next.count / held;
         for (Index i = 0, matrix = task / blocks; i < held; ++i, ++matrix) {
-          if (task / blocks != last) pack(s, matrix, kernel, bias, packed.get() + i * size);
+          if (task / blocks != last)
+            pack(s, matrix, kernel, bias, plain.get(), packed.get() + i * size);
           const Block b = s.block_at(matrix, task % blocks);
           if (i == 0 || s.source.kernel || g.groups > 1) space.load(routines, s, b, source);
           routines.forward(s, space.rows, space.buffer.get(), packed.get() + i * size, relu_,

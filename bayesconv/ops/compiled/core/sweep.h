@@ -6,6 +6,10 @@
 // number that it loads, and two things fill one where the channels are few. A row can make several
 // neighbouring outputs `together`, from a wider patch. And a *step* can take `depth` neighbouring
 // entries of the patch, each in a lane of its own, whose sums are joined at the end.
+//
+// A filter that is 3 or 5 high can use Winograd's transform along that axis (Lavin and Gray 2016).
+// Six lines of the source become six *points*, each of which meets a filter that is one high. Their
+// six products give a *tile* of 4 or 2 lines of outputs, for which plain sums take twelve or ten.
 
 #pragma once
 
@@ -18,6 +22,11 @@ constexpr Index kBuffer = 1 << 16, kMaxBuffer = 1 << 28;
 
 // The rows that are multiplied at once, and the most entries in a step.
 constexpr int kAtOnce = 6, kMaxDepth = 8;
+
+// The transform evaluates polynomials at 0, infinity and plus and minus these two, which round
+// less than 1 and 2 would.
+constexpr int kPoints = 6;
+constexpr float kNear = 0.625, kFar = 1.5;
 
 // The floats in a vector, and the vectors in a panel.
 struct Vectors {
@@ -34,30 +43,26 @@ struct Line {
   std::vector<Tap> taps;
 };
 
-// Some examples and cells of one group of one kernel. A cell holds the outputs of one pooling
-// window, or of one row.
+// Some examples and cells of one group of one kernel. A cell holds what one row makes, or the rows
+// that are pooled.
 struct Block {
   Index kernel, group, example, examples;
   Triple first, cells;
 };
 
-// How many rows ahead the targets' cache lines are asked for.
-constexpr int kAhead = 12;
-
-// Where a row's `columns` go, from the start of its block. A later row of a pooling's window
-// raises what the first one stored.
-struct Row {
+// Where a cell's `lines` of `columns` go, from the start of its block.
+struct Cell {
   Index target;
-  std::int32_t columns;
-  bool is_later;
+  std::int32_t columns, lines;
 };
 
-// A block's rows, and where each reads in the buffer. Some that store nothing follow the `count`.
+// A block's cells, and where each of their rows reads in the buffer. A few idle rows follow.
 struct Rows {
-  Index count;
-  std::vector<Row> each;
+  std::vector<Cell> cells;
   std::vector<std::int32_t> sources;
 };
+
+enum class Result { kOutput, kInputGradient, kFilterGradient };
 
 // One pass of the filter over a source. The forward pass and the filter's gradient are one each;
 // the input's gradient takes one for each phase of the strides.
@@ -69,7 +74,9 @@ class Sweep {
   // The channels that it reads and makes, and how far apart they lie in the kernel.
   Index in, out, in_step, out_step;
   Vectors vectors;
-  // A pooling window's rows, and the columns times the depth, rounded up to whole vectors.
+  // The lines of a tile, or 1 without the transform, and the products that a row takes.
+  Index tile = 1, points = 1;
+  // The rows of a cell, and the columns times the depth, rounded up to whole vectors.
   Index together = 1, depth = 1, window, width;
   // Whether the steps take the kernel's rows in turn, and its columns fill whole vectors.
   bool is_in_order;
@@ -79,20 +86,22 @@ class Sweep {
   // How far apart the buffer holds neighbours, and its size.
   Layout buffer{};
   Index buffer_size;
-  // Where each step starts, from the start of its row.
+  // Where each step of a product starts, from the start of its row.
   std::vector<std::int32_t> steps;
 
-  Sweep(const Geometry& geometry, const std::array<Line, 3>& along, bool is_backward, Vectors given,
+  Sweep(const Geometry& geometry, const std::array<Line, 3>& along, Result result, Vectors given,
         Index threads)
       : g(geometry), lines(along), vectors(given) {
+    const bool is_backward = result == Result::kInputGradient;
     source = g.x, target = g.y, in = g.in, out = g.out, in_step = g.groups * g.out, out_step = 1;
     if (is_backward) std::swap(source, target), std::swap(in, out), std::swap(in_step, out_step);
-    cell = g.pool, window = cell[0] * cell[1] * cell[2];
+    if (result != Result::kFilterGradient) choose_tile();
+    cell = g.pool, window = cell[0] * (tile > 1 ? 1 : cell[1]) * cell[2];
     choose_filling();
-    cell[2] *= together;
+    cell[1] = std::max(cell[1], tile), cell[2] *= together;
     width = divide_up(together * out * depth, vectors.lanes) * vectors.lanes;
     for (int a = 0; a < 3; ++a) {
-      cells[a] = window == 1 ? divide_up(lines[a].count, cell[a]) : lines[a].count / cell[a];
+      cells[a] = divide_up(kept(a), cell[a]);
       offsets_[a] = offsets(a, a == 2 ? together : 1);
       const std::vector<Index> own = offsets(a, 1);
       if (!own.empty()) lowest[a] = own.front(), span[a] = own.back() - own.front() + 1;
@@ -102,7 +111,8 @@ class Sweep {
     for (Index d : offsets_[0])
       for (Index h : offsets_[1])
         for (auto [first, count] : runs(offsets_[2]))
-          add_steps(place(buffer, {d - lowest[0], h - lowest[1], first - lowest[2]}), count * in);
+          add_steps(place(buffer, {d - lowest[0], h - lowest[1], first - lowest[2]}), count * in,
+                    tile == 1 || h == lowest[1]);
   }
 
   static Index place(const Layout& layout, const Triple& at) {
@@ -116,6 +126,11 @@ class Sweep {
   // How much of the source so many cells read along an axis.
   Index extent(int a, Index count) const {
     return (count * cell[a] - 1) * lines[a].step + std::max<Index>(span[a], 1);
+  }
+
+  // How much of the buffer they take.
+  Index held(int a, Index count) const {
+    return a == 1 && tile > 1 ? count * kPoints : extent(a, count);
   }
 
   // Those of one group of one kernel.
@@ -145,47 +160,58 @@ class Sweep {
            place(target, at);
   }
 
-  // How many outputs a block has along the last axis. With its cells, that fixes its rows.
-  Index outputs_of(const Block& b) const {
-    return std::min(b.cells[2] * together, lines[2].count - b.first[2] * together);
+  // How many outputs a block has along an axis, before pooling. That fixes its rows.
+  Index outputs_of(const Block& b, int a) const {
+    return std::min(b.cells[a] * cell[a], kept(a) - b.first[a] * cell[a]);
   }
 
   void list_rows(const Block& b, Rows& rows) const {
-    rows.sources.clear(), rows.each.clear();
+    rows.sources.clear(), rows.cells.clear();
     std::vector<Index> members;
-    for (Index i = 0; i < window; ++i) {
-      const Triple at{i / g.pool[2] / g.pool[1], i / g.pool[2] % g.pool[1], i % g.pool[2]};
+    for (Index i = 0, high = tile > 1 ? 1 : g.pool[1]; i < window; ++i) {
+      const Triple at{i / g.pool[2] / high, i / g.pool[2] % high, i % g.pool[2]};
       members.push_back(
           place(buffer, {at[0] * lines[0].step, at[1] * lines[1].step, at[2] * lines[2].step}));
     }
     Triple read, written;
     for (int a = 0; a < 3; ++a) {
-      read[a] = block[a] > 1 ? cell[a] * lines[a].step * buffer.axis[a] : 0;
+      read[a] = block[a] > 1 ? (held(a, 2) - held(a, 1)) * buffer.axis[a] : 0;
       written[a] = block[a] > 1 ? target_step(a) * target.axis[a] : 0;
     }
-    const Index outputs = outputs_of(b);
+    const Index high = outputs_of(b, 1), wide = outputs_of(b, 2);
     for (Index e = 0; e < b.examples; ++e)
       for (Index d = 0; d < b.cells[0]; ++d)
-        for (Index h = 0; h < b.cells[1]; ++h)
-          for (Index w = 0; w < b.cells[2]; ++w)
-            for (Index member : members) {
+        for (Index h = 0; h < b.cells[1]; ++h) {
+          const std::int32_t height = std::min(cell[1], high - h * cell[1]) / g.pool[1];
+          for (Index w = 0; w < b.cells[2]; ++w) {
+            for (Index member : members)
               rows.sources.push_back(e * buffer.example + d * read[0] + h * read[1] + w * read[2] +
                                      member);
-              const Index place =
-                  e * target.example + d * written[0] + h * written[1] + w * written[2];
-              const std::int32_t columns = std::min(together, outputs - w * together) * out;
-              rows.each.push_back({place, columns, member != 0});
-            }
-    rows.count = rows.each.size();
-    rows.each.resize(rows.count + kAtOnce + kAhead), rows.sources.resize(rows.each.size());
+            rows.cells.push_back(
+                {e * target.example + d * written[0] + h * written[1] + w * written[2],
+                 std::int32_t(std::min(together, wide - w * cell[2]) * out), height});
+          }
+        }
+    rows.sources.resize(rows.sources.size() + kAtOnce);
   }
 
   // A matrix is packed panel by panel, and each of those step by step. The last may be narrower.
   Index whole_panel() const { return vectors.per_panel * vectors.lanes; }
   Index panel_width(Index start) const { return std::min(whole_panel(), width - start); }
 
-  // The floats that hold one row's columns, and a vector that may be written past them.
+  // The floats that hold one row's columns, and a vector that may be read or written past them.
   Index row_size() const { return (divide_up(together * out, vectors.lanes) + 1) * vectors.lanes; }
+
+  // The steps of a matrix before any transform, and those of one line of the filter.
+  Index height() const { return height_; }
+  Index steps_in_line() const { return steps.size() / offsets_[0].size(); }
+
+  // The cells whose sums are made before any is stored. Few keep the sums in the first cache, and
+  // many make better use of weights that do not fit there.
+  Index chunk() const {
+    const Index rows = Index(steps.size()) * points * width > 50000 ? 96 : 24;
+    return divide_up(rows, kAtOnce * window) * kAtOnce;
+  }
 
   // Where a matrix begins in the kernel.
   Index start_of(Index matrix) const {
@@ -228,6 +254,10 @@ class Sweep {
   std::array<std::vector<Index>, 3> offsets_;
   // One for each entry of a patch.
   std::vector<Slot> slots_;
+  std::int32_t height_ = 0;
+
+  // The outputs along an axis that lie in a whole window of the pooling.
+  Index kept(int a) const { return lines[a].count / g.pool[a] * g.pool[a]; }
 
   // The first and the count of each stretch of consecutive offsets.
   static std::vector<std::pair<Index, Index>> runs(const std::vector<Index>& offsets) {
@@ -241,16 +271,16 @@ class Sweep {
   }
 
   // The last step overlaps the one before it, so that none reads outside the patch.
-  void add_steps(Index start, Index entries) {
+  void add_steps(Index start, Index entries, bool are_taken) {
     for (Index entry = 0; entry < entries;) {
       const Index first = std::min(entry, entries - depth);
       for (; entry < first + depth; ++entry)
-        slots_.push_back({std::int32_t(steps.size()), std::int32_t(entry - first)});
-      steps.push_back(start + first);
+        slots_.push_back({height_, std::int32_t(entry - first)});
+      if (++height_; are_taken) steps.push_back(start + first);
     }
   }
 
-  Index target_step(int a) const { return lines[a].spacing * (a == 2 ? together : 1); }
+  Index target_step(int a) const { return lines[a].spacing * cell[a] / g.pool[a]; }
 
   Index rank_of(int a, Index offset) const {
     return std::lower_bound(offsets_[a].begin(), offsets_[a].end(), offset) - offsets_[a].begin();
@@ -266,12 +296,26 @@ class Sweep {
     return found;
   }
 
+  // The number of examples plays no part, so that an example's result never depends on it.
+  void choose_tile() {
+    const Index taps = lines[1].taps.size(), made = kPoints + 1 - taps;
+    if ((taps != 3 && taps != 5) || lines[1].step > 1 || runs(offsets(1, 1)).size() > 1 ||
+        g.pool[1] > 2)
+      return;
+    const Index tiles = divide_up(kept(1), made);
+    const double entries = 1.0 * lines[0].taps.size() * lines[2].taps.size() * in;
+    const double saved = entries * (1.0 * taps * kept(1) - kPoints * tiles);
+    // The transforms cost about as much as six more entries, and those of the weights need rows.
+    if (saved > 6 * kPoints * tiles && 1.0 * kept(0) * tiles * kept(2) >= 12)
+      tile = made, points = kPoints;
+  }
+
   // The `together` and `depth` that should take the fewest cycles.
   void choose_filling() {
     double least = -1;
-    const double lines_of_patch = lines[0].taps.size() * lines[1].taps.size();
+    const double lines_of_patch = lines[0].taps.size() * (tile > 1 ? 1 : lines[1].taps.size());
     for (Index count = 1;
-         count == 1 || (window == 1 && count * out <= whole_panel() && count <= 16); ++count) {
+         count == 1 || (g.pool[2] == 1 && count * out <= whole_panel() && count <= 16); ++count) {
       const auto stretches = runs(offsets(2, count));
       for (Index deep = 1; deep <= std::min<Index>(kMaxDepth, vectors.lanes); deep *= 2) {
         double taken = 0;
@@ -296,9 +340,10 @@ class Sweep {
   void choose_block(Index threads) {
     for (int a = 0; a < 3; ++a) block[a] = std::max<Index>(cells[a], 1);
     auto size = [&] {
-      return 1.0 * extent(0, block[0]) * extent(1, block[1]) * extent(2, block[2]) * in;
+      return 1.0 * held(0, block[0]) * held(1, block[1]) *
+             (1.0 * held(2, block[2]) * in + vectors.lanes);
     };
-    auto rows = [&] { return block[0] * block[1] * block[2] * window; };
+    auto rows = [&] { return block[0] * block[1] * block[2] * window * tile; };
     auto are_few = [&] { return threads > 1 && blocks() * g.kernels * g.groups < 4 * threads; };
     while (size() > kBuffer || rows() > 4096 || (are_few() && rows() > 192)) {
       // An axis is not cut to less than the filter's span, which each block copies again. The last
@@ -317,8 +362,10 @@ class Sweep {
     const Index wanted = std::min<Index>(divide_up(384, rows()), kBuffer / size());
     block_examples = std::max<Index>(std::min(wanted, g.examples), 1);
     while (block_examples > 1 && are_few()) block_examples = divide_up(block_examples, 2);
+    // A vector's room follows each line, so that no store there needs a mask.
     Index step = in;
-    for (int a = 2; a >= 0; --a) buffer.axis[a] = step, step *= extent(a, block[a]);
+    for (int a = 2; a >= 0; --a)
+      buffer.axis[a] = step, step = step * held(a, block[a]) + (a == 2) * vectors.lanes;
     buffer.example = step, buffer_size = step * block_examples;
   }
 };

@@ -1,0 +1,56 @@
+// Winograd's three transforms: of the weights, of the source and of the products. See `sweep.h`.
+
+// Turns a packed matrix of `Taps` lines into one matrix for each point.
+template <int Taps>
+TARGET void transform_weights(const Sweep& s, const float* plain, float* packed) {
+  constexpr float near2 = kNear * kNear, far2 = kFar * kFar;
+  const Index matrix = s.steps.size() * s.width;
+  for (Index start = 0; start < s.width; start += kPanel * kLanes) {
+    const Index own = s.panel_width(start), line = s.steps_in_line() * own;
+    for (Index left = s.steps.size() * own; left > 0; left -= line, plain += (Taps - 1) * line)
+      for (Index i = 0; i < line; i += kLanes, plain += kLanes, packed += kLanes) {
+        Vector w[Taps];
+#pragma GCC unroll 5
+        for (int t = 0; t < Taps; ++t) w[t] = at(plain + t * line);
+        at(packed) = w[0] * (1 / (near2 * far2)), at(packed + 5 * matrix) = w[Taps - 1];
+#pragma GCC unroll 2
+        for (int pair = 0; pair < 2; ++pair) {
+          const float z = pair ? kFar : kNear,
+                      scale = (pair ? 0.5f : -0.5f) / (z * z * (far2 - near2));
+          Vector even = w[Taps - 1], odd = w[Taps - 2];
+          if constexpr (Taps == 5) even = even * (z * z) + w[2], odd = odd * (z * z) + w[1];
+          even = (even * (z * z) + w[0]) * scale, odd *= z * scale;
+          at(packed + (1 + 2 * pair) * matrix) = even + odd;
+          at(packed + (2 + 2 * pair) * matrix) = even - odd;
+        }
+      }
+  }
+}
+
+// Six lines of the source, in place, to the six points.
+TARGET inline void to_points(Vector (&x)[kPoints]) {
+  constexpr float near2 = kNear * kNear, far2 = kFar * kFar;
+  const Vector near_even = x[4] - far2 * x[2], near_odd = x[3] - far2 * x[1];
+  const Vector far_even = x[4] - near2 * x[2], far_odd = x[3] - near2 * x[1];
+  x[0] = near2 * far2 * x[0] + (x[4] - (near2 + far2) * x[2]);
+  x[5] = near2 * far2 * x[1] + (x[5] - (near2 + far2) * x[3]);
+  x[1] = near_even + kNear * near_odd, x[2] = near_even - kNear * near_odd;
+  x[3] = far_even + kFar * far_odd, x[4] = far_even - kFar * far_odd;
+}
+
+// A tile's outputs from its products, which lie `apart`.
+template <int Tile>
+TARGET inline void from_points(const float* sums, Index apart, Vector (&y)[Tile]) {
+  y[0] = at(sums);
+  if constexpr (Tile > 1) {
+    const Vector a = at(sums + apart), b = at(sums + 2 * apart);
+    const Vector c = at(sums + 3 * apart), d = at(sums + 4 * apart);
+    y[0] += (a + b) + (c + d);
+    y[1] = kNear * (a - b) + kFar * (c - d);
+    if constexpr (Tile == 4) {
+      y[2] = kNear * kNear * (a + b) + kFar * kFar * (c + d);
+      y[3] = kNear * kNear * kNear * (a - b) + kFar * kFar * kFar * (c - d);
+    }
+    y[Tile - 1] += at(sums + 5 * apart);
+  }
+}
