@@ -1,6 +1,7 @@
 """Each library's way to train and predict. A kind of work maps to the set-ups worth trying."""
 
 import functools
+import os
 
 import numpy as np
 
@@ -53,6 +54,11 @@ def bayesconv(task, estimators, policy="float32"):
         "predict one": [lambda: held.predict_distribution(x[:1], verbose=False)],
         "last layer only": [lambda: head.predict_distribution(x, DRAWS, verbose=False)],
     }
+
+
+def without_kernel(task, estimators):
+    os.environ["BAYESCONV_KERNEL"] = "off"
+    return bayesconv(task, estimators)
 
 
 def keras_network(library, estimator, task, seed=0):
@@ -156,6 +162,7 @@ def bayesian_torch(task, estimators):
 
 LIBRARIES = {
     "bayesconv": bayesconv,
+    "without the kernel": without_kernel,
     **{name: functools.partial(with_keras, name) for name in (PLAIN, "tfp.layers", "keras-proba")},
     "bayesian-torch": bayesian_torch,
 }

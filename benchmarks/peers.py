@@ -18,7 +18,7 @@ from benchmarks import timing
 from benchmarks.contenders import LIBRARIES
 from benchmarks.networks import TASKS
 
-PEERS = list(LIBRARIES)[2:]
+PEERS = list(LIBRARIES)[3:]
 
 
 def seconds(function):

@@ -69,12 +69,14 @@ def _is_faster(p: Problem, is_fused: bool) -> bool:
     weights = _size(p, *p.filter, "i", "o", *(p.shared if _is_wide(p) else []))
     positions = _size(p, *p.data, *p.output)
     spans = (slide.span(_size(p, f)) for slide, f in zip(slides, p.filter, strict=True))
-    is_depthwise = inputs == 1 and weights < 100 and not p.window.dilated
+    is_tiny = weights < 32 or (inputs == 1 and weights < 100 and not p.window.dilated)
+    # In three dimensions, TensorFlow is quick only at groups of one input and one output.
+    is_tiny &= len(slides) < 3 or _size(p, "i", "o") == 1
     # Winograd's transform halves the work, which outweighs weights that spill the cache.
     is_halved = len(slides) > 1 and slides[-2].stride == 1 and not p.window.dilated
     is_halved &= p.known(p.filter[-2:-1]) == 3 and positions >= 512
     return not (
-        (_size(p, "g") > 1 and (is_depthwise or weights < 32))
+        (_size(p, "g") > 1 and is_tiny)
         or _is_plain_product(p, is_fused)
         or weights > (_MOST_WEIGHTS if is_halved else _CACHED_FLOATS)
         or math.prod(spans) * inputs > _CACHED_FLOATS
