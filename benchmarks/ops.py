@@ -148,9 +148,16 @@ def compare_random(count, seed):
         (w, layout, shared), row = random_workload(rng), []
         for backward in (False, True):
             calls = {s: batched(w, backward, layout, s, shared) for s in ["auto", *forced(shared)]}
-            times = timing.interleaved(calls, 5, 0.03)
-            auto, compiled = times.pop("auto"), times.pop("compiled", math.inf)
-            portable = min(times.values())
+            times = timing.interleaved(calls, 3, 0.02)
+            # The least of several noisy times is too low, so the winners are timed afresh.
+            portable = min(times.keys() - {"auto", "compiled"}, key=times.get)
+            kept = {s: calls[s] for s in calls.keys() & {"auto", "compiled", portable}}
+            times = timing.interleaved(kept, 25, 0.01)
+            auto, portable, compiled = (
+                times["auto"],
+                times[portable],
+                times.get("compiled", math.inf),
+            )
             row.append([portable / compiled, portable / auto, auto / min(portable, compiled)])
         rows.append(np.ravel(row, "F"))
         timing.print_row(tuple(w), layout, shared, *rows[-1])

@@ -209,7 +209,8 @@ class Sweep {
   // The cells whose sums are made before any is stored. Few keep the sums in the first cache, and
   // many make better use of weights that do not fit there.
   Index chunk() const {
-    const Index rows = Index(steps.size()) * points * width > 50000 ? 96 : 24;
+    const bool are_small = points * row_size() <= 48;
+    const Index rows = are_small || Index(steps.size()) * points * width > 50000 ? 96 : 24;
     return divide_up(rows, kAtOnce * window) * kAtOnce;
   }
 
