@@ -2,6 +2,7 @@ site_name: bayesconv
 theme: readthedocs
 nav:
   - index.md
+  - walkthrough.md
   - layers.md
   - training.md
   - uncertainty.md
@@ -14,6 +15,7 @@ nav:
   - migrating.md
   - troubleshooting.md
   - performance.md
+  - glossary.md
   - architecture.md
   - api.md
 plugins:

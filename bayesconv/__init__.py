@@ -7,6 +7,7 @@ from bayesconv import (
     active,
     calibration,
     callbacks,
+    datasets,
     inference,
     layers,
     likelihoods,
@@ -32,19 +33,24 @@ from bayesconv.runtime.functions import (
     set_dataset_size,
 )
 from bayesconv.training.model import BayesianModel
+from bayesconv.weights.noise import Noise
+from bayesconv.weights.spec import WeightSpec
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BayesianModel",
     "Draws",
+    "Noise",
     "Novelty",
     "Prediction",
+    "WeightSpec",
     "active",
     "apply",
     "calibration",
     "callbacks",
     "convert",
+    "datasets",
     "draw_weights",
     "inference",
     "kl_divergence",

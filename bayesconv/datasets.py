@@ -6,6 +6,8 @@ from pathlib import Path
 import keras
 import numpy as np
 
+__all__ = ["digits", "fashion_mnist"]
+
 Split = tuple[np.ndarray, np.ndarray]
 
 # Where Debian's `dataset-fashion-mnist` package puts its files.

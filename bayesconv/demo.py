@@ -11,11 +11,13 @@ import keras
 import numpy as np
 
 import bayesconv as bc
-from bayesconv import datasets
 
 KNOWN_CLASSES = 8
 # The loader, the epochs and the batch size.
-_SETTINGS = {"digits": (datasets.digits, 30, 32), "fashion-mnist": (datasets.fashion_mnist, 5, 128)}
+_SETTINGS = {
+    "digits": (bc.datasets.digits, 30, 32),
+    "fashion-mnist": (bc.datasets.fashion_mnist, 5, 128),
+}
 
 
 def _network(shape: Sequence[int]) -> keras.Sequential:

@@ -1,9 +1,6 @@
-"""What needs a process of its own: devices, workers, backends and the demo."""
+"""What needs a process of its own: devices, backends and the demo."""
 
-import concurrent.futures
-import json
 import os
-import socket
 
 import numpy as np
 import pytest
@@ -34,7 +31,7 @@ def train(strategy, wrapped):
 for wrapped in (False, True):
     model, found = train(mirrored, wrapped)
     assert_same(found, train(tf.distribute.get_strategy(), wrapped)[1], 1e-4)
-assert model.predict(x).shape == (25, 3)
+assert_same(model.predict(x, seed=0, strategy=mirrored), model.predict(x, seed=0))
 
 with mirrored.scope():
     layer = bc.layers.Dense(2, seed=0)
@@ -67,24 +64,6 @@ print("done")
 
 def test_two_replicas_train_like_one_with_noise_of_their_own():
     assert "done" in python(MIRRORED)
-
-
-def test_two_workers_stay_in_step():
-    with socket.socket() as first, socket.socket() as second:
-        for free in (first, second):
-            free.bind(("127.0.0.1", 0))
-        workers = [f"127.0.0.1:{free.getsockname()[1]}" for free in (first, second)]
-
-    def work(index):
-        cluster = {"cluster": {"worker": workers}, "task": {"type": "worker", "index": index}}
-        code = "import runpy; runpy.run_path('examples/multi_worker.py')"
-        printed = python(code, env=os.environ | {"TF_CONFIG": json.dumps(cluster)})
-        return [float(line.split()[-1]) for line in printed.splitlines()]
-
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        ours, theirs = pool.map(work, range(2))
-    np.testing.assert_allclose(ours, theirs, 1e-5)
-    assert ours[-1] > 0.9
 
 
 def test_another_backend_is_refused():

@@ -15,7 +15,15 @@ from tqdm import tqdm
 from bayesconv import likelihoods
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.ops.args import Ints
-from bayesconv.prediction import accumulator, draws_file, fitting, report, rollout, storage
+from bayesconv.prediction import (
+    accumulator,
+    draws_file,
+    fitting,
+    report,
+    rollout,
+    sharding,
+    storage,
+)
 from bayesconv.prediction.adjustment import Adjusted, Adjustment, Run
 from bayesconv.prediction.export import export
 from bayesconv.prediction.novelty import Novelty
@@ -30,7 +38,7 @@ from bayesconv.runtime.snapshot import Piece, Snapshot, gather
 from bayesconv.runtime.weight_source import DEFAULT_BUDGET, WeightSource
 from bayesconv.utils import arrays, checks, data
 from bayesconv.utils.cache import TRACING, TraceCache
-from bayesconv.utils.types import Arrays, Data, FilePath, Network, Tensors
+from bayesconv.utils.types import Arrays, Data, FilePath, Network, Strategy, Tensors
 from bayesconv.weights.noise import as_seed
 from bayesconv.weights.random_weight import check_weights
 from bayesconv.weights.spec import Params
@@ -167,6 +175,7 @@ class Draws:
         temperature: float = 1.0,
         tile: Ints | None = None,
         margin: Ints | None = None,
+        strategy: Strategy | None = None,
         verbose: bool = True,
     ) -> Predictions:
         """The `Prediction` for `x`; a dict of them for a dict of likelihoods.
@@ -181,9 +190,18 @@ class Draws:
                 is that of one pass over `x`, padded with zeros at its far ends to a multiple of the
                 network's stride. A tile that is too small for its margins is enlarged.
             margin: How much of each tile's edge to discard; by default as far as the network sees.
+            strategy: A `tf.distribute` strategy, whose replicas share the examples. Every worker
+                must make the call, with the same draws and the same `x`, and gets the whole result.
             verbose: Show a progress bar once a run has taken two seconds.
         """
         each, snapshot = self._outputs.likelihoods, self._snapshot
+        if sharding.is_needed(strategy):
+            stateful.refuse(snapshot.layout, "a `strategy`")
+            options: Any = {"batch_size": batch_size, "keep_draws": keep_draws, "verbose": False}
+            options |= {"temperature": temperature, "tile": tile, "margin": margin}
+            here = partial(self.predict_distribution, **options)
+            numbers = snapshot.numbers(), self._adjusted.each, temperature
+            return sharding.predict(strategy, here, self._outputs, numbers, x, verbose)
         done: list[list[Any]] = [[] for _ in each]
         with snapshot.bar(x, verbose) as bar:
             for block in snapshot.blocks(x):

@@ -135,8 +135,7 @@ class Prediction:
 
     def save(self, path: FilePath) -> None:
         """Writes one HDF5 file. An existing file is replaced only once the new one is whole."""
-        fields = self.likelihood, self.num_draws, self._sums, self._params, self.is_joint
-        prediction_file.write(path, prediction_file.Contents(*fields))
+        prediction_file.write(path, contents(self))
 
     @classmethod
     def load(cls, path: FilePath, *, custom_objects: dict[str, Any] | None = None) -> Self:
@@ -307,6 +306,11 @@ class Prediction:
 
 # For a network with several outputs, one per likelihood, in the likelihoods' structure.
 Predictions = Prediction | dict[str, Prediction] | list[Prediction]
+
+
+def contents(p: Prediction) -> prediction_file.Contents:
+    """The arguments that make `p` again."""
+    return prediction_file.Contents(p.likelihood, p.num_draws, p._sums, p._params, p.is_joint)
 
 
 def joined(blocks: list[tuple[Any, Any]]) -> tuple[dict[str, np.ndarray], np.ndarray | None]:

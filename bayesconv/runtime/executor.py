@@ -2,7 +2,6 @@
 
 import functools
 import math
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -170,14 +169,14 @@ class Executor:
             stock = [current.assigned.get(id(each), old) for each, old in self._pairs(state)]
             return y, state._replace(stock=stock)
 
-        def traced() -> tuple[Any, threading.Lock]:
+        def traced() -> tuple[Any, fusion.Lock]:
             function = tf.function(step, autograph=False)
-            return function.get_concrete_function(x, state, draw), threading.Lock()
+            return function.get_concrete_function(x, state, draw), fusion.Lock()
 
         x = data.to_tensors(x)
         key = ("advance", tracing.signature(x), *self._key(state))
         function, lock = self.program.function(key, traced)
-        with lock:  # See `fusion`.
+        with lock.here():
             return function(x, state, draw)
 
     def __call__(self, x: Arrays, state: State, chunk: Chunk, own_inputs: bool = False) -> Tensors:
@@ -191,16 +190,16 @@ class Executor:
         # A fold is one grouped convolution per layer only if its number of draws is static.
         sizes = (draws if folds else None, 1 if folds and single else trace.batch_size)
 
-        def traced() -> tuple[Any, threading.Lock]:
+        def traced() -> tuple[Any, fusion.Lock]:
             leading = sizes if own_inputs else sizes[1:]
             inputs = keras.tree.map_structure(lambda a: tracing.spec_of(a, leading), example)
             specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, sizes[:1]), chunk)
             forward = functools.partial(self.forward, own_inputs=own_inputs, step=step)
             function = graphs.private_function(forward)
-            return function.get_concrete_function(inputs, state, specs), threading.Lock()
+            return function.get_concrete_function(inputs, state, specs), fusion.Lock()
 
         key = (tracing.signature(example), *self._key(state), own_inputs, step, sizes)
         function, lock = self.program.function(key, traced)
         x = keras.tree.map_structure(tf.convert_to_tensor, x)
-        with lock:  # See `fusion`.
+        with lock.here():
             return function(x, state, chunk)

@@ -4,17 +4,43 @@ That fused kernel keeps its state between calls, so two calls at once give wrong
 In this process a lock keeps calls apart. An exported graph has no lock, so it must not be fused.
 """
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
 
 import keras
 import tensorflow as tf
 
+from bayesconv.ops import support
+from bayesconv.weights.current_pass import setting
+
 T = TypeVar("T")
 
 # True while a graph is being made that will run without our lock.
 exporting: ContextVar[bool] = ContextVar("exporting", default=False)
+_device: ContextVar[str] = ContextVar("device", default="")
+
+
+@contextlib.contextmanager
+def on_device(name: str) -> Iterator[None]:
+    """`tf.device(name)`, in which a `Lock` does not wait for calls on other devices."""
+    with tf.device(name), setting(_device, name):
+        yield
+
+
+class Lock:
+    """Keeps the calls of one graph apart on each device, since each has its own kernels."""
+
+    def __init__(self) -> None:
+        self._locks: dict[tuple[str, int], threading.Lock] = {}
+
+    def here(self) -> threading.Lock:
+        """The lock for the current device."""
+        spec = tf.DeviceSpec.from_string(_device.get())
+        device = spec.device_type or support.default_device(), spec.device_index or 0
+        return self._locks.setdefault(device, threading.Lock())
 
 
 def guarded(function: Callable[[], T]) -> T:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import keras
 import numpy as np
@@ -98,6 +99,12 @@ class Snapshot:
     def layout(self) -> Network:
         """The network's layers, to be read and not changed. Its variables may have moved on."""
         return self._executor.program.net
+
+    def numbers(self) -> list[Any]:
+        """Enough of its values to tell it from a snapshot of other weights or other draws."""
+        # A seed's last digits, which a comparison of floats would otherwise overlook.
+        settings = [self.source.size, self.seed % 1000, self.seed // 1000 % 1000]
+        return keras.tree.flatten([settings, self.source.take(0, 1), self._state])
 
     def network(self) -> Network:
         """A new network, equal to the one that was snapshotted."""

@@ -267,7 +267,8 @@ class ElboSteps(KerasScores):
         good = self._guard.record(batch.y, **terms.passed)
         if variables:
             guard.apply_if(good, self.optimizer, gradients, variables)
-        # A replica without examples gives a stock normalisation statistics that are not numbers.
+        if statistics and self.distribute_strategy.num_replicas_in_sync > 1:
+            guard.pool(statistics, tf.shape(keras.tree.flatten(batch.x)[0])[0])
         is_finite = guard.all_finite([variable.value for variable, _ in statistics])
         guard.restore_unless(good & is_finite, statistics)
         return self._log(terms)

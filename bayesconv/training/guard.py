@@ -120,6 +120,20 @@ def restore_unless(good: tf.Tensor, saved: list[tuple[Any, tf.Tensor]]) -> None:
         variable.assign(tf.where(good, variable.value, before))
 
 
+def pool(saved: list[tuple[Any, tf.Tensor]], examples: tf.Tensor) -> None:
+    """Moves each floating variable by the replicas' mean change since `read`, by their `examples`.
+
+    Keras leaves each replica its own statistics, so workers would end with different models.
+    """
+    everyone = tf.distribute.get_replica_context()
+    share = examples / everyone.all_reduce("SUM", examples)
+    saved = [(variable, before) for variable, before in saved if before.dtype.is_floating]
+    # Without examples, a stock normalisation has statistics that are not numbers.
+    changes = [tf.math.multiply_no_nan(v.value - b, tf.cast(share, b.dtype)) for v, b in saved]
+    for (variable, before), change in zip(saved, everyone.all_reduce("SUM", changes), strict=True):
+        variable.assign(before + change)
+
+
 def apply_if(good: tf.Tensor, optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
     """One step of the optimiser, or none."""
     if not optimizer.built:

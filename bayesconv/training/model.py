@@ -13,6 +13,7 @@ import numpy as np
 
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.ops.args import Ints
+from bayesconv.prediction import sharding
 from bayesconv.prediction.draws import Draws
 from bayesconv.prediction.outputs import widen
 from bayesconv.prediction.prediction import Predictions
@@ -21,13 +22,13 @@ from bayesconv.runtime.functions import posterior_snapshot
 from bayesconv.runtime.program import Program
 from bayesconv.runtime.receptive_field import Shapes
 from bayesconv.runtime.weight_source import DEFAULT_BUDGET
-from bayesconv.training import summary, update
+from bayesconv.training import summary, update, workers
 from bayesconv.training.collapse import CollapseWarning
 from bayesconv.training.elbo import ElboSteps
 from bayesconv.training.saving import SafeSaving
 from bayesconv.training.scoring import NO_LOSS
 from bayesconv.utils import arrays, checks, config, data
-from bayesconv.utils.types import Arrays, Data, Network, Tensors
+from bayesconv.utils.types import Arrays, Data, Network, Strategy, Tensors
 from bayesconv.weights.current_pass import current_pass
 
 DEFAULT_DRAWS = 32
@@ -99,6 +100,11 @@ class BayesianModel(ElboSteps, SafeSaving):
                 "`bayesconv.layers.BatchNormalization(members=...)`.",
                 stacklevel=3,
             )
+
+    @property
+    def distribute_strategy(self) -> Strategy:
+        """The strategy in whose scope the model was made."""
+        return workers.for_keras(super().distribute_strategy)
 
     @property
     def kl_weight(self) -> keras.Variable:
@@ -315,6 +321,7 @@ class BayesianModel(ElboSteps, SafeSaving):
         **options: Any,
     ) -> Predictions:
         """`self.draw(draws, seed).predict_distribution(x, **options)`."""
+        seed = sharding.common_seed(options.get("strategy"), seed)
         first, x = data.peek(x)
         first = self._piece_of(first, options.get("tile"))
         made = self._draw(program := self._program(first), first, draws, seed, memory_budget)
@@ -339,6 +346,7 @@ class BayesianModel(ElboSteps, SafeSaving):
         **options: Any,
     ) -> Any:
         """`self.draw(draws, seed).evaluate(x, y, **options)`: the scores of `metrics.report`."""
+        seed = sharding.common_seed(options.get("strategy"), seed)
         return self.draw(draws, seed, memory_budget=memory_budget).evaluate(x, y, **options)
 
     def predict(

@@ -117,6 +117,8 @@ def labelled(x: Any, y: Any = None, sample_weight: Any = None) -> Iterator[Batch
     for name, value in {"y": y, "sample_weight": sample_weight}.items():
         if value is not None:
             raise checks.refuse(name, "be None beside a dataset, which yields its own", type(value))
+    if isinstance(x, tf.distribute.DistributedDataset):
+        raise checks.refuse("x", "be a whole dataset here: `strategy=` shares that out", type(x))
     if _is_endless(x):
         raise ValueError("`x` must end. Received: a dataset that repeats for ever")
     empty = True

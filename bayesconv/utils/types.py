@@ -21,6 +21,7 @@ Arrays: TypeAlias = Array | Mapping[str, Array] | Sequence[Array]
 Data: TypeAlias = Arrays | tf.data.Dataset | keras.utils.PyDataset | Iterator[Arrays]
 # Tensors, or their specs, in the structure of a network's inputs or outputs.
 Tensors: TypeAlias = tf.Tensor
+Strategy: TypeAlias = tf.distribute.Strategy
 FilePath: TypeAlias = str | os.PathLike[str]
 # What `tf.convert_to_tensor` takes.
 TensorLike: TypeAlias = ArrayLike | tf.Tensor | tf.Variable | keras.Variable

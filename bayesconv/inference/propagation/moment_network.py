@@ -1,6 +1,5 @@
 """A network's plan with its likelihoods: the part of a predictor that is fitted and traced."""
 
-import threading
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from bayesconv.inference.propagation.readout import Readout
 from bayesconv.likelihoods import Likelihoods
 from bayesconv.ops.compiled import graphs
 from bayesconv.prediction.outputs import Outputs
-from bayesconv.runtime import tracing
+from bayesconv.runtime import fusion, tracing
 from bayesconv.runtime.program import Program
 from bayesconv.runtime.scope import Substitution
 from bayesconv.utils import data
@@ -24,10 +23,10 @@ _ACTIVATION_BYTES, _MAX_BATCH = 2**22, 1024
 
 
 class Traced(NamedTuple):
-    """A graph from inputs to the likelihoods' parameters. See `fusion` for why it has a lock."""
+    """A graph from inputs to the likelihoods' parameters."""
 
     function: Any
-    lock: Any
+    lock: fusion.Lock
     batch_size: int
 
 
@@ -74,4 +73,4 @@ class MomentNetwork:
         points = max(len(readout.points) for readout in self.readouts)
         largest = max(trace.activation_bytes, trace.output_bytes * points)
         size = trace.batch_size or min(max(_ACTIVATION_BYTES // largest, 1), _MAX_BATCH)
-        return Traced(function.get_concrete_function(specs), threading.Lock(), size)
+        return Traced(function.get_concrete_function(specs), fusion.Lock(), size)

@@ -7,12 +7,12 @@ import tensorflow as tf
 
 from bayesconv.inference.propagation.moment_network import MomentNetwork
 from bayesconv.inference.propagation.readout import Readout
-from bayesconv.prediction import accumulator, export, report, storage
+from bayesconv.prediction import accumulator, export, report, sharding, storage
 from bayesconv.prediction.prediction import Prediction, Predictions, joined
 from bayesconv.runtime import fusion, structure
 from bayesconv.utils import checks, data
 from bayesconv.utils.progress import progress
-from bayesconv.utils.types import Arrays, Data, FilePath, Tensors
+from bayesconv.utils.types import Arrays, Data, FilePath, Strategy, Tensors
 
 _KIND = "MomentPredictor"
 
@@ -45,6 +45,7 @@ class MomentPredictor:
         batch_size: int | None = None,
         keep_draws: bool | None = None,
         temperature: float = 1.0,
+        strategy: Strategy | None = None,
         verbose: bool = True,
     ) -> Predictions:
         """The `Prediction` for `x`, with the arguments of `Draws.predict_distribution`.
@@ -52,6 +53,11 @@ class MomentPredictor:
         Its `draws` are fixed points that stand for each element's own distribution. They say
         nothing of how elements vary together, so joint probabilities are refused.
         """
+        if sharding.is_needed(strategy):
+            options: Any = {"batch_size": batch_size, "keep_draws": keep_draws, "verbose": False}
+            here = partial(self.predict_distribution, temperature=temperature, **options)
+            numbers = self._network.weights, self._moments.readouts, temperature
+            return sharding.predict(strategy, here, self._outputs, numbers, x, verbose)
         each = self._outputs.likelihoods
         batch_size = checks.optional_integer(batch_size, "batch_size")
         done: list[list[Any]] = [[] for _ in each]
@@ -61,7 +67,7 @@ class MomentPredictor:
                 total, sums = data.count(block), list[accumulator.Accumulator]()
                 for start, count in data.spans(total, batch_size or size):
                     batch = data.to_tensors(data.take(block, rows := slice(start, start + count)))
-                    with lock:
+                    with lock.here():
                         params = self._outputs.tempered(function(batch), temperature)
                     pairs = zip(each, params, strict=True)
                     sums = sums or [
