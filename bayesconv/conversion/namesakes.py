@@ -22,8 +22,10 @@ _UNSUPPORTED = ("lora_enabled", "quantization_mode", "renorm", "synchronized")
 
 def _settings(layer: Network) -> dict[str, Any]:
     """A layer's config, with the parts that a config loses or spells out."""
-    settings = layer.get_config() | {"activity_regularizer": layer.activity_regularizer}
-    return settings | ({"activation": layer.activation} if "activation" in settings else {})
+    parts = ("activity_regularizer", "activation", "output_padding")
+    return layer.get_config() | {
+        name: getattr(layer, name) for name in parts if hasattr(layer, name)
+    }
 
 
 def has_namesake(layer: Network) -> bool:

@@ -72,8 +72,9 @@ def _block(view: LinearView, patches: np.ndarray, weight: float, gradients: np.n
     (a, left), (g, right) = _eigen(patches / (weight or 1)), _eigen(gradients)
 
     def rotate(z: tf.Tensor) -> dict[str, tf.Tensor]:
-        z = z if left is None else left @ z
-        return view.weights(z if right is None else tf.matmul(z, right, transpose_b=True))
+        # Not `matmul`: before TensorFlow 2.22, oneDNN corrupts memory on `[d,1,i,j] @ [1,j,k]`.
+        z = z if left is None else tf.einsum("gij,dgjk->dgik", left, z)
+        return view.weights(z if right is None else tf.einsum("dgij,gkj->dgik", z, right))
 
     return Block(a[:, :, None] * g[:, None], rotate)
 

@@ -75,8 +75,9 @@ class SWAG(keras.callbacks.Callback):
         self._next_epoch = max(self._next_epoch, epoch + 1)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        # One call stands for all the steps of an execution. Keras counts an epoch's last in full.
-        done = min(batch + 1, (self.params or {}).get("steps") or batch + 1)
+        # One call stands for all the steps of an execution, of which an epoch's last may be short.
+        done = self._batches + self.model.steps_per_execution
+        done = min(done, (self.params or {}).get("steps") or done)
         before, self._steps = self._steps, self._steps + self._started * (done - self._batches)
         self._batches = done
         if self.every and self._steps // self.every > before // self.every:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from bayesconv.layers.owner import WeightOwner
 from bayesconv.ops.axes import Size, shape_of
-from bayesconv.utils import arrays, checks, limits
+from bayesconv.utils import arrays, checks, limits, versions
 from bayesconv.utils.types import Distribution
 from bayesconv.weights.current_pass import Pass, current_pass
 from bayesconv.weights.noise import as_seed
@@ -42,7 +42,7 @@ class RandomLayer(WeightOwner):
 
     def __init__(self, **kwargs: Any) -> None:
         options = {
-            name: _OPTIONS[name.rpartition("_")[2]].get(kwargs.pop(name))
+            name: _OPTIONS[name.rpartition("_")[2]].get(versions.readable(kwargs.pop(name)))
             for name in self.option_names
         }
         super().__init__(**kwargs)

@@ -12,6 +12,7 @@ import tensorflow as tf
 from bayesconv.ops import support
 from bayesconv.ops.axes import Size, is_one, shape_of, static
 from bayesconv.ops.geometry import Slide, Window
+from bayesconv.utils import versions
 
 # A longer loop becomes a `while` op: slower per step, but traced once.
 MAX_UNROLLED = 64
@@ -77,6 +78,19 @@ def _op_can_pad(window: Window, filters: Sequence[Size]) -> bool:
     return window.padding in ("VALID", "SAME")
 
 
+def _needs_blank_channel(depth: Size, window: Window, width: Size, filter_width: Size) -> bool:
+    """Whether images of this `depth` and `width` may meet `MISREADS_NARROW_IMAGES`."""
+    slide = window.slides[-1]
+    if not (versions.MISREADS_NARROW_IMAGES and is_one(depth) and slide.stride > 1):
+        return False
+    is_known = isinstance(width, int) and isinstance(filter_width, int)
+    return not is_known or width < slide.span(filter_width) + slide.stride
+
+
+def _with_blank_channel(values: tf.Tensor, axis: int) -> tf.Tensor:
+    return tf.concat([values, tf.zeros_like(values)], axis)
+
+
 def convolve(x: tf.Tensor, kernel: tf.Tensor, window: Window, groups: Size) -> tf.Tensor:
     """`[n] + D' + [c']`, for any window and number of groups."""
     if not _op_can_pad(window, shape_of(kernel)[:-2]):
@@ -85,6 +99,8 @@ def convolve(x: tf.Tensor, kernel: tf.Tensor, window: Window, groups: Size) -> t
         planar = Window((1, *window.strides), window.padding, (1, *window.dilations))
         y = convolve(tf.expand_dims(x, 1), tf.expand_dims(kernel, 0), planar, groups)
         return tf.squeeze(y, 1)
+    if _needs_blank_channel(x.shape[-1], window, x.shape[-2], kernel.shape[-3]):
+        x, kernel = _with_blank_channel(x, -1), _with_blank_channel(kernel, -2)
     if window.rank == 3 and not is_one(groups):
         return _by_planes(x, kernel, window, groups)
     depthwise = not is_one(groups) and kernel.shape[-2] == 1
@@ -163,6 +179,9 @@ def convolve_transposed(
         y = convolve_transposed(x, kernel, replace(window, padding="VALID"), padded)
         crop = (slice(pair[0], pair[0] + size) for size, pair in zip(sizes, pads, strict=True))
         return y[(slice(None), *crop)]
+    if _needs_blank_channel(depth, window, sizes[-1], filters[-1]):
+        # The gradient is a convolution of images like the result.
+        return convolve_transposed(x, _with_blank_channel(kernel, -1), window, sizes)[..., :1]
     op = (tf.nn.conv1d_transpose, tf.nn.conv2d_transpose, tf.nn.conv3d_transpose)[window.rank - 1]
     shape = [shape_of(x)[0], *sizes, depth]
     return op(x, tf.linalg.matrix_transpose(kernel), shape, window.strides, window.padding)

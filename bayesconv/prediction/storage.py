@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from bayesconv import likelihoods
 from bayesconv.prediction.outputs import Outputs
-from bayesconv.utils import checks, config, files
+from bayesconv.utils import checks, config, files, versions
 from bayesconv.utils.cache import TRACING
 from bayesconv.utils.types import FilePath, Network
 
@@ -215,15 +215,20 @@ class Reader:
 
     def network(self, custom_objects: Any, safe_mode: bool) -> Network:
         with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, "network.keras")).write_bytes(self.array("network").data)
-            self.require(_is_whole_archive(path), "its network is damaged")
-            return keras.saving.load_model(path, custom_objects, compile=False, safe_mode=safe_mode)
+            self.require(_unpacks(self.array("network"), folder), "its network is damaged")
+            with self.reading():
+                saved = json.loads((path := Path(folder, "config.json")).read_bytes())
+            path.write_text(json.dumps(versions.readable(saved)))
+            return keras.saving.load_model(folder, custom_objects, False, safe_mode)
 
 
-def _is_whole_archive(path: Path) -> bool:
+def _unpacks(packed: np.ndarray, folder: str) -> bool:
+    """Unpacks a `.keras` file, and returns whether it was whole. Keras does not compress them."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            unpacked = sum(member.file_size for member in archive.infolist())
-            return unpacked <= path.stat().st_size and archive.testzip() is None
-    except (zipfile.BadZipFile, OSError):
+        with zipfile.ZipFile(io.BytesIO(packed.data)) as archive:
+            if sum(member.file_size for member in archive.infolist()) > packed.nbytes:
+                return False
+            archive.extractall(folder)
+    except zipfile.BadZipFile:
         return False
+    return True

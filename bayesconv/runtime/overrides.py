@@ -2,19 +2,20 @@
 
 Three habits of Keras and TensorFlow would otherwise give wrong results. A `training=True` given to
 one layer leaks to all later ones. A `tf.function` keeps the weights of its first trace. And a
-`RematScope` runs a layer again once its draw is gone.
+`RematScope` runs a layer again once its draw is gone. An older Keras also overrules that `True`.
 """
 
 import inspect
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from bayesconv.runtime import copying, dropout, fusion, structure
+from bayesconv.runtime import copying, dropout, fusion, graph, structure
+from bayesconv.utils import versions
 from bayesconv.utils.types import Network
 from bayesconv.weights.current_pass import Call, current_pass, setting
 
@@ -45,6 +46,7 @@ class _Caller(NamedTuple):
 
     training: bool | None
     graph: tf.Graph
+    pins: dict[int, Iterator[bool]]
 
 
 _last_flag: ContextVar[bool | None] = ContextVar("last_flag", default=None)
@@ -71,6 +73,18 @@ def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     return types.MethodType(converted, function.__self__) if bound else converted  # type: ignore[attr-defined]
 
 
+def _overruled_pins(layer: Network) -> dict[int, list[bool]]:
+    """For each call of each layer in a model, by `id`, whether it was given `training=True`."""
+    pins: dict[int, list[bool]] = {}
+    if versions.OVERRIDES_PINNED_FLAGS and isinstance(layer, keras.Function):
+        for step in graph.read(layer).steps:
+            # Such a Keras also records a default of True, which an augmentation has.
+            flag = inspect.signature(step.operation.call).parameters.get("training")
+            is_given = step.pinned and getattr(flag, "default", None) is not True
+            pins.setdefault(id(step.operation), []).append(is_given)
+    return pins
+
+
 class Overrides:
     """Installs itself on every layer of `net`, which nobody else may hold.
 
@@ -85,20 +99,23 @@ class Overrides:
     def __init__(self, net: Network, dropping: Collection[Network] = ()) -> None:
         self.needed = bool(dropping)
         self._flag = _Flag(name="flag")
-        for layer in structure.walk(net):
+        pins = {layer: _overruled_pins(layer) for layer in structure.walk(net)}
+        for layer in pins:
             for name, function in traced_methods(layer).items():
                 vars(layer)[name], self.needed = Method(_untraced(function)), True
             if layer in dropping:
                 for name, function in dropout.switched_on(layer).items():
                     vars(layer)[name] = Method(function)
-            vars(layer)["call"] = Method(self._watched(layer, layer.call))
+            vars(layer)["call"] = Method(self._watched(layer, layer.call, pins[layer]))
             vars(layer)["rematerialized_call"] = Method(self._not_rematerialized)
 
     def _not_rematerialized(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.needed = True
         return fn
 
-    def _watched(self, layer: Network, call: Callable[..., Any]) -> Callable[..., Any]:
+    def _watched(
+        self, layer: Network, call: Callable[..., Any], pins: dict[int, list[bool]]
+    ) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:
             current, outer = current_pass.get(), _caller.get()
             if current is None:
@@ -107,7 +124,12 @@ class Overrides:
             if current.calls is not None:
                 current.calls.append(record)
             training = kwargs["training"] if "training" in kwargs else self._flag.read()
-            here = _Caller(training, tf.compat.v1.get_default_graph())
+            if outer is not None and next(outer.pins.get(id(layer), iter(())), False):
+                self.needed = self.needed or not training
+                kwargs |= {"training": True} if "training" in kwargs else {}
+                self._flag(None, training=(training := True))
+            to_come = {key: iter(each) for key, each in pins.items()}
+            here = _Caller(training, tf.compat.v1.get_default_graph(), to_come)
             with setting(_caller, here):
                 if outer is not None and outer.graph is not here.graph:
                     outputs = fusion.guarded(lambda: call(*args, **kwargs))

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from bayesconv.layers.base import RandomLayer
-from bayesconv.utils import arrays, checks
+from bayesconv.utils import arrays, checks, versions
 from bayesconv.utils.types import Network, Tensors
 
 # The attribute in which a network keeps its `Program`.
@@ -45,7 +45,9 @@ class Transparent(keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        base = keras.saving.deserialize_keras_object(config["base"], custom_objects)
+        base = keras.saving.deserialize_keras_object(
+            versions.readable(config["base"]), custom_objects
+        )
         if not base.built:
             # Keras would put this off until the whole file is read.
             base.build_from_config(config["base"].get("build_config"))

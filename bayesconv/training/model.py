@@ -27,7 +27,7 @@ from bayesconv.training.collapse import CollapseWarning
 from bayesconv.training.elbo import ElboSteps
 from bayesconv.training.saving import SafeSaving
 from bayesconv.training.scoring import NO_LOSS
-from bayesconv.utils import arrays, checks, config, data
+from bayesconv.utils import arrays, checks, config, data, versions
 from bayesconv.utils.types import Arrays, Data, Network, Strategy, Tensors
 from bayesconv.weights.current_pass import current_pass
 
@@ -211,7 +211,7 @@ class BayesianModel(ElboSteps, SafeSaving):
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         # Keras's own does nothing once `compile` is overridden, which would lose the optimiser.
-        self.compile(**keras.saving.deserialize_keras_object(config))
+        self.compile(**keras.saving.deserialize_keras_object(versions.readable(config)))
         if self.built and self.optimizer is not None:
             self.optimizer.build(self.trainable_weights)
 
@@ -399,6 +399,7 @@ class BayesianModel(ElboSteps, SafeSaving):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "BayesianModel":
+        config = versions.readable(config)
         network = keras.saving.deserialize_keras_object(config["network"], custom_objects)
         return cls(**config | {"network": network})
 

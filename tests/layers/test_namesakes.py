@@ -84,7 +84,10 @@ def test_takes_its_namesakes_arguments_in_their_order(name):
         return list(inspect.signature(cls.__init__).parameters)[1:]
 
     ours = [n for n in names(getattr(bc.layers, name)) if n not in ("args", "kwargs")]
-    assert ours == names(getattr(keras.layers, name))[: len(ours)]
+    theirs = names(getattr(keras.layers, name))
+    # An older Keras takes `output_padding` by keyword only.
+    ours = [n for n in ours if n in theirs or n != "output_padding"]
+    assert ours == theirs[: len(ours)]
     stock = getattr(keras.layers, name)(**dict(GRID).get(name, {})).get_config()
     layer = getattr(bc.layers, name)(**stock)
     assert type(layer).from_config(layer.get_config()).get_config() == layer.get_config()

@@ -19,6 +19,9 @@ CORNERS = [
     Case((5, 4, 5), (2, 2, 2), (2, 1, 2), (2, 2, 1), groups=2),
     Case((4,), (2,), (1,), (1,), ((5, 4),)),  # Padding beyond the filter: the gradient crops.
     Case((5, 6, 1), (2, 1, 3), (3, 3, 3), (1, 1, 1)),  # TensorFlow's own Conv3D gets this wrong.
+    # One channel and an output one wide, which oneDNN got wrong before TensorFlow 2.22.
+    Case((8, 4), (3, 3), (1, 3), (1, 1), "VALID", inputs=1),
+    Case((3, 2, 1), (3, 2, 3), (1, 1, 2), (1, 1, 1), inputs=1),
 ]
 
 
