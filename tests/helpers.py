@@ -13,6 +13,7 @@ import bayesconv as bc
 from bayesconv.runtime import table
 
 ROOT = Path(__file__).parents[1]
+KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 
 
 def slow(*cases):

@@ -20,6 +20,11 @@ class Observed(NamedTuple):
     valid: tf.Tensor
 
 
+def parameter(params: tf.Tensor, index: int) -> tf.Tensor:
+    """`params[..., index]`, in an op that TFLite has at any rank."""
+    return tf.unstack(params, axis=-1)[index]
+
+
 class Likelihood(keras.layers.Layer):
     """The base of all likelihoods. A subclass needs only `distribution`.
 

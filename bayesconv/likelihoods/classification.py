@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from bayesconv.likelihoods import targets
-from bayesconv.likelihoods.base import Likelihood, Observed
+from bayesconv.likelihoods.base import Likelihood, Observed, parameter
 from bayesconv.ops.axes import shape_of
 from bayesconv.utils import config, lazy
 from bayesconv.utils.types import Distribution
@@ -112,7 +112,7 @@ class Bernoulli(Classification):
         return lazy.tfd().Bernoulli(logits=params[..., 0])
 
     def mean(self, params: tf.Tensor) -> tf.Tensor:
-        return tf.sigmoid(params[..., 0])
+        return tf.sigmoid(parameter(params, 0))
 
     def fisher(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
         return tf.sigmoid(outputs) * tf.sigmoid(-outputs), None

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from bayesconv.likelihoods.base import Likelihood
+from bayesconv.likelihoods.base import Likelihood, parameter
 from bayesconv.utils import checks, config, lazy
 from bayesconv.utils.types import Distribution
 
@@ -29,10 +29,10 @@ class _Normal(_LocationScale):
         return -0.5 * tf.square((y - loc) / scale) - tf.math.log(scale * math.sqrt(2 * math.pi))
 
     def mean(self, params: tf.Tensor) -> tf.Tensor:
-        return params[..., 0]
+        return parameter(params, 0)
 
     def variance(self, params: tf.Tensor) -> tf.Tensor:
-        return tf.square(params[..., 1])
+        return tf.square(parameter(params, 1))
 
     def cdf(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return 0.5 * tf.math.erfc((params[..., 0] - y) / (params[..., 1] * math.sqrt(2)))
@@ -182,10 +182,10 @@ class StudentT(OneScale):
         return constant - tf.math.log(scale) - (df + 1) / 2 * tail
 
     def mean(self, params: tf.Tensor) -> tf.Tensor:
-        return params[..., 0]
+        return parameter(params, 0)
 
     def variance(self, params: tf.Tensor) -> tf.Tensor:
-        return tf.square(params[..., 1]) * (self.df / (self.df - 2))
+        return tf.square(parameter(params, 1)) * (self.df / (self.df - 2))
 
     def cdf(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         z = (y - params[..., 0]) / params[..., 1]
@@ -217,7 +217,7 @@ class Poisson(Likelihood):
         return tf.cast(y * log_rate - tf.exp(log_rate) - tf.math.lgamma(y + 1), params.dtype)
 
     def mean(self, params: tf.Tensor) -> tf.Tensor:
-        return tf.exp(params[..., 0])
+        return tf.exp(parameter(params, 0))
 
     def variance(self, params: tf.Tensor) -> tf.Tensor:
         return self.mean(params)

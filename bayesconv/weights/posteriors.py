@@ -293,8 +293,9 @@ class LowRank(MeanField):
 
     def sample(self, params: Params, noise: Noise) -> tf.Tensor:
         diagonal = super().sample(params, noise)
-        shared = tf.einsum("...r,...rd->...d", noise.normal([self.rank]), params["factor"])
-        return diagonal + self._unflatten(shared)
+        # Not `einsum`, which broadcasts wrongly under oneDNN in TensorFlow 2.18.
+        shared = tf.matmul(noise.normal([self.rank])[:, None], params["factor"])
+        return diagonal + self._unflatten(shared[:, 0])
 
     def variance(self, params: Params) -> tf.Tensor:
         shared = tf.reduce_sum(tf.square(params["factor"]), -2)

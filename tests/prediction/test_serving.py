@@ -29,6 +29,7 @@ def predictors():
     classes = bc.BayesianModel(cnn(normalize=True, **WIDE))
     maps = bc.BayesianModel(unet(bc.layers, (6, 6, 2), **WIDE), "gaussian")
     return {
+        "masks": bc.BayesianModel(unet(bc.layers, (6, 6, 2), 1, **WIDE), "bernoulli").draw(2),
         **{f"draws{i}": model.draw(3) for i, model in enumerate([classes, maps])},
         **{
             f"moments{i}": bc.inference.moments(m, images()[0], 0)
@@ -54,11 +55,11 @@ for path in pathlib.Path(sys.argv[1]).glob("*.onnx"):
             print("checked")
 assert "tensorflow" not in sys.modules
 """
-    assert python(code, tmp_path).count("checked") == 5 * 3 * 4
+    assert python(code, tmp_path).count("checked") == 6 * 3 * 4
 
 
 @pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter is deprecated")
-@pytest.mark.parametrize("name", ["draws0", "moments0", "moments1"])
+@pytest.mark.parametrize("name", ["masks", "draws0", "moments0", "moments1"])
 def test_saved_models_and_tflite(predictors, name, tmp_path):
     predictor = predictors[name]
     predictor.export(tmp_path / "saved")

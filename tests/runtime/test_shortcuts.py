@@ -15,7 +15,7 @@ import bayesconv as bc
 from bayesconv.ops import support
 from bayesconv.runtime import executor, passes, safety, table
 from bayesconv.runtime.program import Program
-from tests.helpers import assert_same, cnn, images, normal, plain_loop
+from tests.helpers import KERAS, assert_same, cnn, images, normal, plain_loop
 from tests.runtime import graphs
 
 stock = keras.layers
@@ -81,6 +81,8 @@ GUARDED = {
 
 @pytest.mark.parametrize("condition", safety.CONDITIONS, ids=lambda c: c.__name__)
 def test_each_safety_condition_is_needed(condition, monkeypatch):
+    if condition is safety.makes_no_mask and KERAS < (3, 16):
+        pytest.skip("an older Keras may make the mask a step, which other conditions refuse")
     monkeypatch.setattr(safety, "CONDITIONS", [c for c in safety.CONDITIONS if c is not condition])
     with pytest.raises((AssertionError, ValueError, tf.errors.InvalidArgumentError)):
         check([("dense", 0), (GUARDED[condition.__name__], 0)])

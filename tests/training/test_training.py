@@ -49,6 +49,7 @@ def test_sample_and_class_weights():
     assert_same(
         frozen_fit(model, x, y, class_weight={0: 2, 2: 0.5})["nll"], np.mean(terms * classes[y])
     )
+    model.reset_metrics()
     assert_same(model.train_on_batch(x, y, return_dict=True)["nll"], terms.mean())
 
 

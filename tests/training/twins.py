@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 import bayesconv as bc
-from tests.helpers import normal
+from tests.helpers import KERAS, normal
 
 L = keras.layers
 EXAMPLES, BATCH, STEPS = 16, 4, 3
@@ -144,6 +144,9 @@ def compare(options, strategy=None):
     tolerance = 0.02 if "mixed" in options["policy"] else 1e-4
     theirs = {k: v for k, v in theirs.items() if not k.endswith(("kind_loss", "age_loss"))}
     assert ours.keys() == theirs.keys() | {"nll", "kl", "val_nll", "val_kl"}
+    if options["masked"] and KERAS < (3, 12):
+        # Its metrics then count masked steps, unless they have weights.
+        theirs = {k: v for k, v in theirs.items() if k.endswith("loss")}
     for name, value in theirs.items():
         # That rounding may tip an example or two into another class.
         slack = 0.1 if "accuracy" in name and "mixed" in options["policy"] else 0
