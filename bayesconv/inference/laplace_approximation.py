@@ -206,7 +206,7 @@ class _Gaussian:
         }
 
     def precision_of_most_evidence(self) -> float:
-        norm = sum(np.square(np.float64(self._means[key])).sum() for key in self._keys)
+        norm = sum(np.square(np.asarray(self._means[key], "float64")).sum() for key in self._keys)
         return precisions.of_most_evidence([b.eigenvalues for b in self._blocks.values()], norm)
 
     def snapshot(self, precision: float, draws: int) -> Snapshot:

@@ -115,4 +115,4 @@ def _weights(
         weights = np.asarray(likelihood.training_weights(checked(likelihood, y, params, given)))
     # Several channels may describe one element: its classes, or its mean and its scale.
     weights = np.expand_dims(weights, likelihood.axis) if weights.ndim < len(shape) else weights
-    return np.tile(np.float64(weights), np.array(shape) // weights.shape)
+    return np.tile(np.asarray(weights, "float64"), np.array(shape) // weights.shape)

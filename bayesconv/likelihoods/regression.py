@@ -109,7 +109,7 @@ def lacks_scale(likelihood: Likelihood) -> bool:
 
 def rescaled(likelihood: OneScale, factor: ArrayLike) -> OneScale:
     """A copy whose noise scale is fixed, at `factor` times the present one."""
-    scale = np.multiply(factor, np.float64(likelihood.scale)).tolist()
+    scale = np.multiply(factor, np.asarray(likelihood.scale, "float64")).tolist()
     return type(likelihood).from_config(likelihood.get_config() | {"scale": scale})
 
 

@@ -141,7 +141,7 @@ def fit_breadth(rows: Rows, *, is_free: bool = True) -> Fit:
     def fit(log_breadth: float) -> Fit:
         breadth = math.exp(log_breadth)
         terms = likelihood.log_prob(likelihood.broaden(params, breadth), targets)
-        nll = math.log(draws) - np.float64(tf.reduce_logsumexp(terms, 0))
+        nll = math.log(draws) - np.asarray(tf.reduce_logsumexp(terms, 0), "float64")
         weighted = np.fmin(nll, np.finfo("float32").max) * rows.weights
         losses = weighted.reshape(len(weighted), -1).sum(1) * (len(weighted) / rows.weights.sum())
         score = float(losses.mean() + prior * log_breadth**2)

@@ -40,7 +40,7 @@ def scored(
 def _hits(p: Prediction, y: ArrayLike, mask: ArrayLike | None) -> tuple[np.ndarray, np.ndarray]:
     """Whether each counted element's top class is right, and that class's probability."""
     rows, counted = scored(p, y, mask, classes=True)
-    confidence = np.exp(np.float64(p.class_log_probs[counted].max(-1)))
+    confidence = np.exp(np.asarray(p.class_log_probs[counted].max(-1), "float64"))
     return (rows.argmax(-1) == p.labels)[counted], confidence
 
 
@@ -58,7 +58,9 @@ def nll(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
 def brier(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
     """The squared error of the probabilities: summed over classes, or of the one for Bernoulli."""
     rows, counted = scored(p, y, mask, classes=True)
-    total = np.square(np.exp(np.float64(p.class_log_probs)) - rows).sum(-1)[counted].mean()
+    total = (
+        np.square(np.exp(np.asarray(p.class_log_probs, "float64")) - rows).sum(-1)[counted].mean()
+    )
     return float(total / 2 if isinstance(p.likelihood, likelihoods.Bernoulli) else total)
 
 
@@ -160,7 +162,7 @@ def _gaussian_crps(p: Prediction, y: np.ndarray) -> np.ndarray:
 def _integrated_crps(p: Prediction, y: np.ndarray, pieces: int = 64) -> np.ndarray:
     """The integral of `(F(t) - [t >= y])²`, between knots that are densest at the mean."""
     steps = np.sinh(np.linspace(-6, 6, pieces)).reshape(-1, *[1] * y.ndim)
-    knots = np.concatenate([p.mean + np.sqrt(np.float64(p.variance)) * steps, y[None]])
+    knots = np.concatenate([p.mean + np.sqrt(np.asarray(p.variance, "float64")) * steps, y[None]])
     knots = np.sort(np.round(knots) if p.likelihood.discrete else knots, 0)
     nodes, weights = np.polynomial.legendre.leggauss(4)
     total = np.zeros(y.shape)

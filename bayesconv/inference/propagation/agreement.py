@@ -14,10 +14,10 @@ def figures(fast: Prediction, drawn: Prediction) -> dict[str, float]:
     from scipy.stats import rankdata
 
     gaps, variance = (
-        np.float64(fast.mean) - drawn.mean,
+        np.asarray(fast.mean, "float64") - drawn.mean,
         np.mean(drawn.epistemic_variance, dtype=float),
     )
-    floor = np.mean(np.square(_ROUNDING * np.float64(drawn.mean))) + 1e-30
+    floor = np.mean(np.square(_ROUNDING * np.asarray(drawn.mean, "float64"))) + 1e-30
     # The real draws have an error of their own, which is taken off.
     squared = np.mean(gaps**2) - variance / drawn.num_draws - floor
     ours, theirs = (np.asarray(p.epistemic, float).ravel() for p in (fast, drawn))

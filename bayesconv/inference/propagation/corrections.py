@@ -117,7 +117,7 @@ def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[Sampl
         drawn = tf.constant(random.integers(2**62))
         own, mirrored = (traced(batch, drawn, tf.constant(s, plan.dtype)) for s in (1.0, -1.0))
         each, joint = keras.tree.map_structure(
-            lambda a, b: np.float64(a + b) / 2, own[:2], mirrored[:2]
+            lambda a, b: np.asarray(a + b, "float64") / 2, own[:2], mirrored[:2]
         )
         kept.append([np.stack(both) for both in zip(own[2], mirrored[2], strict=True)])
         rounds.append(each)
@@ -126,7 +126,7 @@ def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[Sampl
     measured = {node: np.array([each[i] for each in rounds]) for i, node in enumerate(nodes)}
 
     def by_round(values: tf.Tensor, node: Corrected) -> np.ndarray:
-        means = np.float64(tf.reduce_mean(_rows(values, node.axis, batches), 1))
+        means = np.asarray(tf.reduce_mean(_rows(values, node.axis, batches), 1), "float64")
         return np.tile(means, [len(rounds) // batches, 1])
 
     def step(node: Node, inputs: list[Moments]) -> list[Moments]:

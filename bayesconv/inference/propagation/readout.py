@@ -152,7 +152,9 @@ def _factor(likelihood: Classification, readout: Readout, sample: Sample) -> flo
 
     def probabilities(logits: Any) -> np.ndarray:
         rows = tf.reshape(logits, [-1, logits.shape[-1]])
-        return np.float64(likelihood.mean(likelihood.parameters(rows))).reshape(logits.shape)
+        return np.asarray(likelihood.mean(likelihood.parameters(rows)), "float64").reshape(
+            logits.shape
+        )
 
     first, second = probabilities(sample.pairs)
     true = np.mean(np.square(first - second), (-2, -1)) / 2
