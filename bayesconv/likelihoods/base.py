@@ -56,7 +56,7 @@ class Likelihood(keras.layers.Layer):
 
     def parameters(self, outputs: tf.Tensor) -> tf.Tensor:
         """By default each output is the one parameter of one element."""
-        return outputs[..., None]
+        return tf.expand_dims(outputs, -1)
 
     def distribution(self, params: tf.Tensor) -> Distribution:
         """A TFP distribution with a scalar event and the batch shape `params.shape[:-1]`."""

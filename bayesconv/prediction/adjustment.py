@@ -1,9 +1,9 @@
-"""What `Draws.calibrate` has fitted, and how it changes the draws' outputs."""
+"""What `calibrate` has fitted, and how it changes the draws' outputs."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
@@ -40,20 +40,13 @@ class Adjustment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Adjusted:
-    """A snapshot, its likelihoods, and an adjustment for each of those."""
+class Adjustments:
+    """A network's likelihoods, and an adjustment for each."""
 
-    snapshot: Snapshot
     outputs: Outputs
     each: list[Adjustment]
 
-    @cached_property
-    def plain(self) -> Snapshot:
-        """The network as it was trained: no dropout, and any random weight at its mean."""
-        with TRACING:
-            return Snapshot.at_means(Program.of(self.snapshot.network()))
-
-    def under(self, each: list[Adjustment]) -> tuple["Adjusted", dict[str, float]]:
+    def under(self, each: list[Adjustment]) -> tuple[Self, dict[str, float]]:
         """The same under other adjustments, and their figures by name.
 
         A factor on a likelihood's own noise scale goes into that likelihood.
@@ -70,8 +63,8 @@ class Adjusted:
             likelihoods.append(likelihood)
             kept.append(one)
             figures.append({"spread": one.spread} | noise)
-        outputs = Outputs(self.snapshot.layout, self.outputs.pack(likelihoods))
-        return Adjusted(self.snapshot, outputs, kept), outputs.named(figures)
+        outputs = self.outputs.with_likelihoods(likelihoods)
+        return replace(self, outputs=outputs, each=kept), outputs.named(figures)
 
     def spread_out(self, y: Arrays, centre: Callable[[bool], Arrays]) -> Tensors:
         """Outputs `[draws, n, ...]` at their fitted spread about `centre(about_plain)`."""
@@ -82,6 +75,36 @@ class Adjusted:
                 middle = tf.cast(keras.tree.flatten(centre(one.about_plain))[index], own.dtype)
                 leaves[index] = middle + one.spread * (own - middle)
         return keras.tree.pack_sequence_as(y, leaves)
+
+    def parameters(self, y: Arrays, temperature: float = 1.0) -> list[tf.Tensor]:
+        """`Outputs.parameters`, each at its fitted breadth."""
+        y = keras.tree.map_structure(tf.convert_to_tensor, y)
+        params = self.outputs.parameters(y, temperature)
+        return [
+            p if one.breadth == 1 else likelihood.broaden(p, one.breadth)
+            for likelihood, one, p in zip(self.outputs.likelihoods, self.each, params, strict=True)
+        ]
+
+    def tempered(self, y: Arrays) -> Arrays:
+        """Raw outputs, with any logits at their fitted temperature."""
+        leaves, order = keras.tree.flatten(y), self.outputs.order(y)
+        for index, likelihood, one in zip(order, self.outputs.likelihoods, self.each, strict=True):
+            if isinstance(likelihood, Classification) and one.breadth != 1:
+                leaves[index] = leaves[index] / one.breadth
+        return keras.tree.pack_sequence_as(y, leaves)
+
+
+@dataclass(frozen=True)
+class Adjusted(Adjustments):
+    """Those of a snapshot, which gives the centres."""
+
+    snapshot: Snapshot
+
+    @cached_property
+    def plain(self) -> Snapshot:
+        """The network as it was trained: no dropout, and any random weight at its mean."""
+        with TRACING:
+            return Snapshot.at_means(Program.of(self.snapshot.network()))
 
     def _centre(self, x: Arrays, about_plain: bool, run: Run) -> Arrays:
         snapshot = self.plain if about_plain else self.snapshot
@@ -112,23 +135,6 @@ class Adjusted:
             return np.asarray(found).reshape(y.shape)
 
         return self.spread_out(y, centre)
-
-    def parameters(self, y: Arrays, temperature: float = 1.0) -> list[tf.Tensor]:
-        """`Outputs.parameters`, each at its fitted breadth."""
-        y = keras.tree.map_structure(tf.convert_to_tensor, y)
-        params = self.outputs.parameters(y, temperature)
-        return [
-            p if one.breadth == 1 else likelihood.broaden(p, one.breadth)
-            for likelihood, one, p in zip(self.outputs.likelihoods, self.each, params, strict=True)
-        ]
-
-    def tempered(self, y: Arrays) -> Arrays:
-        """Raw outputs, with any logits at their fitted temperature."""
-        leaves, order = keras.tree.flatten(y), self.outputs.order(y)
-        for index, likelihood, one in zip(order, self.outputs.likelihoods, self.each, strict=True):
-            if isinstance(likelihood, Classification) and one.breadth != 1:
-                leaves[index] = leaves[index] / one.breadth
-        return keras.tree.pack_sequence_as(y, leaves)
 
 
 def mean_of(y: Arrays) -> Tensors:

@@ -86,7 +86,7 @@ class Draws:
         self.diagnostics: dict[str, float] = {}
         outputs = Outputs(self._snapshot.layout, self.likelihood)
         self._adjusted = Adjusted(
-            self._snapshot, outputs, [Adjustment()] * len(outputs.likelihoods)
+            outputs, [Adjustment()] * len(outputs.likelihoods), self._snapshot
         )
         self._fields = TraceCache()
         self.origin = np.arange(len(self)) % chains if origin is None else np.asarray(origin)
@@ -373,7 +373,7 @@ class Draws:
         path: FilePath,
         input_signature: Tensors | None = None,
         *,
-        format: str = "saved_model",
+        format: str | None = None,
         temperature: float = 1.0,
         novelty: Novelty | None = None,
     ) -> None:
@@ -386,7 +386,8 @@ class Draws:
             path: The directory of a SavedModel, or the file of another format.
             input_signature: `TensorSpec`s in the structure of `x`; by default the network's inputs.
             format: `"saved_model"`; `"tflite"` or `"litert"`, which are one; or `"onnx"`, which
-                needs the extra `bayesconv[onnx]`.
+                needs the extra `bayesconv[onnx]`. By default the suffix `.tflite` or `.onnx` picks
+                its format, and any other path is a SavedModel.
             temperature: As for `predict_distribution`.
             novelty: Adds its score as `novelty`, and once it is calibrated, `p_value`. If it was
                 calibrated beside a prediction, both are joined with these draws' `epistemic`.

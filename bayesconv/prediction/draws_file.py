@@ -37,7 +37,7 @@ def write(path: FilePath, snapshot: Snapshot, extras: Extras) -> None:
     with storage.writing(path, KIND, net) as file:
         file.likelihood(extras.likelihood)
         file.json("diagnostics", extras.diagnostics)
-        file.json("calibration", [one._asdict() for one in extras.adjustments])
+        file.calibration(extras.adjustments)
         file.json("masks", {"seed": snapshot.seed, "dropout": sorted(snapshot.dropout)})
         file.array("origin", extras.origin)
         for key, value in snapshot.centre.items():
@@ -66,14 +66,12 @@ def read(
 ) -> tuple[Snapshot, Extras]:
     draws, net = _number_of_draws(file), file.network(custom_objects, safe_mode)
     likelihood = file.likelihood(custom_objects)
-    # Version 1 has no masks, and the versions before 4 no calibration.
+    # Version 1 has no masks.
     seed, dropout = 0, frozenset[str]()
-    adjustments = [Adjustment()] * len(Outputs(net, likelihood).likelihoods)
     with file.reading():
         if "masks" in file.shapes:
             seed, dropout = (masks := file.json("masks"))["seed"], frozenset(masks["dropout"])
-        if "calibration" in file.shapes:
-            adjustments = [Adjustment(**one) for one in file.json("calibration")]
+    adjustments = file.calibration(Outputs(net, likelihood))
     program, keys = Program.of(net, dropout), file.names("weights")
     table = program.table_for(keys)
     wanted = {key: weight.spec.shape for key, weight in table.items()}

@@ -80,7 +80,7 @@ def summarised(outputs: Outputs, params: list[tf.Tensor]) -> dict[str, tf.Tensor
 
 def write(
     path: FilePath,
-    format: str,
+    format: str | None,
     module: tf.Module,
     answer: Callable[[Tensors], dict[str, tf.Tensor]],
     signature: Tensors,
@@ -94,7 +94,7 @@ def write(
         found = answer(keras.tree.map_structure(_not_empty, x))
         return {name: values[:examples] for name, values in found.items()}
 
-    writer = formats.WRITERS[checks.one_of(format, "format", formats.WRITERS)]
+    writer = formats.writer(format, path)
     module.serve = tf.function(serve, input_signature=[signature], autograph=False)
     with TRACING, setting(fusion.exporting, True), files.replacing(path, parents=True) as draft:
         writer(module, draft)
@@ -102,7 +102,7 @@ def write(
 
 def export(
     path: FilePath,
-    format: str,
+    format: str | None,
     draws: Adjusted,
     signature: Tensors | None,
     temperature: float,

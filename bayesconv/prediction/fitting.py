@@ -1,12 +1,13 @@
 """Fits the spread of some draws, and a temperature or a noise scale, to labelled data."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tqdm import tqdm
 
 from bayesconv.layers.base import fold, unfold
 from bayesconv.likelihoods import Likelihood
@@ -100,18 +101,31 @@ def collect(
     """For each likelihood, a bounded sample of rows under all the draws of all the snapshots."""
     stateful.refuse(snapshots[0].layout, "a fit to targets")
     draws = sum(each.source.size for each in snapshots)
+
+    def predicted(block: data.Batch, bar: tqdm) -> Iterator[data.Batch]:
+        outputs.check(trace := snapshots[0].trace(block.x))
+        for x, y, weights in block.split(max(1, _BLOCK_BYTES // (draws * trace.output_bytes))):
+            found = data.concatenate([each.outputs(x, None, bar) for each in snapshots])
+            yield data.Batch(found, y, outputs.under_masks(weights, snapshots[0].masks(x)))
+
+    return sample_rows(predicted, outputs, batches, verbose)
+
+
+def sample_rows(
+    predicted: Callable[[data.Batch, tqdm], Iterable[data.Batch]],
+    outputs: Outputs,
+    batches: Iterable[data.Batch],
+    verbose: bool,
+) -> list[Rows]:
+    """`collect`, where `predicted` yields a batch in parts, with outputs in the place of `x`."""
     samples = [Reservoir() for _ in outputs.likelihoods]
     with progress(None, "Fitting", verbose) as bar:
         for block in batches:
             if block.y is None:
                 raise ValueError("`y` must hold the targets of the examples `x`. Received: y=None")
-            outputs.check(trace := snapshots[0].trace(block.x))
-            for batch in block.split(max(1, _BLOCK_BYTES // (draws * trace.output_bytes))):
-                y = data.concatenate([each.outputs(batch.x, None, bar) for each in snapshots])
-                given = outputs.flat(batch.y, "the targets `y`")
-                masked = outputs.under_masks(batch.sample_weight, snapshots[0].masks(batch.x))
-                weights = outputs.flat(masked, "sample_weight")
-                each = zip(outputs.likelihoods, outputs.flat(y), given, weights, strict=True)
+            for found, y, weights in predicted(block, bar):
+                given = outputs.flat(y, "the targets `y`"), outputs.flat(weights, "sample_weight")
+                each = zip(outputs.likelihoods, outputs.flat(found), *given, strict=True)
                 for sample, parts in zip(samples, each, strict=True):
                     if len((rows := _as_rows(*parts))[0]):
                         sample.add(rows, max(_NUMBERS // rows[0][0].size, _LEAST_ROWS))
@@ -194,16 +208,16 @@ def _spreads(rows: Rows, centre: np.ndarray, about_plain: bool) -> list[Fit]:
     return fits
 
 
-def fit_spread(rows: Rows) -> Adjustment:
-    """The best spread and breadth. The last draw of `rows` stands for the plain network.
+def fit_spread(rows: Rows, *, has_plain: bool = True) -> Adjustment:
+    """The best spread and breadth. With `has_plain`, the last draw is the plain network.
 
     Among equals it takes the spread nearest to the draws' own. So where none is best, a trace of it
     stays, by which examples can still be ranked.
     """
-    own = rows._replace(outputs=rows.outputs[:-1])
+    own = rows._replace(outputs=rows.outputs[:-1]) if has_plain else rows
     mean, plain = own.outputs.mean(0, keepdims=True), rows.outputs[-1:]
     fits = _spreads(own, mean, about_plain=False)
-    if not np.allclose(plain, mean, 1e-4, 1e-4 * np.abs(plain).max()):
+    if has_plain and not np.allclose(plain, mean, 1e-4, 1e-4 * np.abs(plain).max()):
         fits += _spreads(own, plain, about_plain=True)
     narrow = [fit for fit in fits if fit.adjustment.spread <= 1]
     fits = fits if is_clearly_better([min(fits)], [min(narrow)]) else narrow

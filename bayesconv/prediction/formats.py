@@ -1,11 +1,16 @@
 """Writes a module's function `serve` as a SavedModel, for TFLite or as ONNX."""
 
+import logging
 import re
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import tensorflow as tf
+
+from bayesconv.utils import checks
+from bayesconv.utils.types import FilePath
 
 _ONNX_OPSET = 18
 
@@ -41,8 +46,18 @@ def _onnx(module: tf.Module, path: str) -> None:
     except ImportError as error:
         raise ImportError("`format='onnx'` needs the extra `bayesconv[onnx]`.") from error
 
+    # It warns of each transposition that an unknown size keeps it from removing.
+    logging.getLogger("tf2onnx.optimizer.TransposeOptimizer").setLevel(logging.ERROR)
     (signature,) = module.serve.input_signature
     model, _ = tf2onnx.convert.from_function(module.serve, [signature], _ONNX_OPSET)
+    # The converter makes an input of each tensor that a layer holds, as `Normalization` does.
+    traced = module.serve.get_concrete_function()
+    inputs, held = traced.inputs[::-1], traced.captured_inputs[::-1]
+    constants = {tensor.name: value for tensor, value in zip(inputs, held, strict=False)}
+    for stray in [each for each in model.graph.input if each.name in constants]:
+        value = constants[stray.name].numpy()
+        model.graph.initializer.append(onnx.numpy_helper.from_array(value, stray.name))
+        model.graph.input.remove(stray)
     # The converter passes on an op that it does not know, and only logs that.
     if unknown := sorted(
         {n.op_type for n in model.graph.node if not onnx.defs.has(n.op_type, n.domain)}
@@ -55,4 +70,11 @@ def _onnx(module: tf.Module, path: str) -> None:
     onnx.save(model, path, format="protobuf")
 
 
-WRITERS = {"saved_model": _saved_model, "tflite": _tflite, "litert": _tflite, "onnx": _onnx}
+_WRITERS = {"saved_model": _saved_model, "tflite": _tflite, "litert": _tflite, "onnx": _onnx}
+
+
+def writer(format: str | None, path: FilePath) -> Callable[[tf.Module, str], None]:
+    """The writer of `format`; or without one, of the format that the suffix of `path` names."""
+    if format is None:
+        return _WRITERS.get(Path(path).suffix.lower()[1:], _saved_model)
+    return _WRITERS[checks.one_of(format, "format", _WRITERS)]

@@ -34,6 +34,10 @@ class Outputs:
         # The network's outputs, in their structure, once `check` has seen them.
         self._specs: Any = None
 
+    def with_likelihoods(self, each: list[Likelihood]) -> "Outputs":
+        """The same network's, under one other likelihood for each of these."""
+        return Outputs(self._net, self.pack(each))
+
     def _keys(self, likelihood: Any) -> Any:
         return self._names or range(len(likelihood))
 

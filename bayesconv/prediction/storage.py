@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from bayesconv import likelihoods
+from bayesconv.prediction.adjustment import Adjustment
 from bayesconv.prediction.outputs import Outputs
 from bayesconv.utils import checks, config, files, versions
 from bayesconv.utils.cache import TRACING
@@ -80,6 +81,9 @@ class Writer:
 
     def json(self, name: str, value: Any) -> None:
         self.array(name, np.frombuffer(json.dumps(value).encode(), "uint8"))
+
+    def calibration(self, each: list[Adjustment]) -> None:
+        self.json("calibration", [one._asdict() for one in each])
 
     def likelihood(self, likelihood: likelihoods.Likelihoods) -> None:
         serialize = keras.saving.serialize_keras_object
@@ -212,6 +216,13 @@ class Reader:
         for name, variable in _variables(likelihood).items():
             variable.assign(self.shaped(name, tuple(variable.shape)))
         return likelihood
+
+    def calibration(self, outputs: Outputs) -> list[Adjustment]:
+        """The versions before 4 have none."""
+        if "calibration" not in self.shapes:
+            return [Adjustment()] * len(outputs.likelihoods)
+        with self.reading():
+            return [Adjustment(**one) for one in self.json("calibration")]
 
     def network(self, custom_objects: Any, safe_mode: bool) -> Network:
         with tempfile.TemporaryDirectory() as folder:

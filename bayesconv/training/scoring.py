@@ -50,6 +50,9 @@ class KerasScores(structure.NetworkWrapper):
         training: bool = True,
     ) -> tf.Tensor:
         """Keras's part of the loss: any `loss=` of `compile`, and the regularisers."""
+        if self.loss in (None, NO_LOSS):
+            # Keras would keep the loss of an earlier `compile`.
+            return tf.nn.scale_regularization_loss(tf.add_n(list(map(tf.reduce_sum, self.losses))))
         return super().compute_loss(x, *self._like_outputs(y, y_pred, sample_weight), training)
 
     def compute_metrics(

@@ -10,7 +10,7 @@ from scipy import stats
 import bayesconv as bc
 from bayesconv.inference.propagation import corrections, readout, rules
 from bayesconv.inference.propagation.gaussian import Moments
-from tests.helpers import assert_same, cnn, images, normal, slow, unet
+from tests.helpers import assert_same, cnn, images, normal, served, slow, unet
 from tests.runtime.test_network import Subclassed
 
 B, L = bc.layers, keras.layers
@@ -186,3 +186,24 @@ def test_what_it_cannot_serve_is_refused(make, words):
     (net := make())(x := images()[0])
     with pytest.raises(ValueError, match=words):
         bc.inference.moments(net, x, likelihood="categorical")
+
+
+@pytest.mark.parametrize("likelihood", ["categorical", "gaussian"])
+def test_it_is_calibrated_like_many_draws_and_stays_so(likelihood, tmp_path):
+    net = keras.Sequential([keras.Input((4,)), B.Dense(2, **WIDE)])
+    model, x, rng = bc.BayesianModel(net, likelihood), normal(3000, 4), np.random.default_rng(1)
+    means = np.asarray(bc.to_keras(net)(x))
+    # The truth is a temperature of 3, or noise of 3.
+    y = means + 3 * rng.normal(size=means.shape)
+    y = y if likelihood == "gaussian" else (means + 3 * rng.gumbel(size=means.shape)).argmax(-1)
+    before = bc.inference.moments(model, x, seed=0)
+    fast, draws = before.calibrate(x, y), model.draw(64, seed=0).calibrate(x, y)
+    nll = fast.evaluate(x, y)["nll"]
+    assert nll < before.evaluate(x, y)["nll"] - 0.02
+    assert_same(nll, draws.evaluate(x, y)["nll"], 2e-3)
+    fast.export(tmp_path / "served")
+    total = fast.predict_distribution(x).total
+    assert_same(served(tmp_path / "served", x)["total"], total, 1e-4)
+    assert_same(pickle.loads(pickle.dumps(fast)).predict_distribution(x).total, total)
+    with pytest.raises(ValueError, match="not its draws"):
+        bc.inference.moments(draws, x)

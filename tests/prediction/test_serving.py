@@ -28,8 +28,12 @@ def predictors():
     keras.utils.set_random_seed(0)
     classes = bc.BayesianModel(cnn(normalize=True, **WIDE))
     maps = bc.BayesianModel(unet(bc.layers, (6, 6, 2), **WIDE), "gaussian")
+    norm = keras.layers.Normalization(mean=[0.5, 0], variance=[2, 3])
     return {
-        "masks": bc.BayesianModel(unet(bc.layers, (6, 6, 2), 1, **WIDE), "bernoulli").draw(2),
+        "masks": bc.BayesianModel(unet(bc.layers, (None, None, 2), 1, **WIDE), "bernoulli").draw(2),
+        "normalized": bc.BayesianModel(
+            keras.Sequential([keras.Input((6, 6, 2)), norm, cnn()])
+        ).draw(2),
         **{f"draws{i}": model.draw(3) for i, model in enumerate([classes, maps])},
         **{
             f"moments{i}": bc.inference.moments(m, images()[0], 0)
@@ -42,7 +46,7 @@ def test_onnx_files_run_without_tensorflow(predictors, tmp_path):
     volumes = bc.BayesianModel(unet(bc.layers, (4, 4, 4, 1), **WIDE)).draw(2)
     for name, predictor in (predictors | {"volumes": volumes}).items():
         x = normal(3, 4, 4, 4, 1) if predictor is volumes else X
-        predictor.export(tmp_path / f"{name}.onnx", format="onnx")
+        predictor.export(tmp_path / f"{name}.onnx")
         np.savez(tmp_path / f"{name}.npz", x=x, **summaries(predictor, x))
     code = """
 import pathlib, sys, numpy as np, onnxruntime
@@ -55,7 +59,7 @@ for path in pathlib.Path(sys.argv[1]).glob("*.onnx"):
             print("checked")
 assert "tensorflow" not in sys.modules
 """
-    assert python(code, tmp_path).count("checked") == 6 * 3 * 4
+    assert python(code, tmp_path).count("checked") == 7 * 3 * 4
 
 
 @pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter is deprecated")

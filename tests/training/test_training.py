@@ -39,6 +39,8 @@ def test_a_compiled_loss_is_added_and_sees_the_mean():
     model, (x, y) = bc.BayesianModel(cnn(**SHARP)), images()
     logs = frozen_fit(model, x, y, compile={"loss": "sparse_categorical_crossentropy"})
     assert_same(logs["loss"], 2 * logs["nll"] + logs["kl"])
+    logs = frozen_fit(model, x, y)
+    assert_same(logs["loss"], logs["nll"] + logs["kl"])
 
 
 def test_sample_and_class_weights():

@@ -48,6 +48,9 @@ def moments(
         likelihood: Needed unless `model` is a `BayesianModel`.
         verbose: Show a progress bar on long runs.
     """
+    if isinstance(model, Draws):
+        rule = "be the model itself, not its draws; the result has a `calibrate` of its own"
+        raise checks.refuse("model", rule, model)
     if likelihood is None:
         if not isinstance(model, structure.NetworkWrapper):
             raise checks.refuse("likelihood", "be given unless `model` is a BayesianModel", None)

@@ -1,15 +1,18 @@
 """A network's plan with its likelihoods: the part of a predictor that is fitted and traced."""
 
+import copy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import keras
+import tensorflow as tf
 
 from bayesconv.inference.propagation.gaussian import Moments
 from bayesconv.inference.propagation.plan import Plan
 from bayesconv.inference.propagation.readout import Readout
 from bayesconv.likelihoods import Likelihoods
 from bayesconv.ops.compiled import graphs
+from bayesconv.prediction.adjustment import Adjustment, Adjustments, mean_of
 from bayesconv.prediction.outputs import Outputs
 from bayesconv.runtime import fusion, tracing
 from bayesconv.runtime.program import Program
@@ -36,6 +39,7 @@ class MomentNetwork:
     Attributes:
         axes: For each of the network's outputs, the axis of its channels.
         readouts: One for each of them, once they are fitted or loaded.
+        adjustments: What `calibrate` has fitted.
     """
 
     def __init__(self, network: Network, likelihood: Likelihoods) -> None:
@@ -46,7 +50,21 @@ class MomentNetwork:
         self.axes = self.outputs.like_leaves(axes, self.plan.outputs)
         self.plan.add_corrections(self.axes)
         self.readouts: list[Readout] = []
+        self.adjustments = Adjustments(self.outputs, [Adjustment()] * len(axes))
         self._traces = TraceCache()
+
+    def under(self, each: list[Adjustment]) -> tuple[Self, dict[str, float]]:
+        """A copy under other adjustments, and their figures by name."""
+        new = copy.copy(self)
+        new.adjustments, figures = self.adjustments.under(each)
+        new.outputs, new._traces = new.adjustments.outputs, TraceCache()
+        new.likelihood = new.outputs.pack(new.outputs.likelihoods)
+        return new, figures
+
+    def parameters(self, y: Tensors, temperature: float = 1.0) -> list[tf.Tensor]:
+        """The likelihoods' parameters for what `forward` gave, under the adjustments."""
+        y = self.adjustments.spread_out(y, lambda _: mean_of(y))
+        return self.adjustments.parameters(y, temperature)
 
     def forward(self, x: Tensors) -> Tensors:
         """Each output at its points, `[points, n, ...]`."""
@@ -69,7 +87,7 @@ class MomentNetwork:
         self.outputs.check(trace := self.program.trace(x))
         leading = [1 if is_single else trace.batch_size]
         specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, leading), x)
-        function = graphs.private_function(lambda x: self.outputs.parameters(self.forward(x)))
+        function = graphs.private_function(lambda x: self.parameters(self.forward(x)))
         points = max(len(readout.points) for readout in self.readouts)
         largest = max(trace.activation_bytes, trace.output_bytes * points)
         size = trace.batch_size or min(max(_ACTIVATION_BYTES // largest, 1), _MAX_BATCH)

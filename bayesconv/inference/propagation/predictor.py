@@ -1,16 +1,22 @@
 """What `inference.moments` returns."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NoReturn, Self
 
+import keras
+import numpy as np
 import tensorflow as tf
+from tqdm import tqdm
 
 from bayesconv.inference.propagation.moment_network import MomentNetwork
 from bayesconv.inference.propagation.readout import Readout
-from bayesconv.prediction import accumulator, export, report, sharding, storage
+from bayesconv.prediction import accumulator, export, fitting, report, sharding, storage
+from bayesconv.prediction.adjustment import Adjustments
 from bayesconv.prediction.prediction import Prediction, Predictions, joined
 from bayesconv.runtime import fusion, structure
 from bayesconv.utils import checks, data
+from bayesconv.utils.cache import TRACING
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Data, FilePath, Strategy, Tensors
 
@@ -38,6 +44,32 @@ class MomentPredictor:
     def __repr__(self) -> str:
         return f"<MomentPredictor of '{self._network.name}'>"
 
+    def calibrate(
+        self,
+        x: Data,
+        y: Arrays | None = None,
+        *,
+        sample_weight: Arrays | None = None,
+        verbose: bool = True,
+    ) -> Self:
+        """A new predictor that is fitted to held-out data, as from `Draws.calibrate`."""
+        moments = self._moments
+        forward = tf.function(moments.forward, autograph=False, reduce_retracing=True)
+
+        def predicted(block: data.Batch, bar: tqdm) -> Iterator[data.Batch]:
+            for batch in block.split(moments.traced(block.x).batch_size):
+                with TRACING:
+                    found = forward(data.to_tensors(batch.x))
+                bar.update(data.count(batch.x))
+                yield batch._replace(x=keras.tree.map_structure(np.asarray, found))
+
+        batches = data.labelled(x, y, sample_weight)
+        rows = fitting.sample_rows(predicted, self._outputs, batches, verbose)
+        adjusted, figures = moments.under([fitting.fit_spread(r, has_plain=False) for r in rows])
+        new = type(self)(adjusted)
+        new.diagnostics = self.diagnostics | figures
+        return new
+
     def predict_distribution(
         self,
         x: Data,
@@ -48,7 +80,7 @@ class MomentPredictor:
         strategy: Strategy | None = None,
         verbose: bool = True,
     ) -> Predictions:
-        """The `Prediction` for `x`, with the arguments of `Draws.predict_distribution`.
+        """The `Prediction` for `x`, as from `Draws.predict_distribution` without tiles.
 
         Its `draws` are fixed points that stand for each element's own distribution. They say
         nothing of how elements vary together, so joint probabilities are refused.
@@ -56,7 +88,8 @@ class MomentPredictor:
         if sharding.is_needed(strategy):
             options: Any = {"batch_size": batch_size, "keep_draws": keep_draws, "verbose": False}
             here = partial(self.predict_distribution, temperature=temperature, **options)
-            numbers = self._network.weights, self._moments.readouts, temperature
+            fitted = self._moments.readouts, self._moments.adjustments.each
+            numbers = self._network.weights, fitted, temperature
             return sharding.predict(strategy, here, self._outputs, numbers, x, verbose)
         each = self._outputs.likelihoods
         batch_size = checks.optional_integer(batch_size, "batch_size")
@@ -110,6 +143,7 @@ class MomentPredictor:
         with storage.writing(path, _KIND, self._network) as file:
             file.likelihood(self.likelihood)
             file.json("diagnostics", self.diagnostics)
+            file.calibration(self._moments.adjustments.each)
             for index, node in enumerate(self._moments.plan.corrected):
                 file.array(f"corrections/{index}", [node.gain, node.shift])
             for index, (points, tilt) in enumerate(self._moments.readouts):
@@ -132,6 +166,7 @@ class MomentPredictor:
             points = file.array(f"points/{index}")
             tilt = file.shaped(f"tilts/{index}", (5, points.shape[-1]))
             moments.readouts.append(Readout(points, tilt))
+        moments.adjustments = Adjustments(moments.outputs, file.calibration(moments.outputs))
         new = cls(moments)
         new.diagnostics = file.json("diagnostics")
         return new
@@ -145,7 +180,7 @@ class MomentPredictor:
         path: FilePath,
         input_signature: Tensors | None = None,
         *,
-        format: str = "saved_model",
+        format: str | None = None,
         temperature: float = 1.0,
     ) -> None:
         """Writes a model that runs without this library, as `Draws.export` does."""
@@ -154,7 +189,7 @@ class MomentPredictor:
 
         def answer(x: Tensors) -> dict[str, tf.Tensor]:
             y = fusion.guarded(lambda: self._moments.forward(x))
-            return export.summarised(self._outputs, self._outputs.parameters(y, temperature))
+            return export.summarised(self._outputs, self._moments.parameters(y, temperature))
 
         export.write(path, format, export.holder([self._network], self._outputs), answer, signature)
 
