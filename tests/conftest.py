@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -23,3 +24,11 @@ def seeded():
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collection():
+    """Much of what TensorFlow traces lives on, and scanning it anew slows every later test."""
+    gc.set_threshold(50_000)
+    gc.collect()
+    gc.freeze()

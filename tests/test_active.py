@@ -46,6 +46,7 @@ def test_sampled_combinations_lose_little(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_copies_are_passed_over_in_a_large_pool_in_little_memory():
     size = np.random.default_rng(0).exponential(0.7, (500, 1)).astype("float32")
     p = predicted(np.tile(normal(32, 500, 10) * size + normal(500, 10), (1, 100, 1)), "categorical")

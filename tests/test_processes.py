@@ -62,6 +62,7 @@ print("done")
 """
 
 
+@pytest.mark.slow
 def test_two_replicas_train_like_one_with_noise_of_their_own():
     assert "done" in python(MIRRORED)
 
@@ -71,6 +72,7 @@ def test_another_backend_is_refused():
     assert "backend='jax'" in python(code, env=os.environ | {"KERAS_BACKEND": "jax"})
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scores = demo.main([])

@@ -67,7 +67,7 @@ class Outputs:
             if theirs is not None and ours is not None:
                 return list(map(dict(zip(theirs, leaves, strict=True)).get, ours))
         known: Any = list(self._specs) if isinstance(self._specs, Mapping) else None
-        known = known or getattr(self._net, "output_names", None) or "unnamed ones"
+        known = known or list(getattr(self._net, "output_names", None) or []) or "unnamed ones"
         raise ValueError(
             f"`likelihood` must have one entry for each of {name}, under the same names. Received: "
             f"likelihoods {self._names or count} for {list(values) if is_named else len(leaves)}, "

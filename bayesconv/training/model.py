@@ -224,16 +224,26 @@ class BayesianModel(ElboSteps, SafeSaving):
         if not data.is_stream(x):
             if y is None:
                 raise ValueError("`y` must hold the targets of the arrays `x`. Received: y=None")
-            x, y = (arrays.map_arrays(arrays.for_keras, each) for each in (x, y))
+            x, y = _for_keras(x, y)
             self._check_arrays(x, y, options.get("sample_weight"))
             split = 0 if options.get("validation_data") else options.get("validation_split") or 0
             size = size or max(1, math.floor(data.length(x) * (1.0 - split)))
+        if isinstance(held := options.get("validation_data"), tuple | list):
+            options["validation_data"] = _for_keras(*held)
         self._require_size(size)
         ours = [CollapseWarning(), *update.rule_of(getattr(self, "optimizer", None)).callbacks()]
         options |= {"x": x, "y": y, "callbacks": _joined(ours, options.get("callbacks"))}
         _minimise_ours(getattr(options["callbacks"], "callbacks", options["callbacks"]))
         with self._weighting(options.pop("class_weight", None)), self._fitting.on():
             return super().fit(**options)
+
+    def evaluate(
+        self, x: Data | None = None, y: Arrays | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Keras's `evaluate`, for any arrays that `fit` takes."""
+        if not data.is_stream(x):
+            x, y = _for_keras(x, y)
+        return super().evaluate(x, y, *args, **kwargs)
 
     def _check_arrays(self, x: Arrays, y: Arrays, sample_weight: Arrays | None) -> None:
         data.count([arrays.each_input(arrays.lazily, x), y], "x` and `y")
@@ -402,6 +412,10 @@ class BayesianModel(ElboSteps, SafeSaving):
         config = versions.readable(config)
         network = keras.saving.deserialize_keras_object(config["network"], custom_objects)
         return cls(**config | {"network": network})
+
+
+def _for_keras(*parts: Arrays | None) -> tuple[Any, ...]:
+    return tuple(None if a is None else arrays.map_arrays(arrays.for_keras, a) for a in parts)
 
 
 def _minimise_ours(callbacks: list[keras.callbacks.Callback]) -> None:

@@ -8,7 +8,7 @@ import tensorflow as tf
 import bayesconv as bc
 from bayesconv.runtime import table
 from tests import architectures
-from tests.helpers import assert_same, compiled, images, normal, plain_loop, served, slow
+from tests.helpers import assert_same, compiled, images, normal, plain_loop, served
 
 stock = keras.layers
 each_architecture = pytest.mark.parametrize("build", architectures.ALL)
@@ -18,6 +18,7 @@ def trainable(model):
     return {key: v for key, v in table.stock_variables(model).items() if v.trainable}
 
 
+@pytest.mark.slow
 @each_architecture
 def test_every_variable_is_drawn_and_runs_as_in_the_original(build):
     model, (x, _) = build(), architectures.data(build, 6)
@@ -30,7 +31,8 @@ def test_every_variable_is_drawn_and_runs_as_in_the_original(build):
     assert np.abs(net(x) - net(x)).max() > 1e-3
 
 
-@pytest.mark.parametrize("build", [architectures.resnet, *slow(*architectures.ALL[1:])])
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [architectures.resnet, *architectures.ALL[1:]])
 def test_a_converted_model_learns_is_saved_and_served_and_comes_back(build, tmp_path):
     original, (x, y) = build(), architectures.data(build)
     before, outputs = original.get_weights(), original(x)
@@ -100,6 +102,7 @@ def test_the_kl_counts_every_variable_once():
     assert_same(sum(net.losses), expected / 10, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_converted_subclass_trains_under_plain_keras():
     net, (x, y) = bc.convert(architectures.resnet()), images()
     bc.set_dataset_size(net, 100_000)
@@ -126,6 +129,7 @@ def test_layers_of_a_subclass_are_chosen_by_name_or_by_their_order_of_use():
     }
 
 
+@pytest.mark.slow
 def test_members_of_a_subclass_start_apart_and_keep_their_own_statistics():
     net = bc.convert(architectures.resnet(), posterior="point", members=2, keep_weights=False)
     model, (x, y) = compiled(net, rate=0.03), images()
@@ -199,6 +203,7 @@ def test_a_bias_prior_reaches_only_the_biases(build):
         assert np.all(prior.mean() == (0 if is_bias else bc.mean_weights(net)[key]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("include", [None, "all"])
 @pytest.mark.parametrize("kind", ["integers", "text"])
 def test_an_adapted_lookup_keeps_its_table(kind, include, tmp_path):
@@ -232,7 +237,8 @@ def test_tied_variables_stay_tied():
     assert_same(bc.sample_outputs(net, x, 4, seed=0)[:, 0], drawn @ np.swapaxes(drawn, 1, 2))
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", *slow("mixed_bfloat16", "float64")])
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64"])
 def test_other_precisions_train(policy):
     keras.config.set_dtype_policy(policy)
     original, (x, y) = architectures.resnet(), images()

@@ -62,6 +62,7 @@ def test_swag(build):
         assert_within_errors(np.mean(weights[key], 0), values.mean(0), error)
 
 
+@pytest.mark.slow
 @each_architecture
 def test_a_sampler(build):
     model, x, y = with_frozen_start(build)
@@ -71,7 +72,8 @@ def test_a_sampler(build):
     assert_covers(draws, model, x)
 
 
-@pytest.mark.parametrize("build", [architectures.resnet, *slow(*architectures.ALL[1:])])
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [architectures.resnet, *architectures.ALL[1:]])
 def test_diagonal_laplace(build, tmp_path):
     model, x, _ = with_frozen_start(build)
     draws = bc.inference.laplace(

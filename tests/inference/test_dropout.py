@@ -23,6 +23,7 @@ def outputs(model, x=X, draws=4, seed=0):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer",
     [
@@ -44,6 +45,7 @@ def test_the_draws_are_distributed_as_in_training(layer):
         assert_within_errors((ours**power).mean(0), (theirs**power).mean(0), error)
 
 
+@pytest.mark.slow
 def test_masks_follow_the_seed_and_not_the_batch():
     model = model_of(stock.Dropout(0.5), stock.LSTM(3, dropout=0.5), stock.Dropout(0.2))
     y = outputs(model)
@@ -79,6 +81,7 @@ class Attending(keras.Model):
         return keras.ops.softmax(self.head(self.attention(x, x)[:, 0]))
 
 
+@pytest.mark.slow
 def test_a_subclass_with_attention_is_saved_pickled_and_exported(tmp_path):
     model = Attending()
     model(X)

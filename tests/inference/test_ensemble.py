@@ -25,6 +25,7 @@ def test_models_that_cannot_be_stacked_are_refused():
         bc.inference.stack([plain(), plain("relu")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("posterior", ["point", "mean_field"])
 @pytest.mark.parametrize("draws", [1, 4])
 def test_nothing_crosses_between_members(posterior, draws):

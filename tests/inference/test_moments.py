@@ -10,7 +10,7 @@ from scipy import stats
 import bayesconv as bc
 from bayesconv.inference.propagation import corrections, readout, rules
 from bayesconv.inference.propagation.gaussian import Moments
-from tests.helpers import assert_same, cnn, images, normal, served, slow, unet
+from tests.helpers import assert_same, cnn, images, normal, served, unet
 from tests.runtime.test_network import Subclassed
 
 B, L = bc.layers, keras.layers
@@ -55,7 +55,8 @@ NETWORKS = {
 }
 
 
-@pytest.mark.parametrize("name", [*list(NETWORKS)[:6], *slow(*list(NETWORKS)[6:])])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*list(NETWORKS)[:6], *list(NETWORKS)[6:]])
 def test_it_agrees_with_many_draws(name):
     make, likelihood = NETWORKS[name]
     model = bc.BayesianModel(make(), likelihood)
@@ -188,6 +189,7 @@ def test_what_it_cannot_serve_is_refused(make, words):
         bc.inference.moments(net, x, likelihood="categorical")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("likelihood", ["categorical", "gaussian"])
 def test_it_is_calibrated_like_many_draws_and_stays_so(likelihood, tmp_path):
     net = keras.Sequential([keras.Input((4,)), B.Dense(2, **WIDE)])

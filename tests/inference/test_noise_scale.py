@@ -73,6 +73,7 @@ def test_errors_that_say_nothing_of_the_noise_are_warned_of():
         target(model, X, Y, likelihood="gaussian").draws(best)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "axis"), [(bc.likelihoods.Gaussian, -1), (bc.likelihoods.StudentT, 1)]
 )

@@ -40,6 +40,7 @@ def test_chains_in_one_call_equal_a_loop():
     assert_same(target(target.unflatten(states)), together[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [bc.inference.hmc, bc.inference.nuts])
 def test_hamiltonian_samplers_recover_the_exact_posterior(method, tmp_path):
     problem = LinearGaussian()
@@ -51,6 +52,7 @@ def test_hamiltonian_samplers_recover_the_exact_posterior(method, tmp_path):
     assert bc.Draws.load(tmp_path / "draws.h5").origin[:10].tolist() == [*range(8), 0, 1]
 
 
+@pytest.mark.slow
 def test_the_mass_matrix_serves_a_badly_scaled_posterior():
     """Its deviations span a factor of 100, and no one step size suits them all."""
     x = normal(32, 3) * np.float32([0.1, 1, 10]) / 2
@@ -71,6 +73,7 @@ def test_chains_that_have_not_mixed_are_reported():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "options"),
     [

@@ -22,6 +22,7 @@ def repeat(function, count):
     return np.float64(loop())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 @pytest.mark.parametrize(
     "name", ["Dense", "Conv1D", "Conv1DTranspose", "DepthwiseConv1D", "SeparableConv1D"]

@@ -29,6 +29,7 @@ def compiled(case):
     return lambda x, kernel: case.convolve(x, kernel, "compiled")
 
 
+@pytest.mark.slow
 @needs_kernel
 @pytest.mark.parametrize("width", WIDTHS)
 def test_each_vector_width(width, monkeypatch):
@@ -39,6 +40,7 @@ def test_each_vector_width(width, monkeypatch):
         check_three_derivations(case, "float32", 1e-5)
 
 
+@pytest.mark.slow
 @needs_kernel
 @pytest.mark.parametrize("is_graph", [False, True])
 @pytest.mark.parametrize("case", [CORNERS[7], *grid(3, seed=5)])
@@ -183,6 +185,7 @@ def test_a_users_graph_runs_the_kernel_and_xla_does_not(monkeypatch):
         assert np.all(each == 7)
 
 
+@pytest.mark.slow
 @needs_kernel
 @pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter is deprecated")
 def test_a_graph_that_has_run_the_kernel_exports_without_it(tmp_path):

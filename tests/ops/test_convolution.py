@@ -46,6 +46,7 @@ def unknown_but(tensor, known):
     return tf.TensorSpec([None] * (tensor.shape.rank - known) + list(tensor.shape[-known:]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", grid(16, seed=1))
 def test_unknown_sizes(case):
     x, kernel, dy = case.tensors("float32")
@@ -114,6 +115,7 @@ def test_arrays_variables_and_lists():
         assert_close([y], expected, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(("groups", "dilation"), [(1, 1), (2, 2)])
@@ -131,6 +133,7 @@ def test_empty_data_gives_an_empty_result(rank, strategy, groups, dilation):
         np.testing.assert_array_equal(dk, np.zeros_like(case.kernel))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("jit", [False, True])
 def test_a_thousand_kernels_do_not_unroll(strategy, jit):

@@ -57,6 +57,7 @@ def test_three_derivations_agree_on_generated_cases(data):
     check_three_derivations(case, "float32", 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", grid(10, seed=4))
 def test_explicit_gradients_with_unknown_sizes(case):
     x, kernel, dy = case.tensors("float32")
@@ -110,6 +111,7 @@ def check_by_finite_differences(function, x, kernel):
     np.testing.assert_allclose(curvature, difference(slope), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [CORNERS[5], CORNERS[7], *grid(5, seed=5)])
 def test_finite_differences_and_forward_mode(case):
     x, kernel, dy = case.tensors("float64")

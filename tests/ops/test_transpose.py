@@ -7,6 +7,7 @@ from bayesconv import ops
 from tests.ops.reference import grid
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", grid(60, seed=6))
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-11), ("float32", 1e-3)])
 def test_is_the_adjoint(case, dtype, tolerance):
@@ -33,6 +34,7 @@ def test_default_sizes_are_those_of_keras(rank, padding, size, stride, extra):
         np.testing.assert_allclose(y[..., i, :], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", grid(8, seed=7))
 def test_in_graphs(case):
     _, kernel, y = case.tensors("float32")

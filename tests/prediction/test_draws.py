@@ -6,7 +6,7 @@ from scipy import special
 
 import bayesconv as bc
 from bayesconv.runtime.program import Program
-from tests.helpers import assert_same, cnn, compiled, images, normal, slow, unet
+from tests.helpers import assert_same, cnn, compiled, images, normal, unet
 
 WIDE = {"posterior": bc.posteriors.MeanField(0.2)}
 
@@ -28,6 +28,7 @@ def test_a_seed_gives_the_same_draws_everywhere():
     assert len(Program.of(model.network)._functions) == traces
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [1, 2**30])
 def test_later_training_does_not_change_a_snapshot(budget):
     x = normal(8, 4, 4, 1)
@@ -47,6 +48,7 @@ def test_map_gives_the_posterior_of_a_quantity():
     assert_same(found, {"top": outputs.max(-1), "sum": outputs.sum((1, 2))})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "tile"), [((44, 30), (28, 28)), ((8, 4, 40), (8, 4, 24))])
 def test_tiles_equal_one_pass(shape, tile):
     net, x = unet(bc.layers, (*[None] * len(shape), 1), **WIDE), normal(2, *shape, 1)
@@ -76,7 +78,8 @@ def test_a_rollout_keeps_one_draw_per_trajectory():
         assert abs(shocks.std() - scale) < 4.5 * scale / (2 * shocks.size) ** 0.5 + 1e-5
 
 
-@pytest.mark.parametrize("likelihood", ["gaussian", *slow("heteroscedastic")])
+@pytest.mark.slow
+@pytest.mark.parametrize("likelihood", ["gaussian", "heteroscedastic"])
 def test_intervals_cover_and_doubt_grows_away_from_the_data(likelihood):
     def sample(n, seed):
         rng = np.random.default_rng(seed)

@@ -35,6 +35,7 @@ def contents(folder):
     return {str(p): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_every_old_file_whole(tmp_path):
     code = """
 import pathlib, resource, signal, sys
@@ -82,6 +83,7 @@ def test_a_link_is_written_through_and_overwriting_is_asked(tmp_path, monkeypatc
     assert link.is_symlink()
 
 
+@pytest.mark.slow
 def test_the_next_save_clears_what_a_killed_one_left(tmp_path):
     code = """
 import os, pathlib, sys
@@ -128,6 +130,7 @@ def saved(tmp_path_factory):
     return path, draws.predict_distribution(X).mean
 
 
+@pytest.mark.slow
 def test_no_damaged_block_goes_unnoticed(saved, tmp_path):
     whole, path, refused = saved[0].read_bytes(), tmp_path / "damaged.h5", 0
     rng = np.random.default_rng(0)
@@ -182,6 +185,7 @@ def tamperings(other):
     }
 
 
+@pytest.mark.slow
 def test_refusals_are_quick_and_small(saved, tmp_path):
     for words, (name, change) in tamperings(str(saved[0])).items():
         with h5py.File(shutil.copy(saved[0], tmp_path / words), "r+") as file:
@@ -264,6 +268,7 @@ def dilated():
     return bc.BayesianModel(net).draw(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [linearised, dilated])
 def test_what_tflite_has_no_ops_for_converts_with_a_warning(make, tmp_path):
     with pytest.warns(UserWarning, match="needs its Flex delegate"):

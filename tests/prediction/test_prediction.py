@@ -98,6 +98,7 @@ class Logistic(likelihoods.Likelihood):
         return tfp.distributions.Logistic(params[..., 0], 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("likelihood", "channels", "components"),
     [

@@ -36,6 +36,7 @@ def test_the_files_of_every_format_version_open(version):
     assert draws.origin.tolist() == [0, 1, 0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
 def test_the_files_of_converted_models_and_of_dropout_open(version):
     folder, (stock, x) = ROOT / f"tests/fixtures/v{version}", make.stock()
@@ -55,6 +56,7 @@ def test_the_state_of_ivon_opens(version):
     assert_same({v.name: v.numpy() for v in variables}, dict(np.load(folder / "ivon.npz")), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", range(4, FORMAT_VERSION + 1))
 def test_calibrated_draws_and_a_novelty_open(version):
     folder = ROOT / f"tests/fixtures/v{version}"
@@ -82,6 +84,7 @@ def test_predictions_open(version):
         assert_same(loaded.columns(), p.columns())
 
 
+@pytest.mark.slow
 def test_a_new_process_needs_no_custom_objects_and_no_tfp(tmp_path):
     model, (x, y) = compiled(cnn(prior="empirical_bayes")), images()
     model.fit(x, y, verbose=0)
@@ -99,6 +102,7 @@ assert "tensorflow_probability" not in sys.modules
     assert_same(printed, [24, float(bc.kl_divergence(model)), model.predict(x, seed=0)[0, 0]])
 
 
+@pytest.mark.slow
 def test_plain_subclassed_and_cloned_models(tmp_path):
     x, y = images()
     plain = cnn()
@@ -118,6 +122,7 @@ def test_plain_subclassed_and_cloned_models(tmp_path):
             assert_same(copy.losses, model.losses)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_goes_on_where_it_stopped(tmp_path):
     def run(folder, interrupt):
         def stop(epoch, _):
@@ -143,6 +148,7 @@ def test_a_resumed_run_goes_on_where_it_stopped(tmp_path):
     assert_same(checkpoint.get_weights(), whole.model.get_weights())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["own", "tfp"])
 def test_a_trainable_prior_is_trained_and_saved(kind, tmp_path):
     scale = tfp.util.TransformedVariable(1.0, tfp.bijectors.Softplus())
@@ -195,6 +201,7 @@ def test_weights_of_another_posterior_are_refused(tmp_path):
         cnn(posterior="point").load_weights(tmp_path / "a.weights.h5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [1, 2**30])
 def test_saved_draws_are_the_snapshot_not_the_later_model(tmp_path, budget):
     x, path = normal(8, 4, 4, 1), tmp_path / "draws.h5"
@@ -223,6 +230,7 @@ def test_files_that_are_not_draws_are_refused(tmp_path):
         bc.Draws.load(path)
 
 
+@pytest.mark.slow
 def test_exports_run_without_bayesconv(tmp_path):
     x, expected = images(3)[0], {}
     for name in ("categorical", "gaussian"):

@@ -42,6 +42,7 @@ def predictors():
     }
 
 
+@pytest.mark.slow
 def test_onnx_files_run_without_tensorflow(predictors, tmp_path):
     volumes = bc.BayesianModel(unet(bc.layers, (4, 4, 4, 1), **WIDE)).draw(2)
     for name, predictor in (predictors | {"volumes": volumes}).items():
@@ -62,6 +63,7 @@ assert "tensorflow" not in sys.modules
     assert python(code, tmp_path).count("checked") == 7 * 3 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*tf.lite.Interpreter is deprecated")
 @pytest.mark.parametrize("name", ["masks", "draws0", "moments0", "moments1"])
 def test_saved_models_and_tflite(predictors, name, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import bayesconv as bc
-from tests.helpers import assert_same, cnn, compiled, images, normal, served, slow
+from tests.helpers import assert_same, cnn, compiled, images, normal, served
 from tests.runtime.graphs import Centre
 
 stock = keras.layers
@@ -20,6 +20,7 @@ def results(draws, x):
     return [draws.predict_distribution(part).mean for part in (x, x[:1])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -58,6 +59,7 @@ class Unregistered(stock.Layer):
         return 2 * x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "copied", [copy.copy, copy.deepcopy, lambda d: pickle.loads(pickle.dumps(d))]
 )
@@ -83,8 +85,9 @@ def residual(is_known):
     return bc.BayesianModel(keras.Model(inputs, bc.layers.Dense(3)(x)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exported", [False, True])
-@pytest.mark.parametrize("is_known", [True, *slow(False)])
+@pytest.mark.parametrize("is_known", [True, False])
 def test_four_threads_get_the_serial_result(is_known, exported, tmp_path):
     draws = residual(is_known).draw(4, seed=0)
     batches = [normal(1 + seed % 3, 8, 8, 4, seed=seed) for seed in range(8)]

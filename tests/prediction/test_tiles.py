@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import bayesconv as bc
-from tests.helpers import assert_same, cnn, normal, slow
+from tests.helpers import assert_same, cnn, normal
 
 L = keras.layers
 
@@ -55,7 +55,8 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", [*list(CASES)[:5], *slow(*list(CASES)[5:])])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*list(CASES)[:5], *list(CASES)[5:]])
 def test_u_nets_at_odd_sizes(name):
     arguments, strides, tile, most = CASES[name]
     draws, rng = bc.BayesianModel(unet(*arguments)).draw(2, seed=0), np.random.default_rng(0)
@@ -69,6 +70,7 @@ def test_u_nets_at_odd_sizes(name):
         assert_as_one_pass(draws, x, strides, tile=tile)
 
 
+@pytest.mark.slow
 def test_channels_first_a_small_input_and_the_models_own_call():
     model = bc.BayesianModel(unet([None], [2, 2], first=True), bc.likelihoods.Categorical(axis=1))
     draws, x = model.draw(2, seed=0), normal(1, 2, 151)

@@ -36,6 +36,7 @@ def assert_equals_apply(net, x):
     assert_same(bc.sample_outputs(net, x, 4, seed=0), expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("plain", [False, True])
 @pytest.mark.parametrize("examples", [1, 3])

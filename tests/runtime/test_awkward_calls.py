@@ -118,6 +118,7 @@ def test_remat_around_a_random_layer_is_refused_in_training_only():
         compiled(net, "gaussian").fit(X, normal(6, 2), verbose=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("converted", [False, True])
 @pytest.mark.parametrize("mode", ["full", "activations"])
 def test_a_network_built_under_a_remat_scope_trains_as_without(mode, converted):

@@ -77,6 +77,7 @@ class Scaled(stock.Layer):
         return x * self.factor * self.settings["factor"] * self.array * self.bare * FACTOR
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "double",
     [
@@ -121,6 +122,7 @@ def test_a_repeated_call_traces_nothing():
     assert len(calls) == count
 
 
+@pytest.mark.slow
 def test_many_input_shapes_leave_a_bounded_number_of_graphs():
     draws = bc.BayesianModel(
         keras.Sequential([keras.Input((None, 1)), bc.layers.Conv1D(2, 1)])

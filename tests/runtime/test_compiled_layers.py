@@ -44,6 +44,7 @@ def with_and_without(monkeypatch, work):
     assert_same(found, work(), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_prediction_fuses_the_relu_and_the_pooling(rank, specs, monkeypatch):
     x = normal(3, *network(rank).input_shape[1:])
@@ -54,6 +55,7 @@ def test_prediction_fuses_the_relu_and_the_pooling(rank, specs, monkeypatch):
     assert [(spec.relu, spec.pool[0]) for spec in specs[:3]] == fused
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The moments agree badly")
 def test_a_stock_trunk_moments_and_a_gradient_by_the_inputs(specs, monkeypatch):
     x = normal(16, 15, 13, 2)
@@ -70,6 +72,7 @@ def test_a_stock_trunk_moments_and_a_gradient_by_the_inputs(specs, monkeypatch):
     assert {(spec.relu, spec.pool) for spec in specs} >= {(True, (2, 2)), (False, (2, 2))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"members": 2}, {"estimator": "flipout"}])
 def test_training(options, specs, monkeypatch):
     def trained():
@@ -105,6 +108,7 @@ class Inner(keras.Layer):
         return bc.ops.convolution_batch(x, tf.ones([3, 3, 2, 2]), 2, 1, "SAME", strategy="compiled")
 
 
+@pytest.mark.slow
 def test_xla_and_exports_never_meet_it(specs, tmp_path):
     x, y = normal(4, 15, 13, 2), np.arange(4) % 3
     model = bc.BayesianModel(network())

@@ -44,6 +44,7 @@ def functional():
 NETWORKS = [lambda: cnn(**WIDE), functional, Subclassed]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", NETWORKS)
 def test_every_kind_of_model_fits_and_predicts(make):
     x, y = images()
@@ -53,6 +54,7 @@ def test_every_kind_of_model_fits_and_predicts(make):
     assert np.mean(model.predict(x, seed=0).argmax(-1) == y) > 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", NETWORKS)
 @pytest.mark.parametrize("folds", [False, True])
 def test_chunks_never_change_the_result(make, folds, monkeypatch):

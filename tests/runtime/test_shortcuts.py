@@ -48,17 +48,20 @@ def check(recipe, folds=True, converts=False):
             assert_same([p.mean, p.epistemic], [expected.mean(0), expected.var(0)], 2e-4)
 
 
+@pytest.mark.slow
 @settings(max_examples=16)
 @given(graphs.recipes, st.booleans(), st.sampled_from([False, False, True]))
 def test_random_graphs_equal_the_plain_loop(recipe, folds, converts):
     check(recipe, folds, converts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", graphs.AWKWARD)
 def test_each_awkward_step_equals_the_plain_loop(step):
     check([("dense", 0), (step, 0)])
 
 
+@pytest.mark.slow
 def test_a_network_of_all_the_plain_steps_takes_the_shortcuts():
     recipe = [("stock conv", 0), *((step, 2) for step in graphs.PLAIN), ([("conv", 0)], 0)]
     program = Program.of(graphs.network(recipe))

@@ -27,6 +27,7 @@ def masking(*layers):
     return keras.Sequential([keras.Input((5, 2)), L.Masking(), *layers])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draws", [1, 2])
 def test_the_labels_of_masked_steps_change_nothing(draws):
     x, y, other, is_real = padded()
@@ -113,6 +114,7 @@ def stock():
     return keras.Sequential([keras.Input((6, 6, 2)), *layers])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -151,6 +153,7 @@ def test_members_must_not_share_statistics():
     assert np.isfinite(model(B.Dense(4), B.BatchNormalization()).train_on_batch(x, y)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["on_epoch_begin", "on_train_batch_begin", "on_train_batch_end"])
 @pytest.mark.parametrize("wrapped", [True, False])
 def test_an_interrupted_warm_up_leaves_the_whole_kl(wrapped, hook):
@@ -174,6 +177,7 @@ def test_an_interrupted_warm_up_leaves_the_whole_kl(wrapped, hook):
     assert_same(model.fit(x, y, verbose=0).history["loss"], whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapped", [True, False])
 def test_only_means_decay_and_the_users_exclusions_stay(wrapped):
     def trained(decay):
@@ -209,6 +213,7 @@ def test_the_kl_stays_while_only_the_scales_train():
     assert_same(sum(net.losses), whole)
 
 
+@pytest.mark.slow
 def test_callbacks_know_to_minimise_the_nll(tmp_path):
     model, (x, y) = compiled(cnn(), rate=0.05), images()
     callbacks = [
@@ -233,6 +238,7 @@ def test_class_weights_are_traced_once():
     traces.clear()
     for factor in (2.0, 3.0, None, 0.5):
         weights = factor and dict.fromkeys(range(3), factor)
+        model.reset_metrics()
         logs = model.train_on_batch(x, y, class_weight=weights, return_dict=True)
         assert_same(logs["nll"], plain * (factor or 1))
     assert not traces
@@ -263,6 +269,7 @@ def channels_first(*tail, classes=3):
     return keras.Sequential([keras.Input((2, 3)), head, *tail])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("one_hot", [False, True])
 def test_metrics_find_channels_that_come_first(one_hot):
     net, x = channels_first(), normal(8, 2, 3)
@@ -334,6 +341,7 @@ def test_large_counts(count):
     assert_same(bc.metrics.nll(model.predict_distribution(x), y), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_scikit_learn_cross_validates():
     def make(X, y):
         return compiled(keras.Sequential([keras.Input((2,)), B.Dense(y.shape[1])]), rate=0.2)

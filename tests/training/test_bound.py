@@ -31,6 +31,7 @@ def train(model, steps=120):
     model.fit(X, Y, batch_size=1, epochs=steps // 8, verbose=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"members": 2, "estimator": "local"}])
 def test_the_bound_loosens_with_the_data(options):
     model = compiled(dense(**options), "gaussian", rate=0.05)
@@ -52,12 +53,14 @@ def test_on_little_data_it_follows_each_members_weights(examples, share):
     assert_same(scales(net), np.repeat([2 * share, bound(examples)], 16))
 
 
+@pytest.mark.slow
 def test_one_argument_removes_it():
     model = compiled(dense(posterior="mean_field"), bc.likelihoods.Gaussian(1.0), rate=0.05)
     train(model, 320)
     assert np.allclose(scales(model.network), 1, atol=0.05)
 
 
+@pytest.mark.slow
 def test_it_holds_under_plain_keras_and_after_loading(tmp_path):
     bc.set_dataset_size(net := dense(), 2000)
     net.save(tmp_path / "net.keras")
@@ -83,6 +86,7 @@ def test_wider_weights_load_and_predict_as_they_were_saved(tmp_path):
     assert_same(bc.sample_outputs(net, x, 3, seed=0), bc.sample_outputs(wide, x, 3, seed=0))
 
 
+@pytest.mark.slow
 def test_converted_and_pruned_networks_are_bounded_too():
     model = compiled(bc.convert(architectures.text(), include="all"), rate=0.3)
     model.fit(*architectures.data(architectures.text, 8), batch_size=1, epochs=6, verbose=0)

@@ -55,6 +55,7 @@ def test_bad_arrays_are_refused_before_any_step():
     assert model.optimizer.iterations == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"jit_compile": True}, {"steps_per_execution": 3}, {"run_eagerly": True}]
 )

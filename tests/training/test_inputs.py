@@ -60,6 +60,7 @@ def test_a_pydataset_with_num_batches():
         model.predict(Counted(None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [scipy.sparse.csr_matrix, scipy.sparse.coo_array, tf.sparse.from_dense]
 )
@@ -74,6 +75,7 @@ def test_a_sparse_input_to_a_plain_network():
     assert_same(net(tf.sparse.from_dense(x)), net(x))
 
 
+@pytest.mark.slow
 def test_text():
     words = ["a b", "b c c", "d", "a"] * 3
 
@@ -94,6 +96,7 @@ class Either(L.Layer):
         return first if second is None else first + second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [lambda a, b: {"a": a, "b": b}, lambda a, b: [a, b]])
 def test_an_optional_input(form):
     def make():
@@ -104,6 +107,7 @@ def test_an_optional_input(form):
     assert_like_clean(make, form(x, None), form(x, 0 * x))
 
 
+@pytest.mark.slow
 def test_a_table_from_a_csv_file(tmp_path):
     rows = [f"{i},{i / 8},{i % 2 == 0},{-i},{i % 3}" for i in range(12)]
     (path := tmp_path / "table.csv").write_text("\n".join(["n,share,even,less,label", *rows]))
@@ -119,6 +123,7 @@ def test_a_table_from_a_csv_file(tmp_path):
         model.predict(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "channels"), [("grayscale", 1), ("rgb", 3), ("rgba", 4)])
 def test_a_folder_of_images(tmp_path, mode, channels):
     rng = np.random.default_rng(0)
@@ -155,6 +160,7 @@ def test_inputs_that_keras_refuses_get_plain_words():
         model.predict(tf.ragged.constant([[1.0], [1.0, 2.0]]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("likelihood", ["categorical", "gaussian"])
 @pytest.mark.parametrize("policy", ["bfloat16", "float16"])
 def test_a_pure_half_precision_policy(policy, likelihood):

@@ -17,6 +17,7 @@ def with_ivon(net, optimizer=None, likelihood="categorical", **options):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "weight", "accumulated"), [({}, 1, None), ({"members": 2}, 0.5, 2)]
 )
@@ -57,7 +58,8 @@ def assert_learns(model, x, y, **options):
     assert p.epistemic.max() > 0
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", *slow("mixed_bfloat16", "float64", "jit")])
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64", "jit"])
 def test_precisions_and_xla(policy):
     keras.config.set_dtype_policy("float32" if policy == "jit" else policy)
     layers = [keras.Input((6, 6, 2)), keras.layers.Flatten(), bc.layers.Dense(3)]
@@ -66,6 +68,7 @@ def test_precisions_and_xla(policy):
     assert_learns(model, *images(), validation_split=0.25, validation_freq=25)
 
 
+@pytest.mark.slow
 def test_a_converted_model_trains_its_random_and_its_stock_variables():
     net = bc.convert(architectures.conv_lstm(), include="all", last=2)
     before = net.get_weights()
@@ -73,6 +76,7 @@ def test_a_converted_model_trains_its_random_and_its_stock_variables():
     assert all(np.any(a != b) for a, b in zip(before, net.get_weights(), strict=True))
 
 
+@pytest.mark.slow
 def test_it_learns_a_noise_scale_under_a_warm_up():
     problem = LinearGaussian(200)
     model = with_ivon(problem.model().network, IVON(), "gaussian")
@@ -82,6 +86,7 @@ def test_it_learns_a_noise_scale_under_a_warm_up():
     assert abs(model.likelihood.scale / problem.noise - 1) < 0.1
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     keras.config.set_dtype_policy("mixed_float16")
     model, options, states = with_ivon(cnn()), {"epochs": 6, "shuffle": False, "verbose": 0}, []
@@ -103,6 +108,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     assert_same(loaded.network.get_weights(), model.network.get_weights(), 1e-4)
 
 
+# An older Keras warns at the end of any stream of unknown length.
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
 @pytest.mark.parametrize("is_known", [*slow(True), False])
 def test_each_fit_has_a_whole_schedule(is_known):
     model, moves = with_ivon(cnn(), dataset_size=24), []
@@ -118,6 +125,7 @@ def test_each_fit_has_a_whole_schedule(is_known):
         assert sizes[-1] < sizes[50] / 5 < sizes[22] / 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -6,7 +6,7 @@ from scipy import special
 
 import bayesconv as bc
 from bayesconv import datasets
-from tests.helpers import LinearGaussian, assert_same, cnn, compiled, images, normal, slow, unet
+from tests.helpers import LinearGaussian, assert_same, cnn, compiled, images, normal, unet
 
 # So narrow that every draw is the mean, which makes a loss reproducible by hand.
 SHARP = {"posterior": bc.posteriors.MeanField(1e-7)}
@@ -23,6 +23,7 @@ def log_probs(net, x, y):
     return np.take_along_axis(logs, y[..., None], -1)[..., 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch_size", "draws"), [(24, 1), (5, 3)])
 def test_the_loss_equals_a_computation_by_hand(batch_size, draws):
     net, (x, y) = cnn(**SHARP, kernel_regularizer=keras.regularizers.L2(0.5)), images()
@@ -43,6 +44,7 @@ def test_a_compiled_loss_is_added_and_sees_the_mean():
     assert_same(logs["loss"], logs["nll"] + logs["kl"])
 
 
+@pytest.mark.slow
 def test_sample_and_class_weights():
     net, (x, y) = cnn(**SHARP), images()
     terms, weights, classes = -log_probs(net, x, y), np.linspace(0, 2, 24), np.array([2.0, 1, 0.5])
@@ -63,6 +65,7 @@ class Batches(keras.utils.PyDataset):
         return tuple(a[8 * index : 8 * index + 8] for a in images())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stream", [lambda: tf.data.Dataset.from_tensor_slices(images()).batch(8), Batches]
 )
@@ -134,6 +137,7 @@ def test_constraints_and_frozen_layers():
     assert_same(np.linalg.norm(last.kernel_posterior.mean(), axis=1), np.ones((2, 3)))
 
 
+@pytest.mark.slow
 def test_a_seed_makes_a_run_repeatable():
     def run(seed):
         keras.utils.set_random_seed(seed)
@@ -146,7 +150,8 @@ def test_a_seed_makes_a_run_repeatable():
     assert not np.allclose(run(2), first)
 
 
-@pytest.mark.parametrize("estimator", ["reparameterization", *slow("flipout", "local")])
+@pytest.mark.slow
+@pytest.mark.parametrize("estimator", ["reparameterization", "flipout", "local"])
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16", "float64", "jit"])
 def test_precisions_and_xla(policy, estimator):
     keras.config.set_dtype_policy("float32" if policy == "jit" else policy)
@@ -159,6 +164,7 @@ def test_precisions_and_xla(policy, estimator):
     assert bc.kl_divergence(model).dtype == model.predict(x).dtype == dtype
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("posterior", ["mean_field", "low_rank"])
 def test_training_recovers_the_exact_posterior(posterior):
     problem = LinearGaussian()
@@ -179,6 +185,7 @@ def test_training_recovers_the_exact_posterior(posterior):
     np.testing.assert_allclose(np.ravel(q.variance()), exact, rtol=0.07)
 
 
+@pytest.mark.slow
 def test_twelve_convolutions_learn_from_the_first_epoch():
     (x, y), _ = datasets.digits()
     convs = [bc.layers.Conv2D(16, 3, padding="same", activation="relu") for _ in range(12)]
@@ -190,7 +197,8 @@ def test_twelve_convolutions_learn_from_the_first_epoch():
     assert np.mean(model.predict(x[:300], draws=4).argmax(-1) == y[:300]) > 0.3
 
 
-@pytest.mark.parametrize("rank", [2, *slow(3)])
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [2, 3])
 def test_a_unet_gives_uncertainty_per_pixel(rank):
     x = normal(16, *[8] * rank, 1)
     y = (x[..., 0] > 0).astype(int)
@@ -205,6 +213,7 @@ def test_a_unet_gives_uncertainty_per_pixel(rank):
     assert_same(logs["kl"], float(bc.kl_divergence(net)) / 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [-1, 1])
 def test_per_pixel_losses_sum_over_pixels_with_masks_and_class_weights(axis):
     x, y = normal(6, 4, 5, 2), np.random.default_rng(0).integers(0, 3, (6, 4, 5))
@@ -237,6 +246,7 @@ def test_metrics_skip_missing_regression_targets():
     assert_same(logs["mae"], np.nanmean(np.abs(net(x)[:, 0] - y)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_dict", [True, False])
 def test_several_inputs_and_outputs(as_dict):
     a, b = keras.Input((3,), name="a"), keras.Input((2,), name="b")

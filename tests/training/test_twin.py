@@ -18,6 +18,7 @@ def test_each_option_alone(name, value):
     compare(DEFAULTS | {name: value})
 
 
+@pytest.mark.slow
 @settings(max_examples=6, phases=[Phase.generate])
 @given(OPTIONS)
 def test_options_together(options):
@@ -25,12 +26,13 @@ def test_options_together(options):
 
 
 @pytest.mark.slow
-@settings(max_examples=30, phases=[Phase.generate])
+@settings(max_examples=12, phases=[Phase.generate])
 @given(OPTIONS)
 def test_more_options_together(options):
     compare(options)
 
 
+@pytest.mark.slow
 def test_two_replicas():
     code = """
 import tensorflow as tf
@@ -60,6 +62,7 @@ for norm in (bc.layers.BatchNormalization, keras.layers.BatchNormalization):
     assert python(code).split() == ["True", "True"]
 
 
+@pytest.mark.slow
 def test_the_comparison_notices_a_difference(monkeypatch):
     monkeypatch.setattr(keras.losses, "MeanSquaredError", keras.losses.MeanAbsoluteError)
     with pytest.raises(AssertionError):

@@ -13,6 +13,7 @@ from tests.helpers import assert_same, cnn, compiled, images, normal
 WIDE = {"posterior": bc.posteriors.MeanField(0.3)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("converted", "members"), [(False, 3), (True, None)])
 def test_validation_scores_the_mixture_of_fixed_draws(converted, members):
     options, (x, y) = WIDE | {"members": members}, images()
@@ -65,6 +66,7 @@ def long_run(callbacks=(), validates=True, **options):
     return bc.metrics.nll(model.predict_distribution(held_out[0], seed=0), held_out[1]), messages
 
 
+@pytest.mark.slow
 def test_the_default_keeps_a_fit_that_the_unbounded_posterior_loses():
     nll, messages = long_run()
     assert nll < 0.4
@@ -75,6 +77,7 @@ def test_the_default_keeps_a_fit_that_the_unbounded_posterior_loses():
     assert "bound" in message
 
 
+@pytest.mark.slow
 def test_stopping_on_the_default_monitor_keeps_a_model_that_fits():
     stop = keras.callbacks.EarlyStopping(patience=100, restore_best_weights=True)
     nll, messages = long_run([stop], posterior="mean_field")

@@ -31,6 +31,7 @@ def on_two_workers(script, folder):
         return list(pool.map(work, range(2)))
 
 
+@pytest.mark.slow
 def test_two_workers_train_and_predict_like_one_process(tmp_path):
     assert all("done" in each for each in on_two_workers("tests/training/worker.py", tmp_path))
 

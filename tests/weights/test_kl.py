@@ -64,6 +64,7 @@ def horseshoe(w):
     return np.log(integrate.quad(density, 0, np.inf, epsrel=1e-4)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prior", "log_density"),
     [
