@@ -20,7 +20,6 @@ from bayesconv.prediction import (
     draws_file,
     fitting,
     report,
-    rollout,
     sharding,
     storage,
 )
@@ -29,6 +28,7 @@ from bayesconv.prediction.export import export
 from bayesconv.prediction.novelty import Novelty
 from bayesconv.prediction.outputs import Outputs
 from bayesconv.prediction.prediction import Prediction, Predictions, joined
+from bayesconv.prediction.rollout import Advance, trajectories
 from bayesconv.runtime import receptive_field, stateful, structure, tiling, tracing
 from bayesconv.runtime.copying import Copier
 from bayesconv.runtime.executor import Chunk
@@ -284,7 +284,7 @@ class Draws:
         *,
         seed: int | None = None,
         noise: bool = True,
-        advance: rollout.Advance | None = None,
+        advance: Advance | None = None,
     ) -> np.ndarray:
         """Forecasts by feeding predictions back in. Each trajectory keeps one draw throughout.
 
@@ -310,7 +310,7 @@ class Draws:
         for start, count in data.spans(len(self), snapshot.plan(first, len(first))[0]):
             predict = partial(self._next_values, snapshot.chunk(start, count))
             windows = np.stack([first] * count).astype(dtype)
-            paths.append(rollout.trajectories(predict, likelihood, windows, steps, random, advance))
+            paths.append(trajectories(predict, likelihood, windows, steps, random, advance))
         return np.concatenate(paths)
 
     def _next_values(self, chunk: Chunk, windows: np.ndarray) -> tf.Tensor:
