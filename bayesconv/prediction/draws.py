@@ -15,14 +15,7 @@ from tqdm import tqdm
 from bayesconv import likelihoods
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.ops.args import Ints
-from bayesconv.prediction import (
-    accumulator,
-    draws_file,
-    fitting,
-    report,
-    sharding,
-    storage,
-)
+from bayesconv.prediction import accumulator, draws_file, fitting, report, sharding, storage
 from bayesconv.prediction.adjustment import Adjusted, Adjustment, Run
 from bayesconv.prediction.export import export
 from bayesconv.prediction.novelty import Novelty

@@ -282,10 +282,8 @@ class Prediction:
         """The mixture's own `q` quantile, not that of a Gaussian fitted to it."""
         q = checks.fraction(q, "q")
         # By Cantelli's inequality the quantile is within these bounds, whatever the mixture.
-        mean, deviation = (
-            np.asarray(self.mean, "float64"),
-            np.sqrt(np.asarray(self.variance, "float64")),
-        )
+        mean = np.asarray(self.mean, "float64")
+        deviation = np.sqrt(self.variance, dtype="float64")
         reach = 1.01 * deviation / np.sqrt(min(q, 1 - q)) + self.likelihood.discrete
         found = _bisect(lambda y: self.cdf(y) >= q, mean - reach, mean + reach)
         return (np.round(found) if self.likelihood.discrete else found).astype(self.mean.dtype)

@@ -20,13 +20,15 @@ T = TypeVar("T")
 
 # True while a graph is being made that will run without our lock.
 exporting: ContextVar[bool] = ContextVar("exporting", default=False)
-_device: ContextVar[str] = ContextVar("device", default="")
+# The kind and the index of the device that `on_device` chose.
+_device: ContextVar[tuple[str, int] | None] = ContextVar("device", default=None)
 
 
 @contextlib.contextmanager
 def on_device(name: str) -> Iterator[None]:
     """`tf.device(name)`, in which a `Lock` does not wait for calls on other devices."""
-    with tf.device(name), setting(_device, name):
+    spec = tf.DeviceSpec.from_string(name)
+    with tf.device(name), setting(_device, (spec.device_type, spec.device_index or 0)):
         yield
 
 
@@ -38,8 +40,7 @@ class Lock:
 
     def here(self) -> threading.Lock:
         """The lock for the current device."""
-        spec = tf.DeviceSpec.from_string(_device.get())
-        device = spec.device_type or support.default_device(), spec.device_index or 0
+        device = _device.get() or (support.default_device(), 0)
         return self._locks.setdefault(device, threading.Lock())
 
 

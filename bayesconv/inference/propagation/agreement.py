@@ -13,10 +13,8 @@ _ROUNDING = 1e-5
 def figures(fast: Prediction, drawn: Prediction) -> dict[str, float]:
     from scipy.stats import rankdata
 
-    gaps, variance = (
-        np.asarray(fast.mean, "float64") - drawn.mean,
-        np.mean(drawn.epistemic_variance, dtype=float),
-    )
+    gaps = np.asarray(fast.mean, "float64") - drawn.mean
+    variance = np.mean(drawn.epistemic_variance, dtype=float)
     floor = np.mean(np.square(_ROUNDING * np.asarray(drawn.mean, "float64"))) + 1e-30
     # The real draws have an error of their own, which is taken off.
     squared = np.mean(gaps**2) - variance / drawn.num_draws - floor

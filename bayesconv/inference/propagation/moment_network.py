@@ -1,6 +1,7 @@
 """A network's plan with its likelihoods: the part of a predictor that is fitted and traced."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -26,7 +27,7 @@ _ACTIVATION_BYTES, _MAX_BATCH = 2**22, 1024
 
 
 class Traced(NamedTuple):
-    """A graph from inputs to the likelihoods' parameters."""
+    """A graph for one kind of inputs, and how many examples to give it at once."""
 
     function: Any
     lock: fusion.Lock
@@ -43,22 +44,28 @@ class MomentNetwork:
     """
 
     def __init__(self, network: Network, likelihood: Likelihoods) -> None:
-        self.network, self.likelihood = network, likelihood
-        self.outputs = Outputs(network, likelihood)
+        self.network, outputs = network, Outputs(network, likelihood)
         self.program, self.plan = Program.of(network), Plan(network)
-        axes = [each.axis for each in self.outputs.likelihoods]
-        self.axes = self.outputs.like_leaves(axes, self.plan.outputs)
+        axes = [each.axis for each in outputs.likelihoods]
+        self.axes = outputs.like_leaves(axes, self.plan.outputs)
         self.plan.add_corrections(self.axes)
         self.readouts: list[Readout] = []
-        self.adjustments = Adjustments(self.outputs, [Adjustment()] * len(axes))
+        self.adjustments = Adjustments(outputs, [Adjustment()] * len(axes))
         self._traces = TraceCache()
+
+    @property
+    def outputs(self) -> Outputs:
+        return self.adjustments.outputs
+
+    @property
+    def likelihood(self) -> Likelihoods:
+        return self.outputs.pack(self.outputs.likelihoods)
 
     def under(self, each: list[Adjustment]) -> tuple[Self, dict[str, float]]:
         """A copy under other adjustments, and their figures by name."""
         new = copy.copy(self)
         new.adjustments, figures = self.adjustments.under(each)
-        new.outputs, new._traces = new.adjustments.outputs, TraceCache()
-        new.likelihood = new.outputs.pack(new.outputs.likelihoods)
+        new._traces = TraceCache()
         return new, figures
 
     def parameters(self, y: Tensors, temperature: float = 1.0) -> list[tf.Tensor]:
@@ -75,19 +82,25 @@ class MomentNetwork:
         found = [readout(values[number], axis) for number, readout, axis in each]
         return keras.tree.pack_sequence_as(plan.outputs, found)
 
-    def traced(self, x: Arrays) -> Traced:
-        """The graph for inputs like `x`."""
+    def to_points(self, x: Arrays) -> Traced:
+        """The graph of `forward`, for inputs like `x`."""
+        return self._traced("points", self.forward, x)
+
+    def to_parameters(self, x: Arrays) -> Traced:
+        """The graph from inputs like `x` to the likelihoods' parameters."""
+        return self._traced("parameters", lambda x: self.parameters(self.forward(x)), x)
+
+    def _traced(self, name: str, step: Callable[[Tensors], Tensors], x: Arrays) -> Traced:
         # With its size known, one example's graph has no shapes to work out.
         is_single = data.count(x) == 1
-        return self._traces.get(
-            (tracing.signature(x), is_single), partial(self._trace, x, is_single)
-        )
+        key = name, tracing.signature(x), is_single
+        return self._traces.get(key, partial(self._trace, step, x, is_single))
 
-    def _trace(self, x: Arrays, is_single: bool) -> Traced:
+    def _trace(self, step: Callable[[Tensors], Tensors], x: Arrays, is_single: bool) -> Traced:
         self.outputs.check(trace := self.program.trace(x))
         leading = [1 if is_single else trace.batch_size]
         specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, leading), x)
-        function = graphs.private_function(lambda x: self.parameters(self.forward(x)))
+        function = graphs.private_function(step)
         points = max(len(readout.points) for readout in self.readouts)
         largest = max(trace.activation_bytes, trace.output_bytes * points)
         size = trace.batch_size or min(max(_ACTIVATION_BYTES // largest, 1), _MAX_BATCH)

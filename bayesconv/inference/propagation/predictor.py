@@ -16,7 +16,6 @@ from bayesconv.prediction.adjustment import Adjustments
 from bayesconv.prediction.prediction import Prediction, Predictions, joined
 from bayesconv.runtime import fusion, structure
 from bayesconv.utils import checks, data
-from bayesconv.utils.cache import TRACING
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Data, FilePath, Strategy, Tensors
 
@@ -54,12 +53,12 @@ class MomentPredictor:
     ) -> Self:
         """A new predictor that is fitted to held-out data, as from `Draws.calibrate`."""
         moments = self._moments
-        forward = tf.function(moments.forward, autograph=False, reduce_retracing=True)
 
         def predicted(block: data.Batch, bar: tqdm) -> Iterator[data.Batch]:
-            for batch in block.split(moments.traced(block.x).batch_size):
-                with TRACING:
-                    found = forward(data.to_tensors(batch.x))
+            function, lock, size = moments.to_points(block.x)
+            for batch in block.split(size):
+                with lock.here():
+                    found = function(data.to_tensors(batch.x))
                 bar.update(data.count(batch.x))
                 yield batch._replace(x=keras.tree.map_structure(np.asarray, found))
 
@@ -96,7 +95,7 @@ class MomentPredictor:
         done: list[list[Any]] = [[] for _ in each]
         with progress(None, "Predicting", verbose) as bar:
             for block in data.blocks(x):
-                function, lock, size = self._moments.traced(block)
+                function, lock, size = self._moments.to_parameters(block)
                 total, sums = data.count(block), list[accumulator.Accumulator]()
                 for start, count in data.spans(total, batch_size or size):
                     batch = data.to_tensors(data.take(block, rows := slice(start, start + count)))

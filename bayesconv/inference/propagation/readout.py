@@ -152,9 +152,8 @@ def _factor(likelihood: Classification, readout: Readout, sample: Sample) -> flo
 
     def probabilities(logits: Any) -> np.ndarray:
         rows = tf.reshape(logits, [-1, logits.shape[-1]])
-        return np.asarray(likelihood.mean(likelihood.parameters(rows)), "float64").reshape(
-            logits.shape
-        )
+        means = likelihood.mean(likelihood.parameters(rows))
+        return np.asarray(means, "float64").reshape(logits.shape)
 
     first, second = probabilities(sample.pairs)
     true = np.mean(np.square(first - second), (-2, -1)) / 2
