@@ -69,10 +69,11 @@ def test_calibrated_draws_and_a_novelty_open(version):
 
 
 @pytest.mark.parametrize("version", range(5, FORMAT_VERSION + 1))
-def test_a_predictor_by_moments_opens(version):
+@pytest.mark.parametrize("name", ["moments", "calibrated_moments"])
+def test_a_predictor_by_moments_opens(version, name):
     folder = ROOT / f"tests/fixtures/v{version}"
-    x, *expected = np.load(folder / "moments.npz").values()
-    fast = bc.inference.MomentPredictor.load(folder / "moments.h5")
+    x, *expected = np.load(folder / f"{name}.npz").values()
+    fast = bc.inference.MomentPredictor.load(folder / f"{name}.h5")
     for found, each in zip(make.moment_results(fast, x), expected, strict=True):
         np.testing.assert_allclose(found, each, rtol=1e-3)
 
