@@ -20,6 +20,7 @@ import tensorflow as tf
 
 from bayesconv.layers.owner import Penalty, WeightOwner
 from bayesconv.runtime import structure
+from bayesconv.utils import versions
 from bayesconv.utils.types import Network
 from bayesconv.weights.kl_scale import KLScale
 from bayesconv.weights.priors import FromTFP
@@ -159,7 +160,7 @@ class Copier:
 
     def _copy(self, old: Any) -> Any:
         if isinstance(old, keras.layers.InputLayer):
-            return type(old).from_config(old.get_config())
+            return type(old).from_config(versions.input_config(old))
         if isinstance(old, keras.Operation):
             return self._operation(old)
         if isinstance(old, keras.Variable):

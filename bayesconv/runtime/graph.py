@@ -76,8 +76,18 @@ def entrance(net: Network) -> keras.Model:
 
 def rewrite(net: Network, call: Callable[..., Any]) -> keras.Model:
     """A Functional model made by `call(operation, *args, **kwargs)` for each step of `net`."""
+    model = _functional(net)
+    # Left to itself, `clone_model` would make every input a required one.
+    layers = [op for op in model.operations if isinstance(op, keras.layers.InputLayer)]
+    optional = {id(layer.output) for layer in layers if layer.optional}
+
+    def fresh(x: keras.KerasTensor) -> keras.KerasTensor:
+        is_optional = id(x) in optional
+        return keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name, optional=is_optional)
+
+    inputs = keras.tree.map_structure(fresh, model.input)
     return keras.models.clone_model(
-        _functional(net), clone_function=lambda layer: layer, call_function=call
+        model, inputs, clone_function=lambda layer: layer, call_function=call
     )
 
 

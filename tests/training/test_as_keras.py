@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import sklearn.pipeline  # noqa: F401  An older Keras uses it without importing it.
 import tensorflow as tf
 from scipy import stats
 from sklearn.model_selection import cross_val_score

@@ -10,7 +10,7 @@ from PIL import Image
 
 import bayesconv as bc
 from bayesconv.utils import data
-from tests.helpers import assert_same, cnn, compiled, images, normal
+from tests.helpers import KERAS, assert_same, cnn, compiled, images, normal
 
 B, L = bc.layers, keras.layers
 Y = np.arange(12) % 3
@@ -96,15 +96,36 @@ class Either(L.Layer):
         return first if second is None else first + second
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("form", [lambda a, b: {"a": a, "b": b}, lambda a, b: [a, b]])
-def test_an_optional_input(form):
-    def make():
-        a, b = keras.Input((4,), name="a"), keras.Input((4,), name="b", optional=True)
-        return keras.Model(form(a, b), B.Dense(3)(Either()(a, b)))
+FORMS = pytest.mark.parametrize("form", [lambda a, b: {"a": a, "b": b}, lambda a, b: [a, b]])
 
+
+def with_optional_input(form):
+    a, b = keras.Input((4,), name="a"), keras.Input((4,), name="b", optional=True)
+    return keras.Model(form(a, b), B.Dense(3)(Either()(a, b)))
+
+
+@FORMS
+def test_draws_take_an_optional_input(form):
+    x, net = normal(12, 4), with_optional_input(form)
+    for each in (net, bc.convert(bc.to_keras(net))):
+        draws = bc.BayesianModel(each).draw(2, seed=0)
+        assert_same(*(draws.predict_distribution(form(x, b)).mean for b in (None, 0 * x)))
+
+
+@pytest.mark.slow
+def test_moments_take_an_optional_input():
+    x, model = normal(64, 4), bc.BayesianModel(with_optional_input(lambda a, b: [a, b]))
+    fast = [bc.inference.moments(model, [x, b], seed=0) for b in (None, 0 * x)]
+    found = [each.predict_distribution([x, b]).total for each in fast for b in (None, 0 * x)]
+    assert_same(found[1:], found[:1] * 3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(KERAS < (3, 12), reason="Keras's own `fit` takes no None")
+@FORMS
+def test_an_optional_input(form):
     x = normal(12, 4)
-    assert_like_clean(make, form(x, None), form(x, 0 * x))
+    assert_like_clean(lambda: with_optional_input(form), form(x, None), form(x, 0 * x))
 
 
 @pytest.mark.slow

@@ -113,7 +113,7 @@ def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[Sampl
     covariances: list[Any] = [0.0] * len(sources)
     random = np.random.default_rng(seed)
     for index in range(batches * math.ceil(_ROUNDS / batches) if nodes else 0):
-        batch = [a[index % batches * size :][:size] for a in leaves]
+        batch = [a if a is None else a[index % batches * size :][:size] for a in leaves]
         drawn = tf.constant(random.integers(2**62))
         own, mirrored = (traced(batch, drawn, tf.constant(s, plan.dtype)) for s in (1.0, -1.0))
         each, joint = keras.tree.map_structure(
