@@ -5,6 +5,7 @@ import io
 import json
 import os
 import tempfile
+import weakref
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -138,9 +139,16 @@ class Reader:
         self._kind = kind
         self._name = "<pickle>" if isinstance(source, bytes) else os.fspath(source)
         size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size
+        # A file that h5py reads from a stream crashes the process if it is still open at exit.
+        opened = contextlib.ExitStack()
+        weakref.finalize(self, opened.close)
         with self.reading():
-            self._file = h5py.File(io.BytesIO(source) if isinstance(source, bytes) else source)
+            # Given a path, HDF5 would answer from the cache of any reader that still has that file
+            # open, even if it has been overwritten since. Streams share nothing.
+            stream = io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")  # noqa: SIM115
+            self._stream = opened.enter_context(stream)
             self._first_status = self._status()
+            self._file = opened.enter_context(h5py.File(stream))
             found, version = self._file.attrs.get("kind"), self._file.attrs.get("format_version")
         self.require(found == f"bayesconv.{kind}" and checks.is_integer(version), "it is not one")
         config.check_format(int(version))
@@ -163,9 +171,9 @@ class Reader:
         return entries
 
     def _status(self) -> tuple[int, int] | None:
-        if self._file.driver == "fileobj":
+        if isinstance(self._stream, io.BytesIO):
             return None
-        status = os.fstat(self._file.id.get_vfd_handle())
+        status = os.fstat(self._stream.fileno())
         return status.st_size, status.st_mtime_ns
 
     def _fault(self, reason: object) -> ValueError:

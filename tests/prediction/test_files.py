@@ -162,6 +162,28 @@ def test_a_file_that_shrinks_under_lazy_draws(saved, old, tmp_path):
         _ = draws.weights
 
 
+def test_a_file_overwritten_in_place_loads_as_it_is_now(saved, tmp_path):
+    earlier = bc.Draws.load(path := shutil.copy(saved[0], tmp_path), memory_budget=1)
+    assert earlier.weights
+    (new := wide().draw(8, seed=1)).save(tmp_path / "new.h5")
+    shutil.copy(tmp_path / "new.h5", path)
+    assert_same(bc.Draws.load(path).weights, new.weights)
+    with pytest.raises(ValueError, match="has changed since it was opened"):
+        _ = earlier.weights
+
+
+@pytest.mark.slow
+def test_a_process_ends_cleanly_with_a_file_still_open(saved):
+    code = """
+import ctypes, pickle, sys, bayesconv as bc
+draws = bc.Draws.load(sys.argv[1], memory_budget=1)
+both = [draws, pickle.loads(pickle.dumps(draws))]
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(both))  # Never freed, as when a cache holds them.
+print(len(draws))
+"""
+    assert python(code, saved[0]).strip() == "8"
+
+
 def tamperings(other):
     """Changes to a file of eight draws. `other` holds the same draws."""
     key, shape = "weights/3/bias", (8, 3)
