@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -97,7 +98,8 @@ def _finish(new: Path, old: Path) -> None:
             os.fsync(file.fileno())
     if old.exists():
         # Only root may give a file away, and Windows has no owners of this kind.
-        for owner in ({"group": old.stat().st_gid}, {"user": old.stat().st_uid}):
+        owners: list[dict[str, Any]] = [{"group": old.stat().st_gid}, {"user": old.stat().st_uid}]
+        for owner in owners:
             with contextlib.suppress(PermissionError, AttributeError):
                 shutil.chown(new, **owner)
         shutil.copymode(old, new)
