@@ -21,10 +21,7 @@ from bayesconv import (
 from bayesconv.conversion.convert import convert
 from bayesconv.conversion.pruning import prune
 from bayesconv.conversion.to_keras import to_keras
-from bayesconv.prediction.draws import Draws
-from bayesconv.prediction.novelty import Novelty
-from bayesconv.prediction.prediction import Prediction
-from bayesconv.runtime.functions import (
+from bayesconv.engine.functions import (
     apply,
     draw_weights,
     kl_divergence,
@@ -32,6 +29,9 @@ from bayesconv.runtime.functions import (
     sample_outputs,
     set_dataset_size,
 )
+from bayesconv.novelty.novelty import Novelty
+from bayesconv.prediction.prediction import Prediction
+from bayesconv.predictors.draws import Draws
 from bayesconv.training.model import BayesianModel
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.spec import WeightSpec

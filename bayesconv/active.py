@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from bayesconv.prediction import accumulator, scores
+from bayesconv.metrics import scores
+from bayesconv.prediction import accumulator
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.utils import checks, data
 from bayesconv.weights.noise import as_seed

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from bayesconv.runtime import structure, table
+from bayesconv.network import structure, table
 from bayesconv.utils import checks
 
 __all__ = ["KLWarmup"]

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from bayesconv import metrics
 from bayesconv.conversion import pruning
+from bayesconv.metrics.scores import KINDS, uncertainty
+from bayesconv.network import table
 from bayesconv.prediction.prediction import Prediction
-from bayesconv.prediction.scores import KINDS, uncertainty
-from bayesconv.runtime import table
 from bayesconv.utils import checks
 from bayesconv.utils.types import Network
 

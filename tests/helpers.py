@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import bayesconv as bc
-from bayesconv.runtime import table
+from bayesconv.network import table
 
 ROOT = Path(__file__).parents[1]
 KERAS = tuple(map(int, keras.__version__.split(".")[:2]))

@@ -6,12 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 import keras
 
-from bayesconv.conversion import namesakes, rebuild, selection
+from bayesconv.conversion import rebuild, selection
 from bayesconv.conversion.logits import with_logits
+from bayesconv.conversion.random_variables import RandomVariables
 from bayesconv.conversion.selection import Choice, Selection
-from bayesconv.runtime import structure, table
-from bayesconv.runtime.copying import Copier
-from bayesconv.runtime.random_variables import RandomVariables
+from bayesconv.layers import namesakes
+from bayesconv.network import structure, table
+from bayesconv.network.copying import Copier
 from bayesconv.utils import checks, limits
 from bayesconv.utils.types import Network
 from bayesconv.weights import posteriors, priors

@@ -7,8 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.runtime import masks, structure
-from bayesconv.runtime.program import Program
+from bayesconv.engine.program import Program
+from bayesconv.layers import masks
+from bayesconv.network import structure
 from bayesconv.utils import config
 from bayesconv.utils.types import Arrays, Network, Tensors
 

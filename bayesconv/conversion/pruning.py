@@ -6,11 +6,11 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.conversion import rebuild
+from bayesconv.conversion.random_variables import RandomVariables
 from bayesconv.conversion.to_keras import require_replaceable
 from bayesconv.layers.linear import LinearLayer
-from bayesconv.runtime import structure, table
-from bayesconv.runtime.copying import Copier
-from bayesconv.runtime.random_variables import RandomVariables
+from bayesconv.network import structure, table
+from bayesconv.network.copying import Copier
 from bayesconv.utils import checks
 from bayesconv.utils.types import Network
 from bayesconv.weights.posteriors import MeanField, Pruned

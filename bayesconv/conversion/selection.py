@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import keras
 
-from bayesconv.conversion import namesakes, rebuild
+from bayesconv.conversion import rebuild
+from bayesconv.engine.program import Program
+from bayesconv.layers import namesakes
 from bayesconv.layers.owner import WeightOwner
-from bayesconv.runtime import structure, table
-from bayesconv.runtime.program import Program
+from bayesconv.network import structure, table
 from bayesconv.utils import checks
 from bayesconv.utils.types import Network
 

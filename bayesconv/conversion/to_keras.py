@@ -4,13 +4,14 @@ from collections.abc import Collection
 
 import tensorflow as tf
 
-from bayesconv.conversion import namesakes, rebuild
+from bayesconv.conversion import rebuild
+from bayesconv.conversion.random_variables import RandomVariables
+from bayesconv.engine.functions import mean_weights, program_for
+from bayesconv.layers import namesakes
 from bayesconv.layers.base import RandomLayer
 from bayesconv.layers.owner import Penalty
-from bayesconv.runtime import structure, table
-from bayesconv.runtime.copying import Copier
-from bayesconv.runtime.functions import mean_weights, program_for
-from bayesconv.runtime.random_variables import RandomVariables
+from bayesconv.network import structure, table
+from bayesconv.network.copying import Copier
 from bayesconv.utils.types import Network
 from bayesconv.weights.random_weight import check_weights
 from bayesconv.weights.spec import Params

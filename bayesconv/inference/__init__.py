@@ -1,12 +1,12 @@
 """Inference methods other than variational training. All but `moments` are sources of weights."""
 
 from bayesconv.inference.ensemble import stack
-from bayesconv.inference.hamiltonian import hmc, nuts
 from bayesconv.inference.laplace_approximation import laplace
-from bayesconv.inference.log_posterior import LogPosterior
+from bayesconv.inference.mcmc.hamiltonian import hmc, nuts
+from bayesconv.inference.mcmc.log_posterior import LogPosterior
+from bayesconv.inference.mcmc.sgmcmc import sghmc, sgld
 from bayesconv.inference.monte_carlo_dropout import dropout
 from bayesconv.inference.propagation import MomentPredictor, moments, register_moments
-from bayesconv.inference.sgmcmc import sghmc, sgld
 from bayesconv.inference.swag import SWAG
 
 __all__ = [

@@ -12,12 +12,12 @@ import tensorflow as tf
 from bayesconv import likelihoods
 from bayesconv.conversion import convert, rebuild, selection
 from bayesconv.conversion.logits import with_logits
+from bayesconv.engine.program import Program
+from bayesconv.engine.weight_source import WeightSource
 from bayesconv.likelihoods import Bernoulli, Categorical, LikelihoodArgument, Likelihoods
 from bayesconv.likelihoods.classification import Classification
-from bayesconv.prediction.outputs import Outputs
-from bayesconv.runtime import structure, table
-from bayesconv.runtime.program import Program
-from bayesconv.runtime.weight_source import WeightSource
+from bayesconv.likelihoods.outputs import Outputs
+from bayesconv.network import structure, table
 from bayesconv.utils import checks, data, limits
 from bayesconv.utils.types import Arrays, Network
 from bayesconv.weights.noise import Noise, as_seed

@@ -6,9 +6,9 @@ import numpy as np
 
 from bayesconv.conversion import convert, selection
 from bayesconv.conversion.logits import with_logits
+from bayesconv.engine.computation import describe
 from bayesconv.inference import common
-from bayesconv.runtime import table
-from bayesconv.runtime.computation import describe
+from bayesconv.network import table
 from bayesconv.utils import checks
 from bayesconv.utils.types import Network
 

@@ -5,18 +5,19 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.calibration import fitting
 from bayesconv.conversion import selection
-from bayesconv.inference import common, kronecker, linear_views, noise_scale
-from bayesconv.inference import prior_precision as precisions
+from bayesconv.engine.program import Program
+from bayesconv.engine.snapshot import Snapshot
+from bayesconv.inference import common, noise_scale
 from bayesconv.inference.common import Subject
-from bayesconv.inference.gauss_newton import Block, PerExample, Summand
-from bayesconv.inference.training_data import TrainingData
+from bayesconv.inference.curvature import kronecker, linear_views
+from bayesconv.inference.curvature import prior_precision as precisions
+from bayesconv.inference.curvature.gauss_newton import Block, PerExample, Summand
+from bayesconv.inference.curvature.training_data import TrainingData
 from bayesconv.likelihoods import LikelihoodArgument
-from bayesconv.prediction import fitting
-from bayesconv.prediction.draws import Draws, adjusted
-from bayesconv.runtime import stateful, structure, table
-from bayesconv.runtime.program import Program
-from bayesconv.runtime.snapshot import Snapshot
+from bayesconv.network import stateful, structure, table
+from bayesconv.predictors.draws import Draws, adjusted
 from bayesconv.utils import checks, data, limits
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Data, Network

@@ -4,14 +4,14 @@ import warnings
 
 import numpy as np
 
+from bayesconv.engine.program import Program
+from bayesconv.engine.snapshot import Snapshot
+from bayesconv.engine.weight_source import WeightSource
 from bayesconv.inference import common, noise_scale
 from bayesconv.likelihoods import LikelihoodArgument
-from bayesconv.prediction.draws import Draws
-from bayesconv.runtime import dropout as masks
-from bayesconv.runtime import structure, table
-from bayesconv.runtime.program import Program
-from bayesconv.runtime.snapshot import Snapshot
-from bayesconv.runtime.weight_source import WeightSource
+from bayesconv.network import dropout as masks
+from bayesconv.network import structure, table
+from bayesconv.predictors.draws import Draws
 from bayesconv.utils import limits
 from bayesconv.utils.types import Network
 from bayesconv.weights.noise import as_seed

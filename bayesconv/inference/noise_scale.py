@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from bayesconv.calibration import fitting
+from bayesconv.engine.snapshot import Snapshot
 from bayesconv.likelihoods import Likelihoods
+from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.likelihoods.regression import lacks_scale, rescaled
-from bayesconv.prediction import fitting
-from bayesconv.prediction.outputs import Outputs
-from bayesconv.runtime.snapshot import Snapshot
 from bayesconv.utils import data
 
 # Errors below this share of the targets' own deviation count as none.

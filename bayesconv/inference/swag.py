@@ -11,14 +11,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.engine import passes
+from bayesconv.engine.program import Program
+from bayesconv.engine.snapshot import Snapshot
+from bayesconv.engine.weight_source import WeightSource
 from bayesconv.inference import common, noise_scale
 from bayesconv.layers.normalization import STATISTICS, BatchNormalization
 from bayesconv.likelihoods import LikelihoodArgument
-from bayesconv.prediction.draws import Draws
-from bayesconv.runtime import passes, structure, table
-from bayesconv.runtime.program import Program
-from bayesconv.runtime.snapshot import Snapshot
-from bayesconv.runtime.weight_source import WeightSource
+from bayesconv.network import structure, table
+from bayesconv.predictors.draws import Draws
 from bayesconv.utils import checks, data
 from bayesconv.utils.types import Arrays, Data, Network, Tensors
 from bayesconv.weights.current_pass import Pass

@@ -5,9 +5,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bayesconv.interop import decay
 from bayesconv.utils import checks, config, limits
 from bayesconv.utils.types import Constraint, Regularizer
-from bayesconv.weights import decay
 from bayesconv.weights.current_pass import kl_in_losses
 from bayesconv.weights.kl_scale import KLScale
 from bayesconv.weights.noise import hash_name

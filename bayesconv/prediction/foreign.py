@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.likelihoods import Bernoulli, Categorical, Likelihood
+from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.likelihoods.regression import lacks_scale
-from bayesconv.prediction.outputs import Outputs
 from bayesconv.utils import checks
 
 # So many logits would hardly all lie between 0 and 1.

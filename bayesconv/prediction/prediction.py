@@ -9,14 +9,15 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from bayesconv import likelihoods
+from bayesconv.layers import masks
 from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.base import Observed
 from bayesconv.likelihoods.classification import Classification
-from bayesconv.prediction import foreign, prediction_file
+from bayesconv.likelihoods.outputs import checked
+from bayesconv.prediction import foreign
 from bayesconv.prediction.accumulator import Accumulator
 from bayesconv.prediction.columns import columns
-from bayesconv.prediction.outputs import checked
-from bayesconv.runtime import masks
+from bayesconv.storage import prediction_file
 from bayesconv.utils import checks, data, lazy
 from bayesconv.utils.types import Distribution, FilePath
 

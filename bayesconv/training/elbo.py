@@ -12,13 +12,15 @@ import keras
 import tensorflow as tf
 
 from bayesconv import likelihoods
+from bayesconv.engine import passes
+from bayesconv.engine.executor import Chunk, Executor, State
+from bayesconv.engine.program import Program, built_program
+from bayesconv.interop import decay
 from bayesconv.layers import BatchNormalization
 from bayesconv.likelihoods import LikelihoodArgument
+from bayesconv.likelihoods.outputs import Outputs
+from bayesconv.network import structure, table
 from bayesconv.ops.compiled import graphs
-from bayesconv.prediction.outputs import Outputs
-from bayesconv.runtime import passes, structure, table
-from bayesconv.runtime.executor import Chunk, Executor, State
-from bayesconv.runtime.program import Program, built_program
 from bayesconv.training import guard, update
 from bayesconv.training.class_weights import ClassWeights
 from bayesconv.training.scoring import NO_LOSS, KerasScores
@@ -26,7 +28,6 @@ from bayesconv.training.views import View, completed
 from bayesconv.utils import arrays, checks, data, limits
 from bayesconv.utils.data import Batch
 from bayesconv.utils.types import Arrays, Network, Tensors
-from bayesconv.weights import decay
 from bayesconv.weights.current_pass import kl_in_losses, setting
 from bayesconv.weights.kl_scale import KLScale
 from bayesconv.weights.noise import as_seed

@@ -11,18 +11,20 @@ from typing import Any
 import keras
 import numpy as np
 
+from bayesconv.engine import passes
+from bayesconv.engine.functions import posterior_snapshot
+from bayesconv.engine.program import Program
+from bayesconv.engine.weight_source import DEFAULT_BUDGET
+from bayesconv.interop import workers
 from bayesconv.likelihoods import LikelihoodArgument
+from bayesconv.likelihoods.outputs import widen
+from bayesconv.network import structure, table
 from bayesconv.ops.args import Ints
-from bayesconv.prediction import sharding
-from bayesconv.prediction.draws import Draws
-from bayesconv.prediction.outputs import widen
 from bayesconv.prediction.prediction import Predictions
-from bayesconv.runtime import passes, structure, table, tiling
-from bayesconv.runtime.functions import posterior_snapshot
-from bayesconv.runtime.program import Program
-from bayesconv.runtime.receptive_field import Shapes
-from bayesconv.runtime.weight_source import DEFAULT_BUDGET
-from bayesconv.training import summary, update, workers
+from bayesconv.predictors import sharding, tiling
+from bayesconv.predictors.draws import Draws
+from bayesconv.predictors.receptive_field import Shapes
+from bayesconv.training import summary, update
 from bayesconv.training.collapse import CollapseWarning
 from bayesconv.training.elbo import ElboSteps
 from bayesconv.training.saving import SafeSaving

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesconv.runtime import structure
+from bayesconv.network import structure
 from bayesconv.utils import checks, files
 from bayesconv.utils.types import FilePath
 

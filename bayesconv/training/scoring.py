@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesconv.prediction.outputs import Outputs
-from bayesconv.runtime import structure
+from bayesconv.likelihoods.outputs import Outputs
+from bayesconv.network import structure
 from bayesconv.training.views import View, channels_last, showing, warn_of_gaps
 from bayesconv.utils import arrays
 from bayesconv.utils.types import Tensors

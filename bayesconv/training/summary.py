@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from bayesconv.runtime import structure, table
+from bayesconv.network import structure, table
 from bayesconv.utils.types import Network
 from bayesconv.weights.posteriors import MeanField
 

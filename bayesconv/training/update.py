@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import keras
 import tensorflow as tf
 
-from bayesconv.runtime.table import Owners
+from bayesconv.network.table import Owners
 from bayesconv.weights.random_weight import Table
 from bayesconv.weights.spec import Params
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from bayesconv.layers import masks
 from bayesconv.likelihoods import Categorical, Likelihood, targets
 from bayesconv.likelihoods.base import Observed
-from bayesconv.prediction.outputs import widen
-from bayesconv.runtime import masks
+from bayesconv.likelihoods.outputs import widen
 
 
 class View(NamedTuple):

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import bayesconv as bc
-from bayesconv.runtime import table
+from bayesconv.network import table
 from tests import architectures
 from tests.helpers import assert_same, compiled, images, normal, plain_loop, served
 

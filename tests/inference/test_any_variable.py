@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import bayesconv as bc
-from bayesconv.runtime import table
+from bayesconv.network import table
 from tests import architectures
 from tests.helpers import assert_same, assert_within_errors, images, normal, plain_loop, slow
 

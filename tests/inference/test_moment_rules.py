@@ -7,9 +7,9 @@ import tensorflow as tf
 from scipy import stats
 
 import bayesconv as bc
-from bayesconv.inference.propagation.gaussian import Moments
-from bayesconv.inference.propagation.plan import Plan
-from bayesconv.runtime import fusion
+from bayesconv.engine import fusion
+from bayesconv.predictors.moments.gaussian import Moments
+from bayesconv.predictors.moments.plan import Plan
 from bayesconv.weights.current_pass import setting
 from tests.helpers import assert_same, assert_within_errors, normal
 

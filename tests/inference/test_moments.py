@@ -8,10 +8,11 @@ import tensorflow as tf
 from scipy import stats
 
 import bayesconv as bc
-from bayesconv.inference.propagation import corrections, readout, rules
-from bayesconv.inference.propagation.gaussian import Moments
+from bayesconv.inference.propagation import corrections
+from bayesconv.predictors.moments import readout, rules
+from bayesconv.predictors.moments.gaussian import Moments
+from tests.engine.test_functions import Subclassed
 from tests.helpers import assert_same, cnn, images, normal, served, unet
-from tests.runtime.test_network import Subclassed
 
 B, L = bc.layers, keras.layers
 WIDE = {"posterior": bc.posteriors.MeanField(0.05)}

@@ -5,7 +5,7 @@ draws, and `readout` turns the last moments into a few points for the likelihood
 """
 
 from bayesconv.inference.propagation.fitting import moments
-from bayesconv.inference.propagation.predictor import MomentPredictor
-from bayesconv.inference.propagation.rules import register_moments
+from bayesconv.predictors.moments.predictor import MomentPredictor
+from bayesconv.predictors.moments.rules import register_moments
 
 __all__ = ["MomentPredictor", "moments", "register_moments"]

@@ -13,11 +13,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.inference.propagation.gaussian import Moments
-from bayesconv.inference.propagation.nodes import Corrected, Node
-from bayesconv.inference.propagation.plan import Plan
-from bayesconv.inference.propagation.readout import Sample
 from bayesconv.likelihoods import targets
+from bayesconv.predictors.moments.gaussian import Moments
+from bayesconv.predictors.moments.nodes import Corrected, Node
+from bayesconv.predictors.moments.plan import Plan
+from bayesconv.predictors.moments.readout import Sample
 from bayesconv.utils import data
 from bayesconv.utils.types import Arrays
 from bayesconv.weights.noise import Noise

@@ -6,16 +6,17 @@ import keras
 import numpy as np
 
 from bayesconv import likelihoods
-from bayesconv.inference.propagation import agreement, corrections, readout
-from bayesconv.inference.propagation.moment_network import MomentNetwork
-from bayesconv.inference.propagation.predictor import MomentPredictor
+from bayesconv.engine.functions import posterior_snapshot
+from bayesconv.engine.program import Program
+from bayesconv.engine.weight_source import DEFAULT_BUDGET
+from bayesconv.inference.propagation import agreement, corrections
 from bayesconv.likelihoods import LikelihoodArgument
-from bayesconv.prediction.draws import Draws
-from bayesconv.runtime import stateful, structure, table
-from bayesconv.runtime.copying import Copier
-from bayesconv.runtime.functions import posterior_snapshot
-from bayesconv.runtime.program import Program
-from bayesconv.runtime.weight_source import DEFAULT_BUDGET
+from bayesconv.network import stateful, structure, table
+from bayesconv.network.copying import Copier
+from bayesconv.predictors.draws import Draws
+from bayesconv.predictors.moments import readout
+from bayesconv.predictors.moments.moment_network import MomentNetwork
+from bayesconv.predictors.moments.predictor import MomentPredictor
 from bayesconv.utils import checks, data
 from bayesconv.utils.cache import TRACING
 from bayesconv.utils.progress import progress

@@ -1,0 +1,94 @@
+"""Adaptive conformal inference (Gibbs and Candès 2021), over a window of recent scores."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bayesconv.calibration import conformal
+from bayesconv.metrics.scores import require, scored
+from bayesconv.prediction.prediction import Prediction
+from bayesconv.utils import checks
+
+# It aims at this share of the misses that are allowed, to pay back those of a recent change.
+_AIM = 0.95
+
+
+class AdaptiveIntervals:
+    """Intervals along a series that drifts, which in the long run hold `level` of its targets.
+
+    Each is the mean plus or minus a quantile of the latest errors, counted in predictive standard
+    deviations. A miss raises that quantile, and a hit lowers it a little. This needs no
+    exchangeable data. Each element of an example, such as an output or a horizon, adapts by itself.
+
+    Args:
+        p: A held-out prediction, with its examples in the order of time.
+        y: Its targets.
+        level: The share of targets to hold.
+        mask: Zero where a target is missing.
+        rate: How far a miss moves the quantile's level; by default a fifth of `1 - level`. More
+            follows a change sooner, and less evenly.
+        window: How many errors to remember; by default enough to expect 10 misses among them.
+    """
+
+    def __init__(
+        self,
+        p: Prediction,
+        y: ArrayLike,
+        level: float = 0.9,
+        *,
+        mask: ArrayLike | None = None,
+        rate: float | None = None,
+        window: int | None = None,
+    ) -> None:
+        values, counted = scored(p, y, mask, classes=False)
+        self.level = checks.fraction(level, "level")
+        self.rate = (1 - level) / 5 if rate is None else checks.fraction(rate, "rate")
+        least, self._shape = conformal.least_count(level), p.mean.shape[1:]
+        window = checks.optional_integer(window, "window", least) or round(10 / (1 - level))
+        if (fewest := counted.sum(0).min()) < least:
+            raise conformal.too_few(level, fewest, "targets of each output")
+        # For each element a ring of scores, how many it has been given, and its present level.
+        self._scores = np.full((window, p.mean[0].size), np.inf)
+        self._seen, self._levels = np.zeros(p.mean[0].size, int), np.full(p.mean[0].size, level)
+        for scores, known in zip(conformal.deviations(p, values), counted, strict=True):
+            self._remember(scores.ravel(), known.ravel())
+
+    def _remember(self, scores: np.ndarray, known: np.ndarray) -> None:
+        self._scores[self._seen[known] % len(self._scores), known] = scores[known]
+        self._seen += known
+
+    @property
+    def threshold(self) -> np.ndarray:
+        """The present half-width of each element's interval, in standard deviations."""
+        held = np.minimum(self._seen, len(self._scores))
+        ranks = np.clip(np.ceil(self._levels * (held + 1) - 1e-9), 0, held).astype(int)
+        found = np.sort(self._scores, 0)[ranks - 1, np.arange(len(held))]
+        # Past the largest score the method asks for an endless interval. Doubling gets as far.
+        excess = np.maximum(self._levels - held / (held + 1), 0)
+        return np.where(ranks, found * 2 ** (excess / self.rate), 0).reshape(self._shape)
+
+    def _require_like(self, p: Prediction) -> None:
+        require(p, classes=False)
+        if p.mean.shape[1:] != self._shape:
+            raise checks.refuse("p", f"have examples of the held-out shape, {self._shape}", p)
+
+    def __call__(self, p: Prediction) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and upper ends, as things stand. It learns nothing from this call."""
+        self._require_like(p)
+        return conformal.ends(p, self.threshold)
+
+    def update(
+        self, p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Learns from the next steps, in order, once their targets are known.
+
+        Returns the lower and upper ends that each step had before its own target was seen.
+        """
+        self._require_like(p)
+        values, weights, _ = p.observe(y, mask)
+        used = np.empty(p.mean.shape)
+        for step, scores in enumerate(conformal.deviations(p, values)):
+            used[step], known = self.threshold, np.ravel(weights[step] > 0)
+            is_missed = np.ravel(scores > used[step])
+            self._levels += self.rate * known * (is_missed - _AIM * (1 - self.level))
+            self._remember(scores.ravel(), known)
+        return conformal.ends(p, used)

@@ -1,0 +1,226 @@
+"""Fits the spread of some draws, and a temperature or a noise scale, to labelled data."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from tqdm import tqdm
+
+from bayesconv.calibration.adjustment import Adjustment
+from bayesconv.engine.snapshot import Snapshot
+from bayesconv.layers.base import fold, unfold
+from bayesconv.likelihoods import Likelihood
+from bayesconv.likelihoods.classification import Classification
+from bayesconv.likelihoods.outputs import Outputs, checked, widen
+from bayesconv.likelihoods.regression import OneScale
+from bayesconv.network import stateful
+from bayesconv.utils import data
+from bayesconv.utils.progress import progress
+from bayesconv.utils.reservoir import Reservoir
+
+# A fit reads at most so many outputs, from rows chosen at random, but never fewer rows than this.
+_NUMBERS, _LEAST_ROWS = 2**20, 2000
+# The bytes of all the draws' outputs that are held at once, before rows are chosen from them.
+_BLOCK_BYTES = 2**27
+# The logarithm of a breadth is sought within this of 0.
+_REACH = 14.0
+# The spreads that are tried first, each a quarter of the one before.
+_SPREADS = 16 / 4.0 ** np.arange(20)
+# Scores that differ by fewer nats than this count as equal.
+TIE = 2e-5
+
+
+class Rows(NamedTuple):
+    """Some examples or positions of one output, with their targets.
+
+    Attributes:
+        outputs: `[draws, rows, channels]`.
+        targets: As the likelihood's `log_prob` takes them.
+        weights: One for each of their elements.
+    """
+
+    likelihood: Likelihood
+    outputs: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
+
+
+@dataclass(frozen=True, order=True)
+class Fit:
+    """An adjustment and how well it does. The better of two is the lesser.
+
+    Attributes:
+        score: The NLL per element, plus a little for a temperature's prior.
+        losses: Each row's share in that NLL, which is their mean.
+    """
+
+    score: float
+    adjustment: Adjustment
+    losses: np.ndarray = field(compare=False)
+
+
+def is_clearly_better(first: Sequence[Fit], second: Sequence[Fit]) -> bool:
+    """Whether the summed score is lower by more than twice its standard error, on the same rows.
+
+    Wider draws have to pass this, since on a few hundred examples they often win by chance.
+    """
+    pairs = list(zip(first, second, strict=True))
+    variance = sum(np.var(a.losses - b.losses) / len(a.losses) for a, b in pairs)
+    return sum(b.score - a.score for a, b in pairs) > 2 * math.sqrt(variance)
+
+
+def _as_rows(
+    likelihood: Likelihood, y: np.ndarray, target: object, weight: object
+) -> list[np.ndarray]:
+    """Outputs `[draws, n, ...]`, targets and weights, each with the labelled positions first."""
+    y = np.asarray(widen(tf.constant(y)))
+    if not np.isfinite(y).all():
+        raise FloatingPointError("The network's outputs are not finite, so nothing can be fitted.")
+    observed = checked(likelihood, target, likelihood.parameters(tf.constant(y[0])), weight)
+    targets, weights = np.asarray(observed.values), np.asarray(observed.weights)
+    # Where a whole example is one element, it is one row.
+    leading = y.ndim - 2 if weights.ndim >= y.ndim - 2 > 1 else 1
+    if likelihood.axis == 1 and leading > 1:
+        y = np.moveaxis(y, 2, -1)
+        if weights.ndim > leading:
+            targets, weights = (np.moveaxis(a, 1, leading) for a in (targets, weights))
+    targets, weights = (a.reshape(-1, *a.shape[leading:]) for a in (targets, weights))
+    y = y.reshape(len(y), -1, *y.shape[leading + 1 :]).swapaxes(0, 1)
+    return data.take([y, targets, weights], weights.reshape(len(weights), -1).any(1))
+
+
+def collect(
+    snapshots: Sequence[Snapshot],
+    outputs: Outputs,
+    batches: Iterable[data.Batch],
+    verbose: bool = False,
+) -> list[Rows]:
+    """For each likelihood, a bounded sample of rows under all the draws of all the snapshots."""
+    stateful.refuse(snapshots[0].layout, "a fit to targets")
+    draws = sum(each.source.size for each in snapshots)
+
+    def predicted(block: data.Batch, bar: tqdm) -> Iterator[data.Batch]:
+        outputs.check(trace := snapshots[0].trace(block.x))
+        for x, y, weights in block.split(max(1, _BLOCK_BYTES // (draws * trace.output_bytes))):
+            found = data.concatenate([each.outputs(x, None, bar) for each in snapshots])
+            yield data.Batch(found, y, outputs.under_masks(weights, snapshots[0].masks(x)))
+
+    return sample_rows(predicted, outputs, batches, verbose)
+
+
+def sample_rows(
+    predicted: Callable[[data.Batch, tqdm], Iterable[data.Batch]],
+    outputs: Outputs,
+    batches: Iterable[data.Batch],
+    verbose: bool,
+) -> list[Rows]:
+    """`collect`, where `predicted` yields a batch in parts, with outputs in the place of `x`."""
+    samples = [Reservoir() for _ in outputs.likelihoods]
+    with progress(None, "Fitting", verbose) as bar:
+        for block in batches:
+            if block.y is None:
+                raise ValueError("`y` must hold the targets of the examples `x`. Received: y=None")
+            for found, y, weights in predicted(block, bar):
+                given = outputs.flat(y, "the targets `y`"), outputs.flat(weights, "sample_weight")
+                each = zip(outputs.likelihoods, outputs.flat(found), *given, strict=True)
+                for sample, parts in zip(samples, each, strict=True):
+                    if len((rows := _as_rows(*parts))[0]):
+                        sample.add(rows, max(_NUMBERS // rows[0][0].size, _LEAST_ROWS))
+    if any(sample.rows is None for sample in samples):
+        raise ValueError("`y` must hold a target to fit. Received: only ignored or masked ones")
+    return [
+        Rows(likelihood, np.ascontiguousarray(sample.rows[0].swapaxes(0, 1)), *sample.rows[1:])
+        for likelihood, sample in zip(outputs.likelihoods, samples, strict=True)
+    ]
+
+
+def fit_breadth(rows: Rows, *, is_free: bool = True) -> Fit:
+    """The temperature, or the factor on the noise, under which the mixture of the draws does best.
+
+    A temperature's logarithm has a standard normal prior. Without one, held-out data that is all
+    classified rightly would send it to zero.
+    """
+    from scipy.optimize import minimize_scalar
+
+    likelihood, draws = rows.likelihood, len(rows.outputs)
+    if isinstance(likelihood, OneScale) and likelihood.outputs:
+        return _fit_each_output(rows, likelihood, is_free)
+    params = unfold(likelihood.parameters(fold(tf.constant(rows.outputs))), draws)
+    targets = tf.constant(rows.targets)
+    prior = isinstance(likelihood, Classification) / (2 * np.count_nonzero(rows.weights))
+
+    def fit(log_breadth: float) -> Fit:
+        breadth = math.exp(log_breadth)
+        terms = likelihood.log_prob(likelihood.broaden(params, breadth), targets)
+        nll = math.log(draws) - np.asarray(tf.reduce_logsumexp(terms, 0), "float64")
+        weighted = np.fmin(nll, np.finfo("float32").max) * rows.weights
+        losses = weighted.reshape(len(weighted), -1).sum(1) * (len(weighted) / rows.weights.sum())
+        score = float(losses.mean() + prior * log_breadth**2)
+        return Fit(score, Adjustment(breadth=breadth), losses)
+
+    fits = [fit(0)]
+    if is_free and likelihood.broaden(params, 2.0) is not params:
+        search = {"bounds": (-_REACH, _REACH), "options": {"xatol": 0.005}}
+        fits.append(fit(minimize_scalar(lambda value: fit(value).score, **search).x))
+    return min(fits)
+
+
+def _fit_each_output(rows: Rows, likelihood: OneScale, is_free: bool) -> Fit:
+    """The score is a sum over the outputs, so each one's factor can be fitted alone."""
+    losses, factors = np.zeros(len(rows.weights)), []
+    for index, scale in enumerate(np.ravel(likelihood.scale).tolist()):
+        alone = type(likelihood).from_config(
+            likelihood.get_config() | {"scale": scale, "outputs": None}
+        )
+        own = Rows(alone, *(each[..., index : index + 1] for each in rows[1:]))
+        if not own.weights.any():
+            raise ValueError(f"`y` must hold a target of each output. Received: none of {index}")
+        found = fit_breadth(own, is_free=is_free)
+        losses += found.losses * own.weights.sum() / rows.weights.sum()
+        factors.append(found.adjustment.breadth)
+    return Fit(float(losses.mean()), Adjustment(breadth=tuple(factors)), losses)
+
+
+def _spreads(rows: Rows, centre: np.ndarray, about_plain: bool) -> list[Fit]:
+    """Fits at a range of spreads about one centre, none and the draws' own among them."""
+    from scipy.optimize import minimize_scalar
+
+    deviations, fits = rows.outputs - centre, []
+
+    def score(spread: float) -> float:
+        outputs = centre + float(spread) * deviations if spread else centre
+        found = fit_breadth(rows._replace(outputs=outputs))
+        is_plain = about_plain and bool(spread != 1)
+        made = found.adjustment._replace(spread=float(spread), about_plain=is_plain)
+        fits.append(replace(found, adjustment=made))
+        return found.score
+
+    without = score(0)
+    for spread in _SPREADS:
+        if abs(score(spread) - without) < TIE and spread <= 1:
+            break
+    if (best := min(fits)).score < without - TIE:
+        near = best.adjustment.spread
+        minimize_scalar(lambda step: score(near * 2**step), bounds=(-2, 2), options={"xatol": 0.1})
+    return fits
+
+
+def fit_spread(rows: Rows, *, has_plain: bool = True) -> Adjustment:
+    """The best spread and breadth. With `has_plain`, the last draw is the plain network.
+
+    Among equals it takes the spread nearest to the draws' own. So where none is best, a trace of it
+    stays, by which examples can still be ranked.
+    """
+    own = rows._replace(outputs=rows.outputs[:-1]) if has_plain else rows
+    mean, plain = own.outputs.mean(0, keepdims=True), rows.outputs[-1:]
+    fits = _spreads(own, mean, about_plain=False)
+    if has_plain and not np.allclose(plain, mean, 1e-4, 1e-4 * np.abs(plain).max()):
+        fits += _spreads(own, plain, about_plain=True)
+    narrow = [fit for fit in fits if fit.adjustment.spread <= 1]
+    fits = fits if is_clearly_better([min(fits)], [min(narrow)]) else narrow
+    least = min(fits).score
+    equals = (fit.adjustment for fit in fits if fit.score <= least + TIE)
+    return min(equals, key=lambda one: abs(math.log(one.spread)) if one.spread else math.inf)

@@ -1,0 +1,180 @@
+"""The public functions over any Keras model that has random weights."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+
+import keras
+import tensorflow as tf
+
+from bayesconv.engine import passes
+from bayesconv.engine.program import Program, built_program
+from bayesconv.engine.snapshot import Snapshot
+from bayesconv.engine.weight_source import DEFAULT_BUDGET, WeightSource
+from bayesconv.layers.base import batch_shape
+from bayesconv.network import structure, table
+from bayesconv.ops.axes import product, shape_of, static
+from bayesconv.utils import checks, data, limits
+from bayesconv.utils.types import Arrays, Data, Network, Tensors
+from bayesconv.weights.noise import as_seed
+from bayesconv.weights.random_weight import Table, check_weights
+from bayesconv.weights.spec import Params
+
+no_autograph = tf.autograph.experimental.do_not_convert
+
+
+@no_autograph
+def draw_weights(net: Network, shape: int | Sequence[int], seed: int | None = None) -> Params:
+    """Draws from the posterior: a flat dict from key to `shape + weight shape`.
+
+    A key, such as `"2/conv/kernel"`, names a weight by its place in the network. Draw `i` depends
+    only on the seed, the key and `i`. With `members=E` it comes from member `i mod E`.
+    """
+    sizes = batch_shape(shape)
+    owners, count = table.require_owners(net), math.prod(sizes)
+    table.members(owners)
+    drawn = WeightSource.drawing(table.entries(owners), count, seed).take(0, count)
+    return {key: tf.reshape(value, [*sizes, *value.shape[1:]]) for key, value in drawn.items()}
+
+
+@no_autograph
+def mean_weights(net: Network, member: int | None = None) -> Params:
+    """The posterior means, with no batch shape. An ensemble needs a `member`."""
+    owners = table.require_owners(net)
+    count, entries = table.members(owners), table.entries(owners)
+    if count is None and member is not None:
+        raise checks.refuse("member", "be None for a network without members", member)
+    if count is not None and not (checks.is_integer(member) and member in range(count)):
+        raise checks.refuse("member", f"be one of the {count} members, from 0", member)
+    means = table.means(entries).items()
+    return {key: mean[member] if entries[key].members else mean for key, mean in means}
+
+
+def program_for(net: Network, weights: Params) -> tuple[Program, Table]:
+    """The program of `net`, and its entries for a user's `weights`, which may name any variable."""
+    net = structure.unwrap(net)
+    keys = list(weights) if isinstance(weights, Mapping) else []
+    if table.owners(net) or not keys:
+        table.require_owners(net)
+    program = Program.of(net)
+    entries = program.table_for(keys)
+    if not entries:
+        table.require_owners(net)
+    return program, entries
+
+
+@no_autograph
+def apply(
+    net: Network, x: Arrays, weights: Params, *, training: bool = False, per_draw: bool = False
+) -> Tensors:
+    """Runs `net` under a batch of weights; differentiable in `x` and `weights`.
+
+    Args:
+        net: The network.
+        x: Its inputs, `[n, ...]`.
+        weights: Each key's `shape + weight shape`, as from `draw_weights` or `mean_weights`.
+            Further keys may name stock variables, as in the weights of a sampler's `Draws`.
+        training: Keras's flag, for dropout and batch statistics.
+        per_draw: `x` is `shape + [n, ...]`: each draw has its own inputs.
+
+    Returns:
+        `shape + [n, ...]`, in the structure of the network's outputs.
+    """
+    program, entries = program_for(net, weights)
+    weights, shape = check_weights(weights, entries)
+    x = data.to_tensors(x)
+    for a in keras.tree.flatten(x) if per_draw else []:
+        if not a.shape[: len(shape)].is_compatible_with(static(shape)):
+            raise ValueError(
+                f"With `per_draw`, `x` must begin with the weights' batch shape, "
+                f"{tuple(static(shape))}. Received: x.shape={a.shape}"
+            )
+    draws = product(shape)
+
+    def merge(a: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(a, [draws, *shape_of(a)[len(shape) :]])
+
+    x = keras.tree.map_structure(merge, x) if per_draw else x
+    weights = keras.tree.map_structure(merge, weights)
+    y = passes.run(program, entries, x, weights, draws, per_draw=per_draw, training=training)
+    return keras.tree.map_structure(lambda a: tf.reshape(a, [*shape, *shape_of(a)[1:]]), y)
+
+
+def posterior_snapshot(program: Program, draws: int, seed: int | None, budget: int) -> Snapshot:
+    """`draws` draws of a program's own table."""
+    table.members(program.owners)
+    seed = int(as_seed(seed))
+    source = WeightSource.drawing(program.own, limits.draws(draws), seed)
+    return Snapshot.take(program, source, budget=budget, seed=seed)
+
+
+def sample_outputs(
+    net: Network,
+    x: Data,
+    draws: int,
+    seed: int | None = None,
+    batch_size: int | None = None,
+    *,
+    memory_budget: int = DEFAULT_BUDGET,
+    verbose: bool = True,
+) -> Tensors:
+    """`apply(net, x, draw_weights(net, draws, seed))`, worked out in chunks: `[draws, n, ...]`.
+
+    Args:
+        net: The network.
+        x: An array, a dict or list of arrays, or a batched `tf.data.Dataset`.
+        draws: How many draws. Every example sees the same ones.
+        seed: Fixes the draws.
+        batch_size: Examples per chunk; by default chosen for the device.
+        memory_budget: The bytes that weights and chunks may take, beside the result.
+        verbose: Show a progress bar once a run has taken two seconds.
+    """
+    net = structure.unwrap(net)
+    table.require_owners(net, built=False)
+    if not tf.executing_eagerly():
+        built_program(net, x)
+        return apply(net, x, draw_weights(net, limits.draws(draws), seed))
+    first, x = data.peek(x)
+    snapshot = posterior_snapshot(built_program(net, first), draws, seed, memory_budget)
+    if data.is_stream(x):
+        snapshot = snapshot.kept()
+    with snapshot.bar(x, verbose) as bar:
+        parts = [snapshot.outputs(block, batch_size, bar) for block in snapshot.blocks(x)]
+    return keras.tree.map_structure(tf.convert_to_tensor, data.concatenate(parts, axis=1))
+
+
+@no_autograph
+def kl_divergence(net: Network, seed: int | None = None) -> tf.Tensor:
+    """The KL from posterior to prior: a scalar, unscaled, that counts each weight once.
+
+    Where there is no closed form it is an unbiased estimate from one draw, which `seed` fixes.
+    For an ensemble it is the mean over the members.
+    """
+    return table.total_kl(table.require_owners(net), None if seed is None else as_seed(seed))
+
+
+def set_dataset_size(net: Network, n: int, elements_per_example: int = 1) -> None:
+    """Readies a network for plain `compile` and `fit`: `net.losses` gains `KL / (n * elements)`.
+
+    Args:
+        net: A network. For a `BayesianModel`, this sets its `dataset_size`.
+        n: The number of training examples.
+        elements_per_example: How many terms of one example the loss averages over, such as its
+            pixels. `BayesianModel` sums over them, and ignores this.
+    """
+    n = checks.integer(n, "n")
+    elements = checks.integer(elements_per_example, "elements_per_example")
+    for place, layer in table.require_owners(net, built=False):
+        layer.set_scaling(n, elements, place)
+        if not isinstance(net, structure.NetworkWrapper):
+            _warn_if_unsaveable(layer)
+    if isinstance(net, structure.NetworkWrapper):
+        net.set_dataset_size(n)
+
+
+def _warn_if_unsaveable(layer: Network) -> None:
+    try:
+        layer.get_config()
+    except ValueError as error:
+        advice = "Keras's own `save` empties the target file before it finds this out."
+        warnings.warn(f"{error} {advice}", stacklevel=4)

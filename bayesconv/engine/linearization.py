@@ -1,0 +1,56 @@
+"""A network's first-order expansion in its weights."""
+
+import functools
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from bayesconv.engine import tracing
+from bayesconv.utils.types import Tensors
+from bayesconv.weights.spec import Params
+
+# TensorFlow cannot differentiate the gradients of these. For the first it silently gives zero.
+_RESIZES = ("ResizeBilinear", "ResizeBicubic", "ResizeNearestNeighbor")
+
+
+def _resized(name: str, op: tf.Operation, seed: tf.Tensor) -> list[tf.Tensor | None]:
+    """Resizing is linear, so the gradient of its gradient is the resizing itself."""
+    options = {option: op.get_attr(option) for option in ("align_corners", "half_pixel_centers")}
+    resized = getattr(tf.raw_ops, name)(images=seed, size=tf.shape(op.inputs[0])[1:3], **options)
+    return [tf.cast(resized, op.inputs[0].dtype), None]
+
+
+@functools.cache
+def _own_gradients() -> dict[str, str]:
+    for name in _RESIZES:
+        tf.RegisterGradient(f"Bayesconv{name}Grad")(functools.partial(_resized, name))
+    return {f"{name}Grad": f"Bayesconv{name}Grad" for name in _RESIZES}
+
+
+def linearized(function: Callable[[Params], Tensors], centre: Params, weights: Params) -> Tensors:
+    """The first-order expansion of `function` about `centre`, at `weights`; in a graph."""
+    with tf.GradientTape() as tape:
+        tape.watch(centre)
+        y = function(centre)
+    outputs, graph = keras.tree.flatten(y), tf.compat.v1.get_default_graph()
+    # A gradient is linear in its seed, so differentiating it by the seed gives the Jacobian's
+    # product with a vector. Unlike forward mode, this works in every graph.
+    seeds = [tf.zeros_like(output) for output in outputs]
+    with graph.gradient_override_map(_own_gradients()):
+        gradients = tape.gradient(outputs, centre, seeds)
+    if hidden := tracing.inner_op_types(graph) & set(_own_gradients()):
+        raise ValueError(
+            "A network that is linearised must not resize images inside a loop, a branch or a "
+            f"`tf.function`: TensorFlow would get that wrong. Received: one with {sorted(hidden)}"
+        )
+    change = tf.add_n(
+        [
+            tf.reduce_sum(tf.convert_to_tensor(gradient) * (weights[key] - centre[key]))
+            for key, gradient in gradients.items()
+            if gradient is not None
+        ]
+    )
+    # A tape would not follow the overrides.
+    steps = tf.gradients(change, seeds, unconnected_gradients="zero")
+    return keras.tree.pack_sequence_as(y, [a + b for a, b in zip(outputs, steps, strict=True)])

@@ -1,0 +1,134 @@
+"""Joins a convolution with the steps that follow it, for prediction.
+
+A batch normalisation moves into its weights. A ReLU and a maximum pooling become part of the
+compiled op, where that runs; elsewhere TensorFlow fuses the bias and the ReLU itself.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from bayesconv import layers
+from bayesconv.engine.shortcuts import safety
+from bayesconv.ops.compiled.lowering import LARGEST_WINDOW, Ending
+from bayesconv.ops.convolution import fused
+from bayesconv.ops.geometry import Window
+from bayesconv.weights.current_pass import Pass, current_pass
+from bayesconv.weights.spec import Params
+
+# Exact classes, since a subclass may compute something else.
+_CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
+_STOCK, _POOLINGS = safety.stock("Conv{}D"), safety.stock("MaxPooling{}D")
+NORMALIZATIONS = (keras.layers.BatchNormalization, layers.BatchNormalization)
+
+
+def _is_relu(step: Any) -> bool:
+    if type(step) is keras.layers.ReLU:
+        return step.max_value is None and not step.negative_slope and not step.threshold
+    return type(step) is keras.layers.Activation and step.activation is keras.activations.relu
+
+
+def window_of(step: Any) -> tuple[int, ...] | None:
+    """That of a pooling which the compiled op can do."""
+    if type(step) not in _POOLINGS or (step.padding, step.data_format) != (
+        "valid",
+        "channels_last",
+    ):
+        return None
+    size = tuple(step.pool_size)
+    return size if tuple(step.strides) == size and math.prod(size) <= LARGEST_WINDOW else None
+
+
+class Chain(NamedTuple):
+    """A convolution, then any of these three in this order, each the only reader of the last."""
+
+    conv: Any
+    norm: Any = None
+    relu: Any = None
+    pool: Any = None
+
+    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+        """The result at inference, under the pass in progress."""
+        current: Any = current_pass.get()
+        conv, norm, relu, pool = self
+        is_rectified = relu is not None or conv.activation is keras.activations.relu
+        if type(conv) in _STOCK:
+            y = self._of_stock(x, is_rectified)
+            return _in_turn(x, conv, norm, relu, pool) if y is None else y
+        # Folded draws have few examples, so their kernels may well outweigh their outputs.
+        if current.draws is not None:
+            return _in_turn(x, conv, norm, relu, pool)
+        weights, x = conv.weights_in(current), tf.cast(x, conv.compute_dtype)
+        weights = weights if norm is None else _absorbed(weights, norm, current)
+        window = None if current.needs_gradients else window_of(pool)
+        if (y := conv.ended(x, weights, is_rectified, window)) is not None:
+            return y if window else _in_turn(y, pool)
+        return _in_turn(conv.activation(conv.pre_activation(x, weights)), relu, pool)
+
+    def _of_stock(self, x: tf.Tensor, is_rectified: bool) -> tf.Tensor | None:
+        conv = self.conv
+        if conv.dtype_policy.name != "float32":
+            return None
+        names = ["kernel", "bias"][: 1 + conv.use_bias]
+        weights = {name: tf.convert_to_tensor(getattr(conv, name)) for name in names}
+        weights = (
+            weights if self.norm is None else _absorbed(weights, self.norm, current_pass.get())
+        )
+        window = Window.parse(conv.rank, conv.strides, conv.padding, conv.dilation_rate)
+        ending = Ending(weights.get("bias"), is_rectified, window_of(self.pool))
+        return fused(tf.cast(x, tf.float32), weights["kernel"], window, "BNHWC", ending)
+
+
+def _in_turn(x: tf.Tensor, *steps: Any) -> tf.Tensor:
+    for step in steps:
+        x = x if step is None else step(x, training=False)
+    return x
+
+
+def begun(step: Any, *, in_trunk: bool) -> Chain | None:
+    """The chain of a convolution that others can join. Outside a trunk it has to be one of ours."""
+    if (
+        type(step) not in (_STOCK if in_trunk else _CONVOLUTIONS)
+        or step.data_format != "channels_last"
+    ):
+        return None
+    is_plain = step.activation in (keras.activations.linear, keras.activations.relu)
+    return Chain(step) if is_plain else None
+
+
+def extended(chain: Any, step: Any) -> Chain | None:
+    """A chain with `step` joined to it, if that can be."""
+    if not isinstance(chain, Chain) or chain.pool or not isinstance(step, keras.Layer):
+        return None
+    if (conv := chain.conv).dtype_policy.name != step.dtype_policy.name:
+        return None
+    if window_of(step):
+        return chain._replace(pool=step)
+    if chain.relu or conv.activation is keras.activations.relu:
+        return None
+    if type(step) in NORMALIZATIONS and not chain.norm and step.axis in (-1, conv.rank + 1):
+        return chain._replace(norm=step)
+    return chain._replace(relu=step) if _is_relu(step) else None
+
+
+def _absorbed(weights: Params, norm: keras.Layer, current: Any) -> Params:
+    gamma, beta, mean, variance = (
+        tf.cast(tf.convert_to_tensor(value), weights["kernel"].dtype)
+        for value in _values(norm, current)
+    )
+    scale = gamma * tf.math.rsqrt(variance + norm.epsilon)
+    return {
+        "kernel": weights["kernel"] * scale,
+        "bias": (weights.get("bias", 0.0) - mean) * scale + beta,
+    }
+
+
+def _values(norm: keras.Layer, current: Pass) -> list[Any]:
+    neutral = {"gamma": 1.0, "beta": 0.0, "moving_mean": 0.0, "moving_variance": 1.0}
+    if isinstance(norm, layers.BatchNormalization):
+        found = norm.weights_in(current)
+    else:
+        found = {name: getattr(norm, name) for name in neutral}
+    return [value if found.get(name) is None else found[name] for name, value in neutral.items()]

@@ -1,0 +1,139 @@
+"""Which networks are known to treat each example on its own, with no mask, state or randomness.
+
+Only such a network gives the same result when its draws are folded into the batch axis. The lists
+hold exact classes, since a subclass may compute anything. What is missing from them is not wrong:
+it runs one draw at a time.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from bayesconv import layers
+from bayesconv.network import graph, structure
+from bayesconv.network.graph import Step
+
+
+def stock(names: str) -> set[type]:
+    """Keras's layers of these names, where `{}` stands for each rank."""
+    return {getattr(keras.layers, n.format(rank)) for n in names.split() for rank in (1, 2, 3)}
+
+
+# These never touch the first axis, and may change the rank.
+_PER_EXAMPLE_LAYERS = {getattr(layers, name) for name in layers.__all__} | stock(
+    """Dense Conv{}D Conv{}DTranspose DepthwiseConv1D DepthwiseConv2D SeparableConv1D
+    SeparableConv2D MaxPooling{}D AveragePooling{}D GlobalMaxPooling{}D GlobalAveragePooling{}D
+    ZeroPadding{}D Cropping{}D UpSampling{}D SpatialDropout{}D Embedding Flatten Reshape Permute
+    RepeatVector Resizing"""
+)
+# These keep the rank. They broadcast their arguments, or work along an `axis`.
+_SAME_RANK_LAYERS = stock(
+    """Activation ReLU LeakyReLU PReLU ELU Softmax Identity Rescaling Dropout Add Subtract Multiply
+    Average Maximum Minimum Concatenate BatchNormalization LayerNormalization GroupNormalization
+    UnitNormalization Normalization"""
+)
+_SAME_RANK_OPS = (
+    *("Add", "Subtract", "Multiply", "Divide", "TrueDivide", "Maximum", "Minimum", "Negative"),
+    *("Absolute", "Abs", "Square", "Sqrt", "Exp", "Log", "Tanh", "Sigmoid", "Relu", "Relu6"),
+    *("LeakyRelu", "Elu", "Selu", "Gelu", "Silu", "Softplus", "HardSigmoid", "HardSilu"),
+    *("Softmax", "LogSoftmax", "Concatenate", "Cast"),
+)
+_REDUCTIONS = ("Mean", "Sum", "Max", "Min")
+
+
+def op_name(operation: Any) -> str | None:
+    """The name of an operation of `keras.ops`, whose classes are not public."""
+    is_op = type(operation).__module__.startswith("keras.") and not isinstance(
+        operation, keras.Layer
+    )
+    return type(operation).__name__ if is_op else None
+
+
+def is_listed(step: Step) -> bool:
+    kind = type(step.operation)
+    return (
+        kind in _PER_EXAMPLE_LAYERS
+        or kind in _SAME_RANK_LAYERS
+        or op_name(step.operation) in (*_SAME_RANK_OPS, *_REDUCTIONS)
+    )
+
+
+def has_stock_behaviour(step: Step) -> bool:
+    """No method is replaced, and any activation is one of Keras's own."""
+    own = vars(step.operation)
+    activation = getattr(own.get("activation"), "__module__", "keras.activations")
+    return "call" not in own and activation.startswith("keras.") and "activations" in activation
+
+
+def keeps_the_batch_axis(step: Step) -> bool:
+    """Every tensor has the batch axis first, of any size, and another axis after it."""
+    return all(len(t.shape) > 1 and t.shape[0] is None for t in step.inputs + step.outputs)
+
+
+def avoids_the_batch_axis(step: Step) -> bool:
+    """No `axis` is the first one."""
+    operation = step.operation
+    axis = getattr(operation, "axis", ())
+    if axis is None:
+        return False
+    return all(each % len(step.inputs[0].shape) for each in np.ravel(axis))
+
+
+def broadcasts_per_example(step: Step) -> bool:
+    """Broadcasting pairs each example with itself, and no constant has an axis of examples."""
+    operation, rank = step.operation, len(step.outputs[0].shape)
+    if type(operation) in _PER_EXAMPLE_LAYERS or op_name(operation) in _REDUCTIONS:
+        return len(step.inputs) == 1
+    given = [*step.arguments[0], *step.arguments[1].values()]
+    constants = [value for value in given if not graph.symbolic(value)]
+    if type(operation) is keras.layers.Rescaling:
+        constants += [operation.scale, operation.offset]
+    shapes = [np.shape(constant) for constant in constants]
+    return all(len(tensor.shape) == rank for tensor in step.inputs) and all(
+        len(shape) < rank or shape[0] == 1 for shape in shapes
+    )
+
+
+def makes_no_mask(step: Step) -> bool:
+    return not getattr(step.operation, "mask_zero", False)
+
+
+def is_not_pinned(step: Step) -> bool:
+    return not step.pinned
+
+
+def trains_per_example(step: Step) -> bool:
+    """In training, too, nothing is pooled over the batch or shared across it."""
+    operation = step.operation
+    pools = type(operation) is keras.layers.BatchNormalization and operation.trainable
+    shared_noise = (getattr(operation, "noise_shape", None) or [None])[0] is not None
+    return not (pools or shared_noise or getattr(operation, "activity_regularizer", None))
+
+
+# A step is safe if it meets all of these. Each may rely on those before it.
+CONDITIONS: list[Callable[[Step], bool]] = [
+    is_listed,
+    has_stock_behaviour,
+    keeps_the_batch_axis,
+    avoids_the_batch_axis,
+    broadcasts_per_example,
+    makes_no_mask,
+    is_not_pinned,
+]
+
+
+def safe_steps(steps: list[Step]) -> list[Step] | None:
+    """`steps` and those of the models among them, if each is safe at inference; else None."""
+    found = list(steps)
+    for step in steps:
+        nested = structure.is_graph(step.operation)
+        skipped = (is_listed, broadcasts_per_example) if nested else ()
+        if not all(condition(step) for condition in CONDITIONS if condition not in skipped):
+            return None
+        inner = safe_steps(graph.read(step.operation).steps) if nested else []
+        if inner is None:
+            return None
+        found += inner
+    return found

@@ -1,0 +1,78 @@
+"""Cuts a safe graph model into a *trunk*, which no draw changes, and the rest."""
+
+import collections
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+
+from bayesconv.engine.shortcuts import absorption
+from bayesconv.network import table
+from bayesconv.network.graph import Graph, Step, entrance
+from bayesconv.utils.types import Tensors
+
+Part = Callable[..., Tensors]
+
+
+class Split(NamedTuple):
+    """`rest(trunk(x, training=False), training=False)` is the network at inference."""
+
+    trunk: Part
+    rest: Part
+    is_one_step: bool
+
+
+def _absorbing(steps: list[Step], outputs: list[Any], in_trunk: bool) -> list[Step]:
+    """The steps, with each convolution and what can join it as one."""
+    readers = collections.Counter(map(id, outputs + [t for step in steps for t in step.inputs]))
+    merged: dict[int, Step] = {}
+    for step in steps:
+        source = id(step.inputs[0]) if len(step.inputs) == 1 else 0
+        before = merged.get(source) if readers[source] == 1 else None
+        if before is not None and (chain := absorption.extended(before.operation, step.operation)):
+            del merged[source]
+            step = Step(chain, (tuple(before.inputs), {}), step.outputs)
+        elif chain := absorption.begun(step.operation, in_trunk=in_trunk):
+            step = Step(chain, (tuple(step.inputs), {}), step.outputs)
+        merged[id(step.outputs[0])] = step
+    return list(merged.values())
+
+
+def _part(plan: list[Step], inputs: list[Any], outputs: Any) -> Part:
+    def run(features: Tensors, training: bool) -> Tensors:
+        values = dict(zip(map(id, inputs), keras.tree.flatten(features), strict=True))
+
+        def value(leaf: Any) -> Any:
+            return values[id(leaf)] if isinstance(leaf, keras.KerasTensor) else leaf
+
+        for step in plan:
+            args, kwargs = keras.tree.map_structure(value, step.arguments)
+            if isinstance(step.operation, keras.Layer):
+                kwargs |= {"training": training}
+            results = keras.tree.flatten(step.operation(*args, **kwargs))
+            values.update(zip(map(id, step.outputs), results, strict=True))
+        return keras.tree.map_structure(value, outputs)
+
+    return run
+
+
+def split(graph: Graph) -> Split | None:
+    """The two parts of a graph whose steps are all safe, or None if they would gain nothing."""
+    model, steps = graph
+    varying: set[int] = set()
+    crossing: list[Any] = []
+    for step in steps:
+        is_random = isinstance(step.operation, keras.Layer) and table.owners(step.operation)
+        if is_random or any(id(t) in varying for t in step.inputs):
+            crossing += step.inputs
+            varying.update(map(id, step.outputs))
+    border = list({id(t): t for t in crossing + model.outputs if id(t) not in varying}.values())
+    fixed = [step for step in steps if not any(id(t) in varying for t in step.outputs)]
+    steps = [step for step in steps if any(id(t) in varying for t in step.outputs)]
+    plan = _absorbing(steps, model.outputs, in_trunk=False)
+    if not fixed and len(plan) == len(steps):
+        return None
+    enter = entrance(model)
+    trunk = _part(_absorbing(fixed, border, in_trunk=True), model.inputs, border)
+    rest = _part(plan, border, model.output)
+    return Split(lambda x, training: trunk(enter(x), training), rest, len(steps) == 1)

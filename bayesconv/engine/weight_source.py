@@ -1,0 +1,64 @@
+"""Batches of weights that can be read piece by piece."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import tensorflow as tf
+
+from bayesconv.engine.tracing import example_bytes
+from bayesconv.network.table import bytes_per_draw
+from bayesconv.utils import data
+from bayesconv.weights.noise import as_seed
+from bayesconv.weights.random_weight import Table
+from bayesconv.weights.spec import Params
+
+DEFAULT_BUDGET = 2**30
+
+
+@dataclass(frozen=True)
+class WeightSource:
+    """`size` draws of the weights `keys`. `take(start, count)` gives some, the same each time."""
+
+    keys: tuple[str, ...]
+    size: int
+    take: Callable[[int, int], Params]
+    bytes_per_draw: int
+    in_memory: bool = False
+
+    @classmethod
+    def holding(cls, weights: Params) -> "WeightSource":
+        size = next(iter(weights.values())).shape[0]
+
+        def take(start: int, count: int) -> Params:
+            if count == size:
+                return weights
+            return {key: value[start : start + count] for key, value in weights.items()}
+
+        return cls(tuple(weights), size, take, sum(map(example_bytes, weights.values())), True)
+
+    @classmethod
+    def drawing(cls, table: Table, size: int, seed: int | tf.Tensor | None) -> "WeightSource":
+        """Draws from the posteriors as they are now, whatever training does to them later."""
+        seed, params = as_seed(seed), {key: weight.params() for key, weight in table.items()}
+
+        def take(start: int, count: int) -> Params:
+            return {key: w.draw(seed, key, start, count, params[key]) for key, w in table.items()}
+
+        return cls(tuple(table), size, take, bytes_per_draw(table.values()))
+
+    def part(self, first: int, size: int) -> "WeightSource":
+        """Draws `first` to `first + size`."""
+        return replace(self, size=size, take=lambda start, count: self.take(first + start, count))
+
+    def chunk_size(self, budget: int) -> int:
+        """How many draws to make at once. Making them takes a few times their own size."""
+        return self.size if self.in_memory else max(1, budget // (8 * self.bytes_per_draw))
+
+    def kept(self, budget: int) -> "WeightSource":
+        """The same draws, held in memory if they fit in half of `budget`."""
+        if self.in_memory or not self.keys or 2 * self.size * self.bytes_per_draw > budget:
+            return self
+        chunks = [self.take(*span) for span in data.spans(self.size, self.chunk_size(budget))]
+        return self.holding(
+            {key: tf.concat([c.pop(key) for c in chunks], 0) for key in [*chunks[0]]}
+        )

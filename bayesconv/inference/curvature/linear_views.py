@@ -1,0 +1,109 @@
+"""Sees a dense or convolutional layer, stock or ours, as a matrix that multiplies patches."""
+
+import math
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesconv.engine import passes, tracing
+from bayesconv.engine.program import Program
+from bayesconv.layers import namesakes
+from bayesconv.layers.depthwise import DepthwiseConv
+from bayesconv.layers.linear import LinearLayer
+from bayesconv.likelihoods import targets
+from bayesconv.network import structure, table
+from bayesconv.ops.axes import shape_of
+from bayesconv.utils.cache import TRACING
+from bayesconv.utils.types import Arrays, Network, Tensors
+from bayesconv.weights.current_pass import Call, Pass
+from bayesconv.weights.spec import Params
+
+LINEAR = (LinearLayer, *namesakes.LINEAR)
+
+
+class LinearView:
+    """Before its activation, each group of a layer's outputs is `patches @ matrix`.
+
+    The bias is the matrix's last row.
+
+    Attributes:
+        layer: The layer in the program's network.
+        keys: Those of its kernel and of any bias.
+        shape: The matrices', `[groups, patch size, outputs per group]`.
+    """
+
+    def __init__(self, layer: Network, twin: LinearLayer, place: str) -> None:
+        self.layer, self._twin, self.is_channels_first = layer, twin, twin.channels_first
+        self.keys = [place + name for name in twin.random_weights]
+        is_depthwise = isinstance(twin, DepthwiseConv)
+        groups = twin.input_depth if is_depthwise else getattr(twin, "groups", 1)
+        depth = twin.output_depth(twin.input_depth)
+        patch = math.prod(twin.random_weights["kernel"].spec.shape) // depth
+        self.shape = (groups, patch + twin.use_bias, depth // groups)
+
+    def by_group(self, values: tf.Tensor) -> tf.Tensor:
+        """The layer's inputs or outputs as `[groups, n, ..., channels per group]`."""
+        *leading, depth = shape_of(values := self._twin.to_channels_last(values))
+        groups = self.shape[0]
+        return targets.move(tf.reshape(values, [*leading, groups, depth // groups]), -2, 0)
+
+    def patches(self, inputs: tf.Tensor) -> tf.Tensor:
+        """`[groups, n] + output positions + [patch size]`."""
+        _, n, *rest = shape_of(x := self.by_group(inputs))
+        seen = self._twin.patches(tf.reshape(x, [self.shape[0] * n, *rest]))
+        seen = tf.reshape(seen, [self.shape[0], n, *shape_of(seen)[1:]])
+        ones = [(0, 0)] * (seen.shape.rank - 1) + [(0, int(self._twin.use_bias))]
+        return tf.pad(seen, ones, constant_values=1)
+
+    def weights(self, matrices: tf.Tensor) -> Params:
+        """Matrices `[draws] + shape` as a kernel and any bias."""
+        groups, rows, columns = self.shape
+        joined = tf.reshape(tf.transpose(matrices, [0, 2, 1, 3]), [-1, rows, groups * columns])
+        kernel = self._twin.as_kernel(joined[:, : rows - self._twin.use_bias])
+        return dict(zip(self.keys, [kernel, joined[:, -1]], strict=False))
+
+
+def run(program: Program, x: Tensors) -> tuple[Tensors, list[Call]]:
+    """The network's outputs at the means of its weights, and the calls that made them."""
+    calls: list[Call] = []
+    current = Pass(passes.by_weight(program.own, table.means(program.own)), calls=calls)
+    return passes.one_draw(program.net, x, current, seed=tf.zeros(2, tf.int64)), calls
+
+
+def find(original: Network, program: Program, x: Arrays) -> dict[str, LinearView | None]:
+    """The linear layers by place, in the order of their last calls on inputs like `x`.
+
+    None stands for one that has no view: it has two kernels or code of its own, or a loop calls it.
+    """
+    places, looped = structure.walk(program.net), set()
+    shapes: dict[Network, Any] = {}
+
+    def look(x: Tensors) -> None:
+        for call in run(program, x)[1]:
+            if isinstance(call.layer, LINEAR):
+                shapes.pop(call.layer, None)
+                shapes[call.layer] = getattr(call.inputs, "shape", None)
+                if getattr(call.inputs, "graph", None) is not tf.compat.v1.get_default_graph():
+                    looped.add(call.layer)
+
+    with TRACING:
+        specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, a.shape[:1]), x)
+        tf.function(look, autograph=False).get_concrete_function(specs)
+    originals = {place: layer for layer, place in reversed(structure.walk(original).items())}
+
+    def view(layer: Network) -> LinearView | None:
+        twin, source = layer, originals[places[layer]]
+        if layer in looped or not (
+            type(layer) in namesakes.STOCK or namesakes.has_namesake(source)
+        ):
+            return None
+        if not isinstance(layer, LinearLayer):
+            twin = namesakes.ours(source, posterior="point")
+            twin.build(tuple(shapes[layer]))
+        if twin.kernel_names != ["kernel"]:
+            return None
+        found = LinearView(layer, twin, places[layer])
+        return found if all(key in program.whole for key in found.keys) else None
+
+    return {places[layer]: view(layer) for layer in shapes}

@@ -1,0 +1,104 @@
+"""Chooses the precision of the Laplace approximation's prior."""
+
+import math
+from collections.abc import Callable, Collection
+
+import numpy as np
+import tensorflow as tf
+
+from bayesconv.calibration import fitting
+from bayesconv.calibration.fitting import Fit
+from bayesconv.likelihoods import Likelihood
+from bayesconv.likelihoods.classification import Classification
+from bayesconv.likelihoods.outputs import Outputs
+from bayesconv.utils.types import Arrays
+
+# On the training inputs the draws may give a logit the first variance, which softens probabilities
+# as a temperature of 1.04 does: little enough for a network that is too unsure already. One that
+# has memorised its data is too sure of new data, so it is allowed up to the second.
+_LOGIT_VARIANCE, _MEMORISED_VARIANCE = 0.1, 0.5
+# It counts as memorising once its doubtful cases have, on average, less doubt than this.
+_LITTLE_DOUBT = 0.1
+# To any other likelihood they may add this share of its own noise's variance.
+_NOISE_SHARE = 0.25
+# So much doubt is granted to every class, lest a network that is certain leave nothing to weigh by.
+_LEAST_DOUBT = 1e-6
+_STEPS = 8
+# The factor between the precisions that held-out data chooses among.
+_RATIO = 4.0
+
+
+def of_most_evidence(eigenvalues: Collection[np.ndarray], squared_norm: float) -> float:
+    """The precision that maximises the marginal likelihood of weights of that norm."""
+    from scipy.optimize import brentq
+
+    def slope(log_precision: float) -> float:
+        """That of the log marginal likelihood, which is concave in `log_precision`."""
+        precision = math.exp(log_precision)
+        return sum((v / (v + precision)).sum() for v in eigenvalues) - precision * squared_norm
+
+    is_inside = slope(-20) > 0 > slope(20)
+    return math.exp(brentq(slope, -20, 20, xtol=1e-6) if is_inside else math.copysign(20, slope(0)))
+
+
+def _excess(likelihood: Likelihood, y: np.ndarray) -> float:
+    """The variance of outputs `[draws, n, ...]` over what is allowed, weighted by their effect."""
+    shifts = y - (centre := y.mean(0, "float64"))
+    axis = likelihood.axis + (likelihood.axis > 0)
+    d, u = likelihood.fisher(tf.constant(centre))
+    d, allowed = np.asarray(d)[None], _NOISE_SHARE * centre.size
+    if isinstance(likelihood, Classification):
+        d = d + _LEAST_DOUBT
+        # The chance that two labels drawn for one element differ.
+        doubt = 2 * d
+        if u is not None:
+            d = d / d.sum(axis, keepdims=True)
+            shifts = shifts - (d * shifts).sum(axis, keepdims=True)
+            doubt = (d * (1 - d)).sum(axis)
+        typical = np.average(doubt, weights=doubt)
+        variance = np.interp(typical, [0, _LITTLE_DOUBT], [_MEMORISED_VARIANCE, _LOGIT_VARIANCE])
+        allowed = variance * doubt.sum()
+    return float((d * shifts**2).sum() / len(y) / allowed)
+
+
+def harmless(least: float, outputs: Outputs, run: Callable[[float], Arrays]) -> float:
+    """The lowest precision from `least` on whose draws leave the network's answers nearly alone.
+
+    The marginal likelihood trusts the curvature, and a network that fits its training set exactly
+    has next to none. `run(precision)` gives the outputs of some draws on some training inputs.
+    """
+
+    def log_excess(log_precision: float) -> float:
+        pairs = zip(outputs.likelihoods, outputs.flat(run(math.exp(log_precision))), strict=True)
+        return math.log(max(*(_excess(*pair) for pair in pairs), 1e-30))
+
+    at, slope = math.log(least), -1.0
+    if (over := log_excess(at)) <= 0:
+        return least
+    # The secant method. The variance falls as the precision rises, and at most in proportion.
+    for _ in range(_STEPS):
+        step = max(-over / slope, math.log(least) - at)
+        at, before = at + step, over
+        if abs(over := log_excess(at)) < 0.1:
+            break
+        slope = min(max((over - before) / step, -1), -0.2)
+    return math.exp(at)
+
+
+def of_least_nll(start: float, fit: Callable[[float], list[Fit]]) -> tuple[float, list[Fit]]:
+    """Walks from `start` for as long as the held-out score improves, and returns its fits too."""
+    first = fit(start)
+
+    def walk(ratio: float) -> tuple[float, list[Fit]]:
+        best, fits = start, first
+        for _ in range(_STEPS):
+            found = fit(best * ratio)
+            if sum(f.score for f in found) > sum(f.score for f in fits) - 5 * fitting.TIE:
+                break
+            best, fits = best * ratio, found
+        return best, fits
+
+    wider, fits = walk(1 / _RATIO)
+    if wider == start:
+        return walk(_RATIO)
+    return (wider, fits) if fitting.is_clearly_better(fits, first) else (start, first)

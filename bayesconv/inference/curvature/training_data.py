@@ -1,0 +1,118 @@
+"""Feeds the training data to the curvature of the Laplace approximation."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesconv.engine import passes, tracing
+from bayesconv.engine.program import Program
+from bayesconv.inference.curvature import linear_views
+from bayesconv.inference.curvature.gauss_newton import Examples
+from bayesconv.likelihoods import Likelihood, targets
+from bayesconv.likelihoods.outputs import Outputs, check_sample_weight, checked
+from bayesconv.utils import data
+from bayesconv.utils.cache import TRACING
+from bayesconv.utils.reservoir import Reservoir
+from bayesconv.utils.types import Arrays, Data
+
+# The largest activation of a batch. Its patches take up to some thirty times as much.
+_ACTIVATION_BYTES = 2**24
+# The sample holds at most so many examples, and numbers.
+_SAMPLE_EXAMPLES, _SAMPLE_NUMBERS = 256, 2**20
+
+
+class TrainingData:
+    """A user's arrays or stream.
+
+    Attributes:
+        first: Its first batch.
+        count: How many examples `examples` has yielded.
+    """
+
+    def __init__(self, x: Data, y: Arrays | None, sample_weight: Arrays | None) -> None:
+        self._given, batches = (x, y, sample_weight), data.labelled(x, y, sample_weight)
+        self.first, self.count = next(batches), 0
+        self._unread: Iterable[data.Batch] | None = itertools.chain([self.first], batches)
+        self._sample = Reservoir()
+
+    def batches(self, again: bool = False) -> Iterable[data.Batch]:
+        """All of them. With `again` they will be asked for once more, so an iterator's are kept."""
+        found, self._unread = self._unread or data.labelled(*self._given), None
+        if again and isinstance(self._given[0], Iterator):
+            found = self._unread = list(found)
+        return found
+
+    def examples(self, program: Program, outputs: Outputs, size: int) -> Iterator[Examples]:
+        """Batches of at most `size`, weighted as training weights them."""
+        first = self.first
+        by_label = outputs.ignores_labels or any(
+            getattr(likelihood, "class_weights", None) for likelihood in outputs.likelihoods
+        )
+        if by_label and first.y is None:
+            warnings.warn(
+                "The likelihood ignores or weights some labels, but without `y` every element "
+                "counts in full, so the draws may be far too sure. Pass `y`.",
+                stacklevel=3,
+            )
+        shapes: dict[str, list[tuple[int, ...]]] = {}
+        for block in self.batches():
+            outputs.check(trace := program.trace(block.x))
+            if (signature := tracing.signature(block.x)) not in shapes:
+                shapes[signature] = _output_shapes(program, outputs, block.x)
+            if signature == tracing.signature(first.x):
+                numbers = sum(math.prod(a.shape[1:]) for a in keras.tree.flatten(block.x))
+                self._sample.add(block.x, np.clip(_SAMPLE_NUMBERS // numbers, 1, _SAMPLE_EXAMPLES))
+            # A dataset's labels may be of any kind where nothing needs them.
+            block = block if by_label or self._given[1] is not None else block._replace(y=None)
+            for batch in block.split(
+                max(1, min(size, _ACTIVATION_BYTES // trace.activation_bytes))
+            ):
+                n = data.count(batch.x)
+                labels = outputs.flat(batch.y, "the targets `y`")
+                masks = passes.output_masks(program, batch.x)
+                given = outputs.flat(
+                    outputs.under_masks(batch.sample_weight, masks), "sample_weight"
+                )
+                each = zip(outputs.likelihoods, shapes[signature], labels, given, strict=True)
+                weights = [_weights(one, (n, *shape), y, w) for one, shape, y, w in each]
+                yield Examples(keras.tree.map_structure(tf.convert_to_tensor, batch.x), weights)
+                self.count += n
+
+    def sample(self) -> Arrays:
+        """Some of the inputs that `examples` has yielded."""
+        return self._sample.rows
+
+
+def _output_shapes(program: Program, outputs: Outputs, x: Arrays) -> list[tuple[int, ...]]:
+    """Those of one example. A trace may not know them."""
+    found = outputs.flat(program.trace(x).outputs)
+    if any(None in spec.shape[1:] for spec in found):
+        with TRACING:
+            one = keras.tree.map_structure(lambda a: tf.constant(a[:1]), x)
+            found = outputs.flat(linear_views.run(program, one)[0])
+    return [tuple(each.shape[1:]) for each in found]
+
+
+def _weights(
+    likelihood: Likelihood, shape: tuple[int, ...], y: Arrays | None, given: Arrays | None
+) -> np.ndarray:
+    """The weight of each number in outputs of that shape."""
+    if y is None and given is None:
+        return np.ones(shape)
+    params = likelihood.parameters(tf.zeros(shape))
+    if y is None:
+        check_sample_weight(given)
+        fitted = targets.fit_weights(
+            tf.cast(given, params.dtype), params.shape[:-1], likelihood.axis
+        )
+        weights = np.broadcast_to(fitted, params.shape[:-1])
+    else:
+        weights = np.asarray(likelihood.training_weights(checked(likelihood, y, params, given)))
+    # Several channels may describe one element: its classes, or its mean and its scale.
+    weights = np.expand_dims(weights, likelihood.axis) if weights.ndim < len(shape) else weights
+    return np.tile(np.asarray(weights, "float64"), np.array(shape) // weights.shape)

@@ -1,0 +1,1 @@
+"""Markov chain Monte Carlo: a log posterior, samplers, and the loop that runs them."""

@@ -1,0 +1,38 @@
+"""Scores of a `Prediction`.
+
+Each is a mean over elements (examples, time steps or pixels), scored marginally. Targets with the
+likelihood's `ignore_label`, or where `mask` is zero, are left out.
+"""
+
+from bayesconv.metrics.scores import (
+    accuracy,
+    auroc,
+    brier,
+    coverage,
+    crps,
+    ece,
+    nll,
+    reliability,
+    risk_coverage,
+    rmse,
+)
+from bayesconv.metrics.segmentation import dice, dice_disagreement, foreground_ece, iou
+from bayesconv.metrics.tally import report
+
+__all__ = [
+    "accuracy",
+    "auroc",
+    "brier",
+    "coverage",
+    "crps",
+    "dice",
+    "dice_disagreement",
+    "ece",
+    "foreground_ece",
+    "iou",
+    "nll",
+    "reliability",
+    "report",
+    "risk_coverage",
+    "rmse",
+]

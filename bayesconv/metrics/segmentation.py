@@ -1,0 +1,106 @@
+"""Scores of the foreground, which a mean over all pixels would drown.
+
+Under `Categorical` the foreground is every class but 0. Under `Bernoulli` it is each channel's yes.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bayesconv.metrics.scores import BINS, bin_of, require, scored
+from bayesconv.prediction import channels
+from bayesconv.prediction.prediction import Prediction
+from bayesconv.utils import checks
+
+
+def _foreground(p: Prediction, values: np.ndarray) -> np.ndarray:
+    """An array shaped as `p.mean`, as `[n, positions, the foreground's classes]`."""
+    return channels.last(p, values)[..., 0 if channels.are_elements(p) else 1 :]
+
+
+def _counted(p: Prediction, counted: np.ndarray, *each: np.ndarray) -> list[np.ndarray]:
+    return [_foreground(p, channels.of_classes(p, values * counted[..., None])) for values in each]
+
+
+def overlaps(p: Prediction, rows: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """`[2, n, classes]`: the pixels in both the true and the predicted mask, and in either."""
+    classes = np.arange(rows.shape[-1])
+    labels = (each[..., None] == classes for each in (rows.argmax(-1), p.labels))
+    true, found = _counted(p, counted, *labels)
+    return np.stack([(true & found).sum(1), (true | found).sum(1)])
+
+
+def overlap_score(both: np.ndarray, either: np.ndarray, *, is_dice: bool) -> np.ndarray:
+    """The mean over the classes that are in either mask; 1 where none is."""
+    extra = both * is_dice
+    present = np.count_nonzero(either, -1)
+    total = np.sum((both + extra) / np.maximum(either + extra, 1), -1)
+    return np.where(present, total / np.maximum(present, 1), 1.0)
+
+
+def _overlap(
+    p: Prediction, y: ArrayLike, mask: ArrayLike | None, per_example: bool, is_dice: bool
+) -> float | np.ndarray:
+    counts = overlaps(p, *scored(p, y, mask, classes=True))
+    if per_example:
+        return overlap_score(*counts, is_dice=is_dice)
+    return float(overlap_score(*counts.sum(1), is_dice=is_dice))
+
+
+def dice(
+    p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None, per_example: bool = False
+) -> float | np.ndarray:
+    """The Dice coefficient of the most probable labels, as the mean over the foreground's classes.
+
+    The foreground is every class but 0, or each channel of a Bernoulli. A class that neither mask
+    holds is left out, and two empty masks score 1. Pixels are pooled over the examples, unless
+    `per_example` asks for a score for each.
+    """
+    return _overlap(p, y, mask, per_example, is_dice=True)
+
+
+def iou(
+    p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None, per_example: bool = False
+) -> float | np.ndarray:
+    """The intersection over the union, by the rules of `dice`."""
+    return _overlap(p, y, mask, per_example, is_dice=False)
+
+
+def gaps(
+    p: Prediction, rows: np.ndarray, counted: np.ndarray, bins: int = BINS
+) -> tuple[np.ndarray, float]:
+    """Probability less truth, summed in each class's bins; and the foreground's size."""
+    true, found = _counted(p, counted, rows, np.exp(p.class_log_probs, dtype="float64"))
+    classes = found.shape[-1]
+    index = bin_of(found, bins) + bins * np.arange(classes)
+    summed = np.bincount(index.ravel(), (found - true).ravel(), bins * classes)
+    return summed, np.maximum(true, found).sum()
+
+
+def gap_score(summed: np.ndarray, size: float) -> float:
+    return float(np.abs(summed).sum() / (size or 1))
+
+
+def foreground_ece(
+    p: Prediction, y: ArrayLike, bins: int = BINS, *, mask: ArrayLike | None = None
+) -> float:
+    """The calibration error of the foreground's probabilities, per pixel of foreground.
+
+    Each class's pixels are binned by its probability. The bins' gaps between the expected and the
+    true number of pixels are summed, and divided by the size of the true and the predicted
+    foreground together. So more background, rightly predicted, does not lower it.
+    """
+    return gap_score(*gaps(p, *scored(p, y, mask, classes=True), checks.integer(bins, "bins")))
+
+
+def dice_disagreement(p: Prediction) -> np.ndarray:
+    """For each example, from 0 to 1, how far the soft Dice between two draws falls short of 1.
+
+    Unlike the mean of `epistemic` over the pixels, it does not grow with the object. It needs no
+    labels and no kept draws: for probabilities `a` and `b`, the shortfall is
+    `Σ(a - b)² / Σ(a² + b²)`, and both sums follow from the draws' mean and variance.
+    """
+    require(p, classes=True)
+    mean, variance = (_foreground(p, each).astype(float) for each in (p.mean, p.epistemic_variance))
+    spread = variance.sum((1, 2))
+    # One pixel more, so that draws which all find nothing agree.
+    return spread / (spread + np.square(mean).sum((1, 2)) + 1)

@@ -1,0 +1,125 @@
+"""The usual scores together, of one prediction or of a stream of labelled batches."""
+
+import collections
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bayesconv.likelihoods.outputs import Outputs
+from bayesconv.metrics import scores, segmentation
+from bayesconv.prediction.prediction import Prediction, Predictions
+from bayesconv.utils import checks, data
+from bayesconv.utils.progress import progress
+from bayesconv.utils.types import Arrays
+
+# How many numbers of the inputs are predicted and scored at once.
+_NUMBERS = 2**23
+
+
+class _Tally:
+    """Sums over the elements of any number of predictions, from which the scores follow."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Any] = collections.defaultdict(int)
+
+    def add(self, p: Prediction, y: Any, mask: Any) -> None:
+        values, weights, _ = p.observe(y, mask)
+        if not (count := np.count_nonzero(counted := weights > 0)):
+            return
+        sums = self._sums
+        sums["count"] += count
+        if p.is_classification:
+            means: Any = scores.accuracy, scores.nll, scores.brier
+            _, confidence, hits = scores.binned(p, y, mask, scores.BINS)
+            sums["gaps"] += confidence - hits
+        else:
+            means = scores.nll, scores.crps, scores.coverage
+            sums["squares"] += count * scores.rmse(p, y, mask=mask) ** 2
+        for score in means:
+            sums[score.__name__] += count * score(p, y, mask=mask)
+        if p.is_classification and p.mean.ndim > 2:
+            sums["overlaps"] += segmentation.overlaps(p, values, counted).sum(1)
+            gaps, size = segmentation.gaps(p, values, counted)
+            sums["foreground_gaps"] += gaps
+            sums["foreground"] += size
+
+    def result(self) -> dict[str, float]:
+        if not (sums := self._sums):
+            raise scores.no_target()
+
+        def means(*names: str) -> dict[str, float]:
+            return {name: float(sums[name] / sums["count"]) for name in names}
+
+        if "squares" in sums:
+            rmse = math.sqrt(sums["squares"] / sums["count"])
+            return {"rmse": rmse} | means("nll", "crps", "coverage")
+        ece = float(np.abs(sums["gaps"]).sum() / sums["count"])
+        found = means("accuracy", "nll") | {"ece": ece} | means("brier")
+        if "overlaps" not in sums:
+            return found
+        return found | {
+            "dice": float(segmentation.overlap_score(*sums["overlaps"], is_dice=True)),
+            "iou": float(segmentation.overlap_score(*sums["overlaps"], is_dice=False)),
+            "foreground_ece": segmentation.gap_score(sums["foreground_gaps"], sums["foreground"]),
+        }
+
+
+def report(
+    p: Prediction | Mapping[str, Prediction],
+    y: ArrayLike | Mapping[str, ArrayLike],
+    *,
+    mask: ArrayLike | Mapping[str, ArrayLike] | None = None,
+) -> dict[str, Any]:
+    """The usual scores by name; for a dict of predictions, a dict of reports.
+
+    Classification gives `accuracy`, `nll`, `ece` and `brier`, and with a label at each position
+    also `dice`, `iou` and `foreground_ece`. Regression gives `rmse`, `nll`, `crps` and `coverage`,
+    that of the 90% interval.
+    """
+    if isinstance(p, Mapping):
+        if not isinstance(y, Mapping):
+            raise checks.refuse("y", f"be a dict with the keys of `p`, {list(p)}", type(y))
+        masks = mask if isinstance(mask, Mapping) else dict.fromkeys(p, mask)
+        return {name: report(p[name], y[name], mask=masks.get(name)) for name in p}
+    if isinstance(y, Mapping) or isinstance(mask, Mapping):
+        raise checks.refuse("p", "be a dict of predictions where `y` or `mask` is a dict", p)
+    scores.require(p)
+    (tally := _Tally()).add(p, y, mask)
+    return tally.result()
+
+
+def in_pieces(batches: Iterable[data.Batch]) -> Iterable[data.Batch]:
+    """The same examples, in batches whose predictions take little memory."""
+    for batch in batches:
+        numbers = sum(math.prod(a.shape[1:]) for a in keras.tree.flatten(batch.x))
+        yield from batch.split(max(_NUMBERS // numbers, 1))
+
+
+def as_one(batches: Iterable[data.Batch]) -> list[data.Batch]:
+    """For a stateful network, which carries its state through all of them."""
+    fields = zip(*batches, strict=True)
+    return [data.Batch(*(None if f[0] is None else data.concatenate(list(f)) for f in fields))]
+
+
+def evaluate(
+    predict: Callable[[Arrays], Predictions],
+    outputs: Outputs,
+    batches: Iterable[data.Batch],
+    verbose: bool,
+) -> Any:
+    """The `report` of all the batches together, in the structure of the likelihoods."""
+    tallies = [_Tally() for _ in outputs.likelihoods]
+    with progress(None, "Evaluating", verbose) as bar:
+        for x, y, mask in batches:
+            if y is None:
+                raise checks.refuse("y", "hold the targets, unless a dataset `x` yields them", y)
+            found = outputs.unpack(predict(x))
+            given = outputs.flat(y, "the targets `y`"), outputs.flat(mask, "sample_weight")
+            for tally, *each in zip(tallies, found, *given, strict=True):
+                tally.add(*each)
+            bar.update(data.count(x))
+    return outputs.pack([tally.result() for tally in tallies])

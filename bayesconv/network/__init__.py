@@ -1,0 +1,1 @@
+"""A Keras model as data: its layers, its table of variables and its steps."""

@@ -1,0 +1,70 @@
+"""Finds a network's dropout, and keeps it on in prediction.
+
+A mask belongs to a draw, as its weights do. So wherever a stock layer allows it, all the examples
+share one mask, and a prediction does not depend on the batch in which it is made.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesconv.network import structure
+from bayesconv.utils.types import Network
+
+_stock = keras.layers
+# Under a given mask, each scales and shifts its input entry by entry.
+_ELEMENTWISE = (
+    *(_stock.Dropout, _stock.GaussianDropout, _stock.AlphaDropout),
+    *(_stock.SpatialDropout1D, _stock.SpatialDropout2D, _stock.SpatialDropout3D),
+)
+_CELL_MASKS = ("get_dropout_mask", "get_recurrent_dropout_mask")
+
+
+def _drops(layer: Network) -> bool:
+    if isinstance(layer, _ELEMENTWISE):
+        return layer.rate > 0
+    if isinstance(layer, _stock.RNN):
+        return any(map(_drops, list(structure.walk(layer))[1:]))
+    if isinstance(layer, _stock.Attention) or all(hasattr(layer, name) for name in _CELL_MASKS):
+        return layer.dropout > 0 or getattr(layer, "recurrent_dropout", 0) > 0
+    return False
+
+
+def places(net: Network) -> frozenset[str]:
+    """Where `net` has dropout: layers of their own, and those in recurrent and attention layers."""
+    return frozenset(place for layer, place in structure.walk(net).items() if _drops(layer))
+
+
+def switched_on(layer: Network) -> dict[str, Callable[..., Any]]:
+    """The methods, by name, with which `layer` drops whatever Keras's flag says."""
+    call = layer.call
+
+    def in_training(*args: Any, **kwargs: Any) -> Any:
+        takes_flag = "training" in layer.call_signature_parameters
+        return call(*args, **kwargs | ({"training": True} if takes_flag else {}))
+
+    def one_mask(inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
+        ones = tf.ones(tf.concat([[1], tf.shape(inputs)[1:]], 0), inputs.dtype)
+        ones = tf.ensure_shape(ones, [1, *inputs.shape[1:]])
+        state = [(layer.seed_generator.state, layer.seed_generator.next())]
+
+        def dropped(values: tf.Tensor) -> tf.Tensor:
+            with keras.StatelessScope(state):
+                return call(values, training=True)
+
+        if type(layer) is not _stock.AlphaDropout:
+            return inputs * dropped(ones)
+        shift = dropped(tf.zeros_like(ones))
+        return inputs * (dropped(ones) - shift) + shift
+
+    def of_first_example(get_mask: Callable[[tf.Tensor], Any]) -> Callable[[tf.Tensor], Any]:
+        return lambda step_input: get_mask(step_input[:1])
+
+    if type(layer) in _ELEMENTWISE:
+        return {"call": one_mask}
+    masks = {
+        name: of_first_example(getattr(layer, name)) for name in _CELL_MASKS if hasattr(layer, name)
+    }
+    return {"call": in_training} | masks

@@ -1,0 +1,150 @@
+"""A network as a table from key to random weight.
+
+The table's *own* entries are those of our layers and of `convert`. Any other floating variable can
+join them for one inference method, as a point with the default prior.
+"""
+
+import math
+from collections.abc import Iterable
+
+import keras
+import tensorflow as tf
+
+from bayesconv.layers.base import RandomLayer
+from bayesconv.layers.owner import WeightOwner
+from bayesconv.network import structure
+from bayesconv.utils import checks
+from bayesconv.utils.types import Network
+from bayesconv.weights import posteriors, priors
+from bayesconv.weights.random_weight import RandomWeight, Table
+from bayesconv.weights.spec import Params, WeightSpec
+
+Owners = list[tuple[str, WeightOwner]]
+
+
+def owners(net: Network) -> Owners:
+    """The layers that hold random weights, each after its place."""
+    found = structure.walk(structure.unwrap(net)).items()
+    return [(place, layer) for layer, place in found if isinstance(layer, WeightOwner)]
+
+
+def require_owners(net: Network, built: bool = True) -> Owners:
+    """`owners`, of which there must be some. With `built`, only those that have weights."""
+    net = structure.unwrap(net)
+    found = owners(net)
+    if not found:
+        raise ValueError(
+            "`network` must hold a layer from `bayesconv.layers`; `bayesconv.convert` turns a "
+            f"stock model into one that does. Received: '{net.name}', which holds none"
+        )
+    if built and not (net.built and any(layer.built for _, layer in found)):
+        raise ValueError(
+            "`network` must be built: give it a `keras.Input`, or call it on some data. "
+            f"Received: '{net.name}', which has no weights yet"
+        )
+    return [(place, layer) for place, layer in found if layer.built or not built]
+
+
+def entries(found: Owners) -> dict[str, RandomWeight]:
+    """The owners' weights by key."""
+    return {
+        place + name: weight
+        for place, owner in found
+        for name, weight in owner.random_weights.items()
+    }
+
+
+def members(found: Owners) -> int | None:
+    """The number of ensemble members, on which the owners that have any must agree."""
+    counts = {owner.members: owner.name for _, owner in found if owner.members}
+    if len(counts) > 1:
+        raise checks.refuse("members", "be the same in every layer that has it", counts)
+    return next(iter(counts), None)
+
+
+def stock_variables(net: Network) -> dict[str, keras.Variable]:
+    """The variables that no entry of the network's own table covers, by key."""
+    seen = {id(weight.target) for weight in entries(owners(net)).values()}
+    found = {}
+    for layer, place in structure.walk(net).items():
+        if not isinstance(layer, RandomLayer | structure.Transparent):
+            for name, variable in structure.direct_variables(layer).items():
+                if id(variable) not in seen:
+                    seen.add(id(variable))
+                    found[place + name] = variable
+    return found
+
+
+def is_floating(variable: keras.Variable) -> bool:
+    return tf.as_dtype(variable.dtype).is_floating
+
+
+def spec_of(key: str, variable: keras.Variable) -> WeightSpec:
+    """Describes a stock variable to its prior and posterior."""
+    shape = tuple(variable.shape)
+    # One row of an embedding feeds an output; elsewhere all but the last axis do.
+    fan_in = 1 if key.endswith("embeddings") else math.prod(shape[:-1])
+    dtype = "float64" if variable.dtype == "float64" else "float32"
+    return WeightSpec(key.rpartition("/")[2], shape, dtype, fan_in)
+
+
+def stock_entries(net: Network) -> dict[str, RandomWeight]:
+    """An entry for each floating stock variable."""
+    found = {}
+    for key, variable in stock_variables(net).items():
+        if is_floating(variable):
+            spec = spec_of(key, variable)
+            found[key] = RandomWeight(spec, posteriors.Point(), priors.Normal(), target=variable)
+            found[key].variables["mean"] = variable
+    return found
+
+
+def is_trained(weight: RandomWeight) -> bool:
+    """Whether training moves the weight."""
+    return (weight.variables["mean"] if weight.target is None else weight.target).trainable
+
+
+def prior_of(weight: RandomWeight) -> priors.Prior:
+    """The weight's prior, or else the default one."""
+    if weight.prior is not None:
+        return weight.prior
+    prior = priors.Normal()
+    prior.spec, prior.params = weight.spec, {}
+    return prior
+
+
+def means(table: Table) -> Params:
+    """The posterior means; with members, `[members] + shape`."""
+    return {key: weight.posterior.mean(weight.params()) for key, weight in table.items()}
+
+
+def first_means(table: Table) -> Params:
+    """The posterior means; of an ensemble, those of the first member."""
+    return {key: mean[0] if table[key].members else mean for key, mean in means(table).items()}
+
+
+def fresh_draws(found: Owners, count: int) -> tuple[Params, dict[RandomWeight, tf.Tensor]]:
+    """`count` draws of each weight from its owner's generator, and the seeds that made them."""
+    drawn, seeds = {}, {}
+    for place, owner in found:
+        seed = owner.next_seed(place)
+        for name, weight in owner.random_weights.items():
+            drawn[place + name], seeds[weight] = weight.draw(seed, place + name, 0, count), seed
+    return drawn, seeds
+
+
+def total_kl(
+    found: Owners, seed: tf.Tensor | None = None, pull: tf.Tensor | None = None
+) -> tf.Tensor:
+    """The sum of `RandomWeight.kl`. Without a `seed`, estimates use the owners' generators."""
+    terms = []
+    for place, owner in found:
+        own = owner.next_seed(place) if seed is None else seed
+        terms += [w.kl(own, place + name, pull) for name, w in owner.random_weights.items()]
+    widest = max((term.dtype for term in terms), key=lambda dtype: dtype.size)
+    return tf.add_n([tf.cast(term, widest) for term in terms])
+
+
+def bytes_per_draw(weights: Iterable[RandomWeight]) -> int:
+    """The size of one value of every weight, and at least 1."""
+    return sum(math.prod(w.spec.shape) * tf.as_dtype(w.spec.dtype).size for w in weights) or 1

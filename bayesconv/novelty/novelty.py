@@ -1,0 +1,308 @@
+"""An alarm for inputs unlike those that a network was trained on."""
+
+import collections
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesconv.engine import fusion, tracing
+from bayesconv.engine.program import Program, built_program
+from bayesconv.network import stateful, structure
+from bayesconv.network.copying import Copier
+from bayesconv.novelty.feature_distance import Cloud, CloudFit, log_distance
+from bayesconv.novelty.taps import Reader, Tap
+from bayesconv.prediction.prediction import Prediction
+from bayesconv.storage import container
+from bayesconv.utils import checks, data
+from bayesconv.utils.cache import TRACING
+from bayesconv.utils.types import Array, Arrays, Data, FilePath, Network, Tensors
+
+_KIND = "Novelty"
+_ACTIVATION_BYTES, _MAX_BATCH = 2**25, 1024
+# How many positions of a batch, chosen at random, enter the fit of the maps.
+_POSITIONS = 4096
+# Features with fewer channels than this have no direction to speak of.
+_DIRECTION_CHANNELS = 8
+
+
+class Novelty:
+    """Scores how unlike its training data a network finds an input, in about one plain pass.
+
+    At several depths it fits Gaussians to the training features, and measures the Mahalanobis
+    distance from the nearest. It keeps a copy of the network, which no later change reaches.
+
+    Args:
+        model: A trained model, stock or Bayesian. Random weights are taken at their means, and an
+            ensemble by its first member.
+        x: The training inputs: arrays, or a batched dataset, which may yield labels too.
+        y: The labels of arrays. With one class per example, each class gets a mean of its own.
+            Other targets, such as masks or real numbers, play no part.
+        layers: The names of the layers whose outputs to read. By default it reads what up to four
+            evenly spaced layers with kernels take in, the last among them.
+    """
+
+    def __init__(
+        self,
+        model: Network,
+        x: Data,
+        y: Arrays | None = None,
+        *,
+        layers: Sequence[str] | None = None,
+    ) -> None:
+        batches = data.labelled(x, y)
+        first, net = next(batches), structure.unwrap(model)
+        if not net.built:
+            raise checks.refuse("model", "be built, and trained", net.name)
+        stateful.refuse(net, "`Novelty`")
+        with TRACING:
+            self._network = Copier()(net)
+        self._start(built_program(self._network, first.x))
+        self._taps = self._reader.choose(first.x, [layers] if isinstance(layers, str) else layers)
+        self._fit(itertools.chain([first], batches), _classes(first.y) is not None)
+
+    def _start(self, program: Program) -> None:
+        self._reader = Reader(program)
+        self._numbers = self._reader.numbers()
+        # The sorted distances of held-out examples; after a prediction, its `epistemic` and both.
+        self._held_out: list[np.ndarray] = []
+
+    def _fit(self, blocks: Iterator[data.Batch], has_classes: bool) -> None:
+        wholes: dict[int, CloudFit] = collections.defaultdict(CloudFit)
+        places: dict[int, CloudFit] = collections.defaultdict(CloudFit)
+        random = np.random.default_rng(0)
+        for block in blocks:
+            labels = _classes(block.y) if has_classes else None
+            if has_classes and labels is None:
+                raise checks.refuse("y", "hold classes in every batch or in none", block.y)
+            for batch in data.Batch(block.x, labels).split(self._batch_size(block.x)):
+                found = self._run("features", self._features, batch.x)
+                for index, summary in enumerate(_summaries(found)):
+                    wholes[index].add(np.asarray(summary), batch.y)
+                for index, features in enumerate(found):
+                    if features.ndim > 2:
+                        rows = features.reshape(-1, features.shape[-1])
+                        chosen = random.permutation(len(rows))[:_POSITIONS]
+                        places[index].add(rows[chosen])
+        self._clouds = [fit.finish() for fit in wholes.values()]
+        self._map_clouds = {index: fit.finish() for index, fit in places.items()}
+
+    def _batch_size(self, x: Arrays) -> int:
+        size = _ACTIVATION_BYTES // self._reader.program.trace(x).activation_bytes
+        return min(max(size, 1), _MAX_BATCH)
+
+    def _features(self, x: Tensors, numbers: list[tf.Tensor]) -> list[tf.Tensor]:
+        return self._reader(x, numbers, self._taps)
+
+    def _distances(self, x: Tensors, numbers: list[tf.Tensor]) -> list[tf.Tensor]:
+        pairs = zip(self._clouds, _summaries(self._features(x, numbers)), strict=True)
+        logs = [log_distance(*pair) for pair in pairs]
+        return [tf.exp(tf.add_n(logs) / len(logs))]
+
+    def _log_maps(self, x: Tensors, numbers: list[tf.Tensor]) -> list[tf.Tensor]:
+        features = self._features(x, numbers)
+        return [log_distance(cloud, features[index]) for index, cloud in self._map_clouds.items()]
+
+    def _run(self, name: str, method: Callable[..., Tensors], x: Arrays) -> list[np.ndarray]:
+        """`method` on one batch, through a graph that is traced once."""
+        program = self._reader.program
+        size = program.trace(x).batch_size
+
+        def traced() -> tuple[Any, threading.Lock]:
+            specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, [size]), x)
+            function = tf.function(method, autograph=False)
+            return function.get_concrete_function(specs, self._numbers), threading.Lock()
+
+        function, lock = program.function((name, tracing.signature(x), size), traced)
+        with lock:  # See `fusion`.
+            found = function(keras.tree.map_structure(tf.convert_to_tensor, x), self._numbers)
+        found = list(map(np.asarray, found))
+        if any(np.isnan(values).any() for values in found):
+            raise FloatingPointError(
+                "The network's features are not numbers: its weights have diverged, or the inputs "
+                "are far larger than those it was trained on."
+            )
+        return found
+
+    def _inputs(self, x: Data) -> Iterator[Arrays]:
+        for block in data.blocks(x):
+            yield from (batch.x for batch in data.Batch(block).split(self._batch_size(block)))
+
+    def _signals(self, x: Data, prediction: Prediction | None) -> list[np.ndarray]:
+        """Each example's distance, and then any prediction's epistemic uncertainty."""
+        if prediction is not None and not isinstance(prediction, Prediction):
+            raise checks.refuse("prediction", "be None or one `Prediction`", type(prediction))
+        if prediction is not None and data.is_stream(x):
+            rule = "be arrays beside a `prediction`, since a dataset may change its order"
+            raise checks.refuse("x", rule, type(x))
+        parts = [self._run("distances", self._distances, batch)[0] for batch in self._inputs(x)]
+        distances = np.concatenate(parts)
+        if prediction is None:
+            return [distances]
+        if len(prediction.mean) != len(distances):
+            rule = f"be that for the {len(distances)} examples of `x`"
+            raise checks.refuse("prediction", rule, prediction)
+        return [distances, np.asarray(_per_example(prediction.epistemic))]
+
+    def calibrate(self, x: Data, prediction: Prediction | None = None) -> Self:
+        """Notes the scores of familiar inputs that training never saw, and returns this object.
+
+        Args:
+            x: Those inputs. The least p-value is one over their number plus one.
+            prediction: That for `x`. Later scores can then be joined with their own prediction's
+                `epistemic`, which has to come from the same draws.
+        """
+        signals = self._signals(x, prediction)
+        held_out = [np.sort(signal) for signal in signals]
+        if prediction is not None:
+            held_out.append(np.sort(_joined(held_out, signals, is_new=False)))
+        self._held_out = held_out
+        return self
+
+    def score(self, x: Data, prediction: Prediction | None = None) -> np.ndarray:
+        """`[n]`: the higher, the less familiar.
+
+        Alone, it is the squared distance per channel, as a geometric mean over the depths: about 1
+        in training. With the `prediction` for `x`, it joins the p-values of that distance and of
+        `epistemic` by Fisher's method, since each sees faults that the other misses.
+        """
+        if prediction is not None and len(self._held_out) < 3:
+            raise ValueError(
+                "Scores can be joined only after `calibrate(x_held, prediction=...)`. Received: a "
+                "`prediction`, with none among the held-out data"
+            )
+        signals = self._signals(x, prediction)
+        return signals[0] if prediction is None else np.asarray(_joined(self._held_out, signals))
+
+    def p_value(self, x: Data, prediction: Prediction | None = None) -> np.ndarray:
+        """`[n]`: the chance that a familiar input has at least this `score`.
+
+        So an alarm at `p <= 0.05` is false for at most 5% of familiar inputs, on average over the
+        held-out data that `calibrate` might have had.
+        """
+        if not self._held_out:
+            raise ValueError("`p_value` needs held-out data: call `calibrate(x_held)` first.")
+        scores = self.score(x, prediction)
+        return np.asarray(_tail(self._held_out[0 if prediction is None else 2], scores))
+
+    def map(self, x: Data) -> np.ndarray:
+        """The distance at each position, `[n] + spatial shape` of the first input.
+
+        Each depth's map is stretched over the input, so a fault is placed only as well as the
+        network's stride and padding allow.
+        """
+        from scipy import ndimage
+
+        if not self._map_clouds:
+            raise ValueError("`map` needs features with positions, and the layers read have none.")
+        maps = []
+        for batch in self._inputs(x):
+            logs, shape = (
+                self._run("maps", self._log_maps, batch),
+                keras.tree.flatten(batch)[0].shape,
+            )
+            rank = min(logs[0].ndim, len(shape)) - 1
+            sizes = shape[-rank:] if self._reader.is_channels_first else shape[1 : rank + 1]
+            stretched = [
+                [
+                    ndimage.zoom(
+                        one, np.divide(sizes, one.shape), None, 1, "nearest", grid_mode=True
+                    )
+                    for one in each
+                ]
+                for each in logs
+                if each.ndim == rank + 1
+            ]
+            maps.append(np.exp(np.mean(stretched, 0)))
+        return np.concatenate(maps)
+
+    def save(self, path: FilePath) -> None:
+        """Writes one HDF5 file. An existing file is replaced only once the new one is whole."""
+        with container.writing(path, _KIND, self._network) as file:
+            file.json("taps", self._taps)
+            groups = {"examples": dict(enumerate(self._clouds)), "positions": self._map_clouds}
+            for group, clouds in groups.items():
+                for index, cloud in clouds.items():
+                    for name, values in cloud._asdict().items():
+                        file.array(f"{group}/{index}/{name}", values)
+            file.array("held_out", np.array(self._held_out, "float32"))
+
+    @classmethod
+    def load(
+        cls, path: FilePath, *, custom_objects: dict[str, Any] | None = None, safe_mode: bool = True
+    ) -> Self:
+        """Reads what `save` wrote. The other arguments are as for `Draws.load`."""
+        new, file = object.__new__(cls), container.Reader(path, _KIND)
+        new._network = file.network(custom_objects, safe_mode)
+        new._start(Program.of(new._network))
+        new._taps = [Tap(*tap) for tap in file.json("taps")]
+        new._clouds = list(_clouds_in(file, "examples").values())
+        new._map_clouds = _clouds_in(file, "positions")
+        new._held_out = list(file.array("held_out"))
+        return new
+
+
+def portable(novelty: Novelty) -> tuple[Network, list[tf.Tensor], Callable[..., Tensors]]:
+    """For an export: the network, all its numbers, and a function of `(x, epistemic, numbers)`."""
+    held_out = novelty._held_out
+
+    def function(x: Tensors, epistemic: tf.Tensor | None, numbers: list[tf.Tensor]) -> Tensors:
+        (score,) = fusion.guarded(functools.partial(novelty._distances, x, numbers))
+        if len(held_out) > 1:
+            if epistemic is None:
+                rule = "be calibrated without a prediction, for draws with several outputs"
+                raise checks.refuse("novelty", rule, novelty)
+            score = _joined(held_out, [score, _per_example(epistemic)])
+        return {"novelty": score} | ({"p_value": _tail(held_out[-1], score)} if held_out else {})
+
+    return novelty._reader.program.net, novelty._numbers, function
+
+
+def _clouds_in(file: container.Reader, group: str) -> dict[int, Cloud]:
+    indices = sorted({int(name.partition("/")[0]) for name in file.names(group)})
+    return {i: Cloud(*(file.array(f"{group}/{i}/{n}") for n in Cloud._fields)) for i in indices}
+
+
+def _classes(y: Any) -> np.ndarray | None:
+    """One class per example, if that is what the targets are: names, indices or one-hot rows."""
+    if y is None or len(leaves := keras.tree.flatten(data.to_numpy(y))) > 1:
+        return None
+    (labels,) = leaves
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        is_one_hot = np.isin(labels, [0, 1]).all() and (labels.sum(1) == 1).all()
+        return labels.argmax(1) if is_one_hot else None
+    is_real = labels.dtype.kind == "f" and (labels != np.round(labels)).any()
+    return None if is_real or labels.size != len(labels) else labels.ravel()
+
+
+def _summaries(features: list[Array]) -> list[tf.Tensor]:
+    """Each depth's mean over positions, and then the directions of those means.
+
+    Weak features, as from a blurred image, lie near the data and differ only in their direction.
+    """
+    means = [tf.reduce_mean(each, range(1, len(each.shape) - 1)) for each in features]
+    wide = (mean for mean in means if mean.shape[-1] >= _DIRECTION_CHANNELS)
+    return means + [tf.math.l2_normalize(mean, -1) for mean in wide]
+
+
+def _per_example(epistemic: Array) -> tf.Tensor:
+    return tf.reduce_mean(tf.cast(epistemic, tf.float32), range(1, len(epistemic.shape)))
+
+
+def _tail(held_out: np.ndarray, scores: Array, is_new: bool = True) -> Array:
+    """The share of the sorted `held_out` that is at least each score, which counts too if new."""
+    if tf.is_symbolic_tensor(scores):  # TFLite cannot search.
+        above = tf.reduce_sum(tf.cast(scores[:, None] <= held_out, tf.float32), 1)
+    else:
+        above = len(held_out) - np.searchsorted(held_out, scores)
+    return (above + int(is_new)) / (len(held_out) + is_new)
+
+
+def _joined(held_out: list[np.ndarray], signals: list[Array], is_new: bool = True) -> tf.Tensor:
+    first, second = (_tail(*pair, is_new) for pair in zip(held_out, signals, strict=False))
+    return -tf.math.log(tf.cast(first * second, tf.float32))

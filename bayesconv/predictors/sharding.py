@@ -1,0 +1,160 @@
+"""Shares a prediction's examples among the replicas of a `tf.distribute` strategy."""
+
+import contextlib
+import hashlib
+import itertools
+import pickle
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesconv.engine import fusion
+from bayesconv.likelihoods.outputs import Outputs
+from bayesconv.prediction.prediction import Prediction, Predictions, contents, joined
+from bayesconv.utils import checks, data
+from bayesconv.utils.progress import progress
+from bayesconv.utils.types import Arrays, Data, Strategy
+from bayesconv.weights.noise import as_seed
+
+# How many leading numbers of each tensor the workers compare, to see that they hold one model.
+_COMPARED = 16
+
+
+def is_needed(strategy: Strategy | None) -> bool:
+    """Whether `strategy` has several replicas."""
+    if strategy is not None and not hasattr(strategy, "num_replicas_in_sync"):
+        raise checks.refuse("strategy", "be None or a `tf.distribute.Strategy`", strategy)
+    return strategy is not None and strategy.num_replicas_in_sync > 1
+
+
+def common_seed(strategy: Strategy | None, seed: int | None) -> int | None:
+    """`seed`; or in place of None, a fresh one that is the same on every worker."""
+    if seed is not None or not is_needed(strategy):
+        return seed
+    return _from_each_worker(strategy, int(as_seed(None)))[0]
+
+
+def predict(
+    strategy: Strategy,
+    predict_here: Callable[[Arrays], Predictions],
+    outputs: Outputs,
+    numbers: Any,
+    x: Data,
+    verbose: bool,
+) -> Predictions:
+    """The whole prediction, on every worker. Each must call this, with the same `x`.
+
+    Args:
+        strategy: One with several replicas.
+        predict_here: Predicts some examples on the current device.
+        outputs: The likelihoods.
+        numbers: A structure of what the predictions depend on, for the workers to compare.
+        x: Each of its batches is shared out.
+        verbose: Show a progress bar.
+    """
+    _require_one_model(strategy, [numbers, [each.weights for each in outputs.likelihoods]])
+    ids = strategy.experimental_distribute_values_from_function(
+        lambda context: context.replica_id_in_sync_group
+    )
+    own = [int(each) for each in strategy.experimental_local_results(ids)]
+    devices = strategy.extended.worker_devices
+
+    def share(block: Arrays, replica: int, device: str) -> tuple[int, Any]:
+        ends = np.linspace(0, data.count(block), strategy.num_replicas_in_sync + 1).astype(int)
+        if (rows := slice(ends[replica], ends[replica + 1])).start == rows.stop:
+            return replica, None
+        with fusion.on_device(device):
+            found = outputs.unpack(predict_here(data.take(block, rows)))
+        # Every worker has the likelihoods already.
+        return replica, [contents(p)._replace(likelihood=None) for p in found]
+
+    done = []
+    with progress(None, "Predicting", verbose) as bar, ThreadPoolExecutor(len(own)) as pool:
+        for block in _common_blocks(strategy, x):
+            with _failing_together(strategy):
+                shares = list(pool.map(partial(share, block), own, devices))
+            everyone = sorted(itertools.chain(*_from_each_worker(strategy, shares)))
+            done += [part for _, part in everyone if part]
+            bar.update(data.count(block))
+    whole = []
+    for one, parts in zip(outputs.likelihoods, zip(*done, strict=True), strict=True):
+        sums, params = joined([(part.sums, part.params) for part in parts])
+        whole.append(Prediction(one, parts[0].num_draws, sums, params, parts[0].is_joint))
+    return outputs.pack(whole)
+
+
+def _from_each_worker(strategy: Strategy, message: Any) -> list[Any]:
+    """Every worker's `message`, in one order on all of them."""
+    devices = len(strategy.extended.worker_devices)
+    if devices == strategy.num_replicas_in_sync:
+        return [message]
+    # Collective ops carry no bytes. Unpickling ignores the padding to whole words.
+    packed = pickle.dumps(message)
+    words = np.frombuffer(packed + bytes(-len(packed) % 4), "int32")
+
+    def gathered(values: np.ndarray) -> np.ndarray:
+        # A worker speaks through its first replica.
+        each = strategy.experimental_distribute_values_from_function(
+            lambda context: tf.constant(
+                values[: 0 if context.replica_id_in_sync_group % devices else None]
+            )
+        )
+        return strategy.gather(each, axis=0).numpy()
+
+    ends = np.cumsum(gathered(np.array([len(words)], "int32")))
+    return [pickle.loads(part.tobytes()) for part in np.split(gathered(words), ends[:-1])]
+
+
+@contextlib.contextmanager
+def _failing_together(strategy: Strategy) -> Iterator[None]:
+    """Raises one worker's error on all, which would otherwise wait for it."""
+    try:
+        yield
+    except Exception as error:
+        _from_each_worker(strategy, f"{type(error).__name__}: {error}")
+        raise
+    for failure in filter(None, _from_each_worker(strategy, None)):
+        raise RuntimeError(f"The prediction failed on another worker, with {failure}")
+
+
+def _require_one_model(strategy: Strategy, numbers: Any) -> None:
+    flat = (np.ravel(np.asarray(each))[:_COMPARED] for each in keras.tree.flatten(numbers))
+    heads = np.concatenate([each.astype("float64") for each in flat if not each.dtype.hasobject])
+    first, *others = _from_each_worker(strategy, heads)
+    # Unlike processors may round one draw differently.
+    if not all(first.shape == o.shape and np.allclose(first, o, 1e-4, 1e-6, True) for o in others):
+        raise ValueError(
+            "With `strategy`, all workers must hold the same draws and calibration. Give them one "
+            "`seed` when they draw, or load one file. Received: workers whose numbers differ"
+        )
+
+
+def _common_blocks(strategy: Strategy, x: Data) -> Iterator[Arrays]:
+    """`data.blocks`, each checked to be the same on all the workers."""
+    blocks = data.blocks(x)
+    while True:
+        with _failing_together(strategy):
+            block = next(blocks, None)
+        if len(set(_from_each_worker(strategy, _digest(block)))) > 1:
+            raise ValueError(
+                "With `strategy`, `x` must hold the same examples in the same order on all "
+                "workers: do not shard or shuffle it. Received: workers whose batches differ"
+            )
+        if block is None:
+            return
+        yield block
+
+
+def _digest(block: Arrays | None) -> bytes:
+    digest = hashlib.blake2b()
+    for array in keras.tree.flatten(block):
+        if array is not None:
+            digest.update(
+                str(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+            )
+    return digest.digest()

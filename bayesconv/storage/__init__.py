@@ -1,0 +1,1 @@
+"""Our own file formats, and how their earlier versions are read."""

@@ -1,0 +1,98 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import bayesconv as bc
+from bayesconv.engine.shortcuts import absorption
+from tests.helpers import assert_same, normal
+
+NORMS = [keras.layers.BatchNormalization, bc.layers.BatchNormalization]
+
+
+def randomized(net):
+    rng = np.random.default_rng(0)
+    for layer in net.layers:
+        if isinstance(layer, tuple(NORMS)):
+            layer.set_weights([rng.uniform(0.5, 2, w.shape) for w in layer.get_weights()])
+    return net
+
+
+@pytest.fixture
+def absorbed(monkeypatch):
+    """The convolutions that have taken in a normalisation."""
+    seen, run = set(), absorption.Chain.__call__
+
+    def noting(chain, x):
+        seen.update([chain.conv.name] if chain.norm else [])
+        return run(chain, x)
+
+    monkeypatch.setattr(absorption.Chain, "__call__", noting)
+    return seen
+
+
+def assert_equals_apply(net, x):
+    expected = bc.apply(net, x, bc.draw_weights(net, 4, seed=0))
+    assert_same(bc.sample_outputs(net, x, 4, seed=0), expected, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("examples", [1, 3])
+def test_a_residual_network_predicts_the_same(norm, plain, examples, absorbed):
+    x = inputs = keras.Input((12, 12, 2))
+    for _ in range(2):
+        y = bc.layers.Conv2D(2, 3, padding="same", groups=1 + plain, use_bias=not plain)(x)
+        x = keras.layers.ReLU()(x + norm(center=not plain, scale=not plain)(y))
+    assert_equals_apply(randomized(keras.Model(inputs, x)), normal(examples, 12, 12, 2))
+    assert len(absorbed) == 2
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("policy", ["float64", "bfloat16", "mixed_float16"])
+def test_other_precisions(norm, policy, absorbed):
+    layers = [bc.layers.Conv1D(3, 2, dtype=policy), norm(dtype=policy)]
+    net, x = randomized(keras.Sequential([keras.Input((400, 2)), *layers])), normal(2, 400, 2)
+    expected = bc.apply(net, x, bc.draw_weights(net, 2, seed=0))
+    # Rounding differs by a few units in the last place, of values up to about 8.
+    tolerance = {"float64": 1e-12, "bfloat16": 0.1, "mixed_float16": 0.02}[policy]
+    assert_same(np.float64(bc.sample_outputs(net, x, 2, seed=0)), np.float64(expected), tolerance)
+    assert absorbed
+
+
+def test_members_and_snapshots_keep_their_own_statistics(absorbed):
+    layers = [bc.layers.Conv1D(3, 2), NORMS[0](), bc.layers.Conv1D(3, 2), NORMS[1](members=2)]
+    net, x = randomized(keras.Sequential([keras.Input((200, 2)), *layers])), normal(2, 200, 2)
+    with pytest.warns(UserWarning, match="share the batch statistics"):
+        draws = bc.BayesianModel(net).draw(4, seed=0)
+    expected = bc.apply(net, x, draws.weights)
+    layers[1].moving_mean.assign(tf.zeros(3))
+    assert_same(draws.predict_distribution(x, keep_draws=True).draws, expected, 1e-4)
+    assert len(absorbed) == 2
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_what_cannot_be_absorbed_is_left_alone(norm, absorbed):
+    def conv(**options):
+        return bc.layers.Conv2D(12, 1, **options)(inputs)
+
+    inputs = keras.Input((12, 12, 12))
+    read_twice, returned = conv(), conv()
+    outputs = [
+        norm()(conv(activation="relu")),
+        norm(axis=1)(conv()),
+        norm()(conv(data_format="channels_first")),
+        norm()(read_twice) + read_twice,
+        norm()(returned),
+        returned,
+    ]
+    assert_equals_apply(randomized(keras.Model(inputs, outputs)), normal(2, 12, 12, 12))
+    assert not absorbed
+
+
+def test_a_normalization_pinned_to_training_uses_the_batch():
+    inputs = keras.Input((200, 2))
+    net = keras.Model(inputs, NORMS[0]()(bc.layers.Conv1D(3, 2)(inputs), training=True))
+    y = bc.sample_outputs(net, 5 + normal(3, 200, 2), 2)
+    assert_same(np.mean(y, (1, 2)), np.zeros((2, 3)), 1e-3)
