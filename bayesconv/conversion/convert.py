@@ -10,9 +10,9 @@ from bayesconv.conversion import rebuild, selection
 from bayesconv.conversion.logits import with_logits
 from bayesconv.conversion.random_variables import RandomVariables
 from bayesconv.conversion.selection import Choice, Selection
+from bayesconv.interop.copying import Copier
 from bayesconv.layers import namesakes
 from bayesconv.network import structure, table
-from bayesconv.network.copying import Copier
 from bayesconv.utils import checks, limits
 from bayesconv.utils.types import Network
 from bayesconv.weights import posteriors, priors

@@ -8,9 +8,9 @@ import tensorflow as tf
 from bayesconv.conversion import rebuild
 from bayesconv.conversion.random_variables import RandomVariables
 from bayesconv.conversion.to_keras import require_replaceable
+from bayesconv.interop.copying import Copier
 from bayesconv.layers.linear import LinearLayer
 from bayesconv.network import structure, table
-from bayesconv.network.copying import Copier
 from bayesconv.utils import checks
 from bayesconv.utils.types import Network
 from bayesconv.weights.posteriors import MeanField, Pruned

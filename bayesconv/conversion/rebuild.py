@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 
+from bayesconv.interop.copying import Copier
 from bayesconv.network import graph, structure
-from bayesconv.network.copying import Copier
 from bayesconv.utils.types import Network
 
 _LINKS = (keras.activations.softmax, keras.activations.sigmoid)

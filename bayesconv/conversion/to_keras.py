@@ -7,11 +7,11 @@ import tensorflow as tf
 from bayesconv.conversion import rebuild
 from bayesconv.conversion.random_variables import RandomVariables
 from bayesconv.engine.functions import mean_weights, program_for
+from bayesconv.interop.copying import Copier
 from bayesconv.layers import namesakes
 from bayesconv.layers.base import RandomLayer
 from bayesconv.layers.owner import Penalty
 from bayesconv.network import structure, table
-from bayesconv.network.copying import Copier
 from bayesconv.utils.types import Network
 from bayesconv.weights.random_weight import check_weights
 from bayesconv.weights.spec import Params

@@ -10,7 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.network import copying, structure
+from bayesconv.interop import copying
+from bayesconv.network import structure
 from bayesconv.utils.types import Network
 
 # What Keras keeps among its bookkeeping, although a call depends on it.

@@ -15,7 +15,8 @@ import keras
 import tensorflow as tf
 
 from bayesconv.engine import fusion
-from bayesconv.network import copying, dropout, graph, structure
+from bayesconv.interop import copying
+from bayesconv.network import dropout, graph, structure
 from bayesconv.utils import versions
 from bayesconv.utils.types import Network
 from bayesconv.weights.current_pass import Call, current_pass, setting

@@ -12,8 +12,8 @@ from bayesconv.engine import tracing
 from bayesconv.engine.fingerprint import Fingerprint
 from bayesconv.engine.overrides import Overrides
 from bayesconv.engine.shortcuts import safety, splitting
+from bayesconv.interop.copying import Copier
 from bayesconv.network import graph, stateful, structure, table
-from bayesconv.network.copying import Copier
 from bayesconv.utils.cache import TRACING, TraceCache
 from bayesconv.utils.types import Arrays, Network
 from bayesconv.weights.current_pass import current_pass, setting

@@ -14,8 +14,8 @@ from bayesconv.engine import executor, passes, tracing
 from bayesconv.engine.executor import Chunk, Executor, State
 from bayesconv.engine.program import Program
 from bayesconv.engine.weight_source import DEFAULT_BUDGET, WeightSource
+from bayesconv.interop.copying import Copier
 from bayesconv.network import stateful
-from bayesconv.network.copying import Copier
 from bayesconv.network.table import first_means
 from bayesconv.ops import support
 from bayesconv.utils import checks, data

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from bayesconv.engine.scope import Substitution
 from bayesconv.layers import masks
-from bayesconv.network import endings, structure
+from bayesconv.network import links, structure
 from bayesconv.utils import arrays
 from bayesconv.utils.types import Arrays, Network, Tensors
 from bayesconv.weights.current_pass import Pass, current_pass, setting
@@ -144,8 +144,8 @@ def trace(net: Network, table: Table, x: Arrays, batch_size: int | None) -> Trac
     places, called = structure.walk(net), [call.layer for call in calls]
     return Trace(
         keras.tree.map_structure(spec_of, outputs),
-        keras.tree.map_structure(endings.last_op, outputs),
-        keras.tree.map_structure(lambda y: endings.is_channels_first(y, calls), outputs),
+        keras.tree.map_structure(links.last_op, outputs),
+        keras.tree.map_structure(lambda y: links.is_channels_first(y, calls), outputs),
         any(mask is not None for mask in found),
         _largest((t for op in graph.get_operations() for t in op.outputs), batch_size),
         _largest((t for op in varying for t in (*op.inputs, *op.outputs)), batch_size),

@@ -7,7 +7,7 @@ import numpy as np
 from bayesconv.conversion import convert, selection
 from bayesconv.conversion.logits import with_logits
 from bayesconv.engine.computation import describe
-from bayesconv.inference import common
+from bayesconv.inference import subjects
 from bayesconv.network import table
 from bayesconv.utils import checks
 from bayesconv.utils.types import Network
@@ -38,7 +38,7 @@ def stack(models: Sequence[Network], *, logits: bool = False) -> Network:
 
 def _members_own(models: list[Network]) -> selection.Choice:
     """The layers that ours replace, and every other variable in which the models differ."""
-    layers = common.with_normalizations(models[0])
+    layers = subjects.with_normalizations(models[0])
     replaced = {id(variable) for layer in layers for variable in layer.weights}
     variables, choice = list(map(table.stock_variables, models)), selection.Choice(layers, [], [])
     for key, variable in variables[0].items():

@@ -9,12 +9,12 @@ from bayesconv.calibration import fitting
 from bayesconv.conversion import selection
 from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
-from bayesconv.inference import common, noise_scale
-from bayesconv.inference.common import Subject
+from bayesconv.inference import noise_scale, subjects
 from bayesconv.inference.curvature import kronecker, linear_views
 from bayesconv.inference.curvature import prior_precision as precisions
 from bayesconv.inference.curvature.gauss_newton import Block, PerExample, Summand
 from bayesconv.inference.curvature.training_data import TrainingData
+from bayesconv.inference.subjects import Subject
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import stateful, structure, table
 from bayesconv.predictors.draws import Draws, adjusted
@@ -81,7 +81,7 @@ def laplace(
     if prior_precision is not None:
         prior_precision = checks.positive(prior_precision, "prior_precision")
     training, held_out = TrainingData(x, y, sample_weight), _held_out(validation_data)
-    subject = common.prepare(model, likelihood, _replaced(subset, curvature), training.first.x)
+    subject = subjects.prepare(model, likelihood, _replaced(subset, curvature), training.first.x)
     stateful.refuse(subject.network, "`laplace`")
     program = Program.of(subject.network)
     is_given = [getattr(each, "fixed_scale", None) for each in subject.outputs.likelihoods]
@@ -137,7 +137,7 @@ def _replaced(subset: str, curvature: str) -> Callable[[Network], list[Network]]
     if subset == "last":
         return lambda model: selection.linear_layers(model)[-1:]
     kinds = (
-        selection.batch_normalizations if curvature == "kronecker" else common.with_normalizations
+        selection.batch_normalizations if curvature == "kronecker" else subjects.with_normalizations
     )
     return lambda model: [layer for layer in kinds(model) if layer.trainable_weights]
 
@@ -162,7 +162,7 @@ def _summands(
     outputs, full, x = subject.outputs, curvature == "full", data.take(x, slice(2))
     outputs.check(program.trace(x))
     if subset == "all":
-        free, views = common.trained(program), []
+        free, views = subjects.trained(program), []
         if curvature == "kronecker":
             found = linear_views.find(subject.network, program, x).values()
             views = [view for view in found if view and set(view.keys) <= set(free)]
@@ -220,7 +220,7 @@ class _Gaussian:
             each = (rotate(s * noise_of(name).normal(list(s.shape))) for name, s, rotate in parts)
             return {key: value for part in each for key, value in part.items()}
 
-        source = common.gaussian_draws(
+        source = subjects.gaussian_draws(
             self._entries, self._means, deviations, draws, self._seed, paired=True
         )
         return Snapshot.take(self._program, source, centre=None if self._is_linear else self._means)

@@ -7,7 +7,7 @@ import numpy as np
 from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.engine.weight_source import WeightSource
-from bayesconv.inference import common, noise_scale
+from bayesconv.inference import noise_scale, subjects
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import dropout as masks
 from bayesconv.network import structure, table
@@ -35,7 +35,7 @@ def dropout(
         seed: Fixes the masks.
     """
     count, seed = limits.draws(draws), int(as_seed(seed))
-    subject = common.prepare(model, likelihood, lambda _: [], allow_members=True)
+    subject = subjects.prepare(model, likelihood, lambda _: [], allow_members=True)
     places = masks.places(subject.network)
     program = Program.of(subject.network, places)
     specs = structure.input_specs(subject.network)

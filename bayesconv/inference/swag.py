@@ -15,7 +15,7 @@ from bayesconv.engine import passes
 from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.engine.weight_source import WeightSource
-from bayesconv.inference import common, noise_scale
+from bayesconv.inference import noise_scale, subjects
 from bayesconv.layers.normalization import STATISTICS, BatchNormalization
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import structure, table
@@ -124,7 +124,7 @@ class SWAG(keras.callbacks.Callback):
                 "SWAG needs at least 2 iterates: train past `start_epoch`, or lower `every`. "
                 f"Received: {self._count}"
             )
-        subject = common.prepare(self.model, likelihood, common.with_normalizations)
+        subject = subjects.prepare(self.model, likelihood, subjects.with_normalizations)
         program, rank = Program.of(subject.network), len(self._recent)
         collected = {key: subject.sources.get(key, key) for key in program.whole}
         collected = {key: source for key, source in collected.items() if source in self._mean}
@@ -146,7 +146,7 @@ class SWAG(keras.callbacks.Callback):
                 for key, scale in scales.items()
             }
 
-        drawn = common.gaussian_draws(entries, means, deviations, draws, seed)
+        drawn = subjects.gaussian_draws(entries, means, deviations, draws, seed)
         is_read = x is not None and (momenta or noise_scale.is_missing(subject.outputs))
         batches = list(data.labelled(x, y)) if is_read else []
         if momenta:

@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from bayesconv.engine import fusion, tracing
 from bayesconv.engine.program import Program, built_program
+from bayesconv.interop.copying import Copier
 from bayesconv.network import stateful, structure
-from bayesconv.network.copying import Copier
 from bayesconv.novelty.feature_distance import Cloud, CloudFit, log_distance
 from bayesconv.novelty.taps import Reader, Tap
 from bayesconv.prediction.prediction import Prediction

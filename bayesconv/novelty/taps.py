@@ -12,7 +12,7 @@ from bayesconv.engine.program import Program
 from bayesconv.layers.base import RandomLayer
 from bayesconv.likelihoods import targets
 from bayesconv.network import structure, table
-from bayesconv.network.endings import source_of
+from bayesconv.network.links import source_of
 from bayesconv.utils import checks
 from bayesconv.utils.cache import TRACING
 from bayesconv.utils.types import Arrays, Network, Tensors

@@ -20,11 +20,11 @@ from bayesconv.engine.executor import Chunk
 from bayesconv.engine.functions import program_for
 from bayesconv.engine.snapshot import Piece, Snapshot, gather
 from bayesconv.engine.weight_source import DEFAULT_BUDGET, WeightSource
+from bayesconv.interop.copying import Copier
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.metrics import tally
 from bayesconv.network import stateful, structure
-from bayesconv.network.copying import Copier
 from bayesconv.novelty.novelty import Novelty
 from bayesconv.ops.args import Ints
 from bayesconv.prediction import accumulator

@@ -77,7 +77,7 @@ class Posterior(config.Configurable):
         return self._distribution(params)
 
     def _distribution(self, params: Params, **methods: Any) -> Distribution:
-        from bayesconv.weights.distributions import WeightDistribution
+        from bayesconv.interop.distributions import WeightDistribution
 
         batch = params["mean"].shape[: params["mean"].shape.rank - len(self.spec.shape)]
         return WeightDistribution(

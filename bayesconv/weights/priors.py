@@ -58,7 +58,7 @@ class Prior(config.Configurable):
 
     def distribution(self, batch: Sequence[int]) -> Distribution:
         """The prior as a TFP distribution whose event is the whole weight."""
-        from bayesconv.weights.distributions import WeightDistribution
+        from bayesconv.interop.distributions import WeightDistribution
 
         entries = self.entries()
         if entries is None:

@@ -12,7 +12,7 @@ from bayesconv.engine import passes
 from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.engine.weight_source import WeightSource
-from bayesconv.inference import common, noise_scale
+from bayesconv.inference import noise_scale, subjects
 from bayesconv.likelihoods import LikelihoodArgument, Likelihoods
 from bayesconv.likelihoods.regression import lacks_scale
 from bayesconv.network import stateful, table
@@ -51,7 +51,7 @@ class LogPosterior:
     ) -> None:
         x, y = data.as_arrays(x), data.to_numpy(y)
         self.examples = data.count([x, y], "x` and `y")
-        subject = common.prepare(model, likelihood, common.with_normalizations, x)
+        subject = subjects.prepare(model, likelihood, subjects.with_normalizations, x)
         self.network, self._program = subject.network, Program.of(subject.network)
         stateful.refuse(self.network, "a sampler")
         self._unfitted, self._batch = subject.outputs, data.Batch(x, y)
@@ -65,7 +65,7 @@ class LogPosterior:
         self.likelihood, self._outputs = subject.likelihood, subject.outputs
         self._outputs.check(trace)
         self._data = arrays.map_arrays(tf.convert_to_tensor, {"x": x, "y": y, "masks": masks})
-        self._free = common.trained(self._program)
+        self._free = subjects.trained(self._program)
         self._table = self._program.table_for(self._free)
         self._means = table.means(self._table)
         self._sizes = [math.prod(weight.spec.shape) for weight in self._free.values()]

@@ -10,9 +10,9 @@ from bayesconv.engine.functions import posterior_snapshot
 from bayesconv.engine.program import Program
 from bayesconv.engine.weight_source import DEFAULT_BUDGET
 from bayesconv.inference.propagation import agreement, corrections
+from bayesconv.interop.copying import Copier
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import stateful, structure, table
-from bayesconv.network.copying import Copier
 from bayesconv.predictors.draws import Draws
 from bayesconv.predictors.moments import readout
 from bayesconv.predictors.moments.moment_network import MomentNetwork
