@@ -3,7 +3,6 @@
 import numpy as np
 
 from bayesconv.metrics import scores
-from bayesconv.prediction import accumulator
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.utils import checks, data
 from bayesconv.weights.noise import as_seed
@@ -42,7 +41,7 @@ def select(p: Prediction, k: int, seed: int | None = 0) -> np.ndarray:
     params = p.draws.reshape(p.num_draws, len(p), -1)
 
     def probabilities(rows: np.ndarray) -> np.ndarray:
-        logits = accumulator.logits(p.likelihood, params[:, rows])
+        logits = p.likelihood.logits(params[:, rows])
         return softmax(logits.astype("float64"), -1)
 
     classes = p.class_log_probs.shape[-1]

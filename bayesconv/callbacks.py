@@ -1,9 +1,12 @@
 """Keras callbacks."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 
+from bayesconv.interop.patching import around_next_step
 from bayesconv.network import structure, table
 from bayesconv.utils import checks
 
@@ -38,20 +41,14 @@ class KLWarmup(keras.callbacks.Callback):
             if scale.warmup is not None:
                 scale.warmup.assign(factor)
 
-    def _warm_next_step(self) -> None:
-        """The factor holds only inside a step, since an interrupted `fit` tells no callback."""
-        model = self.model
-        step, history = model.train_function, getattr(model, "history", None)
-
-        def warmed(*args: Any) -> Any:
-            model.train_function = step
-            try:
-                self._set(self._factor if getattr(model, "history", None) is history else 1.0)
-                return step(*args)
-            finally:
-                self._set(1.0)
-
-        model.train_function = warmed
+    @contextlib.contextmanager
+    def _warmed(self, history: Any) -> Iterator[None]:
+        """The factor holds only inside a step, and only in the `fit` that has this history."""
+        try:
+            self._set(self._factor if getattr(self.model, "history", None) is history else 1.0)
+            yield
+        finally:
+            self._set(1.0)
 
     def on_train_begin(self, logs: Any = None) -> None:
         wrapped = isinstance(self.model, structure.NetworkWrapper)
@@ -71,7 +68,7 @@ class KLWarmup(keras.callbacks.Callback):
             int(self.model.optimizer.iterations) / length if length else self._epoch / self.epochs
         )
         self._factor = min(done, 1.0)
-        self._warm_next_step()
+        around_next_step(self.model, self._warmed(getattr(self.model, "history", None)))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if logs is not None:

@@ -2,6 +2,5 @@
 
 from bayesconv.weights.posteriors import LowRank, MeanField, Point, Posterior, RankOne
 from bayesconv.weights.posteriors import Pruned as Pruned
-from bayesconv.weights.posteriors import get as get
 
 __all__ = ["LowRank", "MeanField", "Point", "Posterior", "RankOne"]

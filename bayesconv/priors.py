@@ -8,7 +8,5 @@ from bayesconv.weights.priors import (
     Prior,
     ScaleMixture,
 )
-from bayesconv.weights.priors import FromTFP as FromTFP
-from bayesconv.weights.priors import get as get
 
 __all__ = ["EmpiricalBayes", "Horseshoe", "Laplace", "Normal", "Prior", "ScaleMixture"]

@@ -1,48 +1,113 @@
-"""The folders are layers: each imports only from those below it."""
+"""The folders are layers: each imports only from those below it, and no modules form a circle."""
 
 import ast
+import graphlib
+import re
+
+import pytest
 
 from tests.helpers import ROOT
 
 PACKAGE = ROOT / "bayesconv"
 # From the top down. The modules at the top level stand above them all.
 FOLDERS = [
-    *("inference", "conversion", "training", "prediction", "runtime"),
-    *("likelihoods", "layers", "weights", "ops", "utils"),
+    *("inference", "conversion", "training", "predictors", "novelty", "calibration", "metrics"),
+    *("prediction", "storage", "engine", "network", "likelihoods", "layers", "weights"),
+    *("interop", "ops", "utils"),
 ]
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(
+        ".__init__"
+    ): path.read_text()
+    for path in PACKAGE.rglob("*.py")
+}
 
 
-def height(name):
-    return -FOLDERS.index(name) if name in FOLDERS else 1
+def folder(module):
+    return f"{module}.".split(".")[1]
 
 
 def imported(source):
-    """The first name after `bayesconv` in each import, those inside functions included."""
+    """Our modules that it imports, inside functions and for annotations too."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), "Imports are absolute."
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            paths = (f"{prefix}{alias.name}.".split(".") for alias in node.names)
-            yield from (path[1] for path in paths if path[0] == "bayesconv")
+            for name in (prefix + alias.name for alias in node.names):
+                yield from [each for each in (name, prefix[:-1]) if each in SOURCES][:1]
 
 
-def test_imports_point_down():
-    upward = [
-        f"{path.relative_to(PACKAGE)} imports '{name}'"
-        for folder in FOLDERS
-        for path in (PACKAGE / folder).rglob("*.py")
-        for name in imported(path.read_text())
-        if height(name) > height(folder)
-    ]
-    assert upward == []
+def upward(sources):
+    def height(module):
+        return -FOLDERS.index(folder(module)) if folder(module) in FOLDERS else 1
+
+    pairs = ((name, other) for name, source in sources.items() for other in imported(source))
+    return [(name, other) for name, other in pairs if height(other) > height(name)]
 
 
-def test_every_form_of_import_is_seen():
-    source = "import bayesconv, os\nfrom bayesconv import plots\ndef f(): import bayesconv.ops.axes"
-    assert list(imported(source)) == ["", "plots", "ops"]
+def refuse_circles(sources):
+    graphlib.TopologicalSorter({name: set(imported(s)) for name, s in sources.items()}).prepare()
+
+
+def outside(name):
+    return {module: source for module, source in SOURCES.items() if folder(module) != name}
+
+
+def nodes(sources, kind):
+    found = ((name, node) for name, s in sources.items() for node in ast.walk(ast.parse(s)))
+    return [(name, node) for name, node in found if isinstance(node, kind)]
+
+
+def test_imports_point_down_and_form_no_circle():
+    assert upward(SOURCES) == []
+    refuse_circles(SOURCES)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import os, bayesconv",
+        "from bayesconv import plots",
+        "def f(): from bayesconv.layers import Dense",
+    ],
+)
+def test_every_form_of_an_upward_import_is_seen(source):
+    assert len(upward({"bayesconv.ops.axes": source})) == 1
+
+
+def test_a_circle_through_an_annotation_is_seen():
+    added = "\nif TYPE_CHECKING: from bayesconv.ops import convolution"
+    with pytest.raises(graphlib.CycleError):
+        refuse_circles(SOURCES | {"bayesconv.ops.axes": SOURCES["bayesconv.ops.axes"] + added})
 
 
 def test_the_top_level_is_small_and_the_tests_mirror_the_folders():
     assert sum(path.is_file() for path in PACKAGE.iterdir()) <= 14
     assert {path.parent.name for path in PACKAGE.glob("*/*.py")} == set(FOLDERS)
-    assert {path.parent.name for path in ROOT.glob("tests/*/test_*.py")} <= set(FOLDERS)
+    assert {path.parent.name for path in ROOT.glob("tests/*/test_*.py")} == set(FOLDERS) - {"utils"}
+
+
+def test_only_likelihoods_ask_for_the_class_of_a_likelihood():
+    own = {name: source for name, source in SOURCES.items() if folder(name) == "likelihoods"}
+    classes = {node.name for _, node in nodes(own, ast.ClassDef)}
+    tests = [node for _, node in nodes(outside("likelihoods"), ast.Call | ast.Compare)]
+    asking = [
+        text
+        for text in map(ast.unparse, tests)
+        if re.match(r"isinstance|issubclass|type\(\w+\) ", text)
+    ]
+    assert len(asking) > 50
+    assert [text for text in asking if classes & set(re.findall(r"\w+", text))] == []
+
+
+def test_only_interop_uses_private_names_of_other_packages():
+    sources = outside("interop")
+    ours = {node.name for _, node in nodes(sources, ast.FunctionDef)}
+    ours |= {n.id for _, n in nodes(sources, ast.Name) if isinstance(n.ctx, ast.Store)}
+    used = [node for _, node in nodes(sources, ast.Attribute) if re.match("_[a-z]", node.attr)]
+    ours |= {node.attr for node in used if isinstance(node.ctx, ast.Store)}
+    assert {node.attr for node in used} - ours == {"_asdict", "_fields", "_replace"}
+    prying = (
+        r"vars\((?!self|new)|__dict__|currentframe|keras\.src|tensorflow\.python|attr\(\w+, ._[a-z]"
+    )
+    assert [name for name, source in sources.items() if re.search(prying, source)] == []

@@ -1,27 +1,22 @@
 """What `calibrate` has fitted, and how it changes the draws' outputs."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from typing import Any, NamedTuple, Self
+from functools import cache
+from typing import Any, NamedTuple, cast
 
 import keras
-import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
-from bayesconv.engine.executor import Chunk
-from bayesconv.engine.program import Program
-from bayesconv.engine.snapshot import Piece, Snapshot, mean_over_draws
-from bayesconv.likelihoods.classification import Classification
-from bayesconv.likelihoods.outputs import Outputs, widen
-from bayesconv.likelihoods.regression import OneScale, rescaled
-from bayesconv.utils import data
-from bayesconv.utils.cache import TRACING
+from bayesconv.engine.runner import Piece, Runner, mean_over_draws
+from bayesconv.layers.base import fold, unfold
+from bayesconv.likelihoods.outputs import Outputs
+from bayesconv.utils import checks, data
+from bayesconv.utils.arrays import widen
 from bayesconv.utils.types import Arrays, Tensors
 
-# Runs any snapshot on inputs that are already chosen.
-Run = Callable[[Snapshot, tqdm], Iterator[Piece]]
+# Runs any runner on inputs that are already chosen.
+Run = Callable[[Runner, tqdm | None], Iterator[Piece]]
 
 
 class Adjustment(NamedTuple):
@@ -39,102 +34,83 @@ class Adjustment(NamedTuple):
     about_plain: bool = False
 
 
-@dataclass(frozen=True)
-class Adjustments:
+class Adjustments(NamedTuple):
     """A network's likelihoods, and an adjustment for each."""
 
     outputs: Outputs
     each: list[Adjustment]
 
-    def under(self, each: list[Adjustment]) -> tuple[Self, dict[str, float]]:
-        """The same under other adjustments, and their figures by name.
+    @property
+    def changes_outputs(self) -> bool:
+        return any(one.spread != 1 or one.breadth != 1 for one in self.each)
 
-        A factor on a likelihood's own noise scale goes into that likelihood.
-        """
+    def under(self, each: list[Adjustment]) -> tuple["Adjustments", dict[str, float]]:
+        """The same under other adjustments, and their figures by name."""
         likelihoods, kept, figures = [], [], []
-        for likelihood, one in zip(self.outputs.likelihoods, each, strict=True):
-            is_logits = isinstance(likelihood, Classification)
-            noise = {"temperature" if is_logits else "noise_factor": one.breadth}
-            if isinstance(likelihood, OneScale):
-                likelihood, one = rescaled(likelihood, one.breadth), one._replace(breadth=1.0)
-                scales = np.ravel(likelihood.scale).tolist()
-                suffixes = [f"_{i}" for i in range(len(scales))] if likelihood.outputs else [""]
-                noise = {f"noise_scale{k}": v for k, v in zip(suffixes, scales, strict=True)}
-            likelihoods.append(likelihood)
-            kept.append(one)
-            figures.append({"spread": one.spread} | noise)
+        for old, one in zip(self.outputs.likelihoods, each, strict=True):
+            likelihoods.append(new := old.calibrated(one.breadth))
+            # A factor on a likelihood's own noise scale has gone into that scale.
+            kept.append(one._replace(breadth=1.0) if new.has_given_scale else one)
+            figures.append({"spread": one.spread} | new.figures(one.breadth))
         outputs = self.outputs.with_likelihoods(likelihoods)
-        return replace(self, outputs=outputs, each=kept), outputs.named(figures)
+        return Adjustments(outputs, kept), outputs.named(figures)
 
-    def spread_out(self, y: Arrays, centre: Callable[[bool], Arrays]) -> Tensors:
-        """Outputs `[draws, n, ...]` at their fitted spread about `centre(about_plain)`."""
-        leaves = keras.tree.flatten(y)
-        for index, one in zip(self.outputs.order(y), self.each, strict=True):
+    def at(self, temperature: float) -> "Adjustments":
+        """The same, with any logits divided by `temperature` too."""
+        if checks.positive(temperature, "temperature") == 1:
+            return self
+        if not any(logits := [one.has_classes for one in self.outputs.likelihoods]):
+            raise checks.refuse("temperature", "be 1 without logits to scale", temperature)
+        pairs = zip(self.each, logits, strict=True)
+        return self._replace(
+            each=[one._replace(breadth=one.breadth * temperature**is_so) for one, is_so in pairs]
+        )
+
+    def apply(self, y: Arrays, centre: Callable[[bool], Arrays]) -> Tensors:
+        """Outputs `[draws, n, ...]` at their spread about `centre(about_plain)`, and tempered."""
+        if not self.changes_outputs:
+            return y
+        leaves, outputs = keras.tree.flatten(y), self.outputs
+        for index, likelihood, one in zip(
+            outputs.order(y), outputs.likelihoods, self.each, strict=True
+        ):
+            own = widen(tf.convert_to_tensor(leaves[index]))
             if one.spread != 1:
-                own = widen(tf.convert_to_tensor(leaves[index]))
                 middle = tf.cast(keras.tree.flatten(centre(one.about_plain))[index], own.dtype)
-                leaves[index] = middle + one.spread * (own - middle)
+                own = middle + one.spread * (own - middle)
+            leaves[index] = own if one.breadth == 1 else likelihood.tempered(own, one.breadth)
         return keras.tree.pack_sequence_as(y, leaves)
 
-    def parameters(self, y: Arrays, temperature: float = 1.0) -> list[tf.Tensor]:
-        """`Outputs.parameters`, each at its fitted breadth."""
-        y = keras.tree.map_structure(tf.convert_to_tensor, y)
-        params = self.outputs.parameters(y, temperature)
-        return [
-            p if one.breadth == 1 else likelihood.broaden(p, one.breadth)
-            for likelihood, one, p in zip(self.outputs.likelihoods, self.each, params, strict=True)
-        ]
+    def applying(self, runner: Runner, run: Run) -> Run:
+        """`run` with its outputs adjusted; for `runner` or any part of it."""
+        centres = cache(lambda about_plain: _centre(runner, run, about_plain))
 
-    def tempered(self, y: Arrays) -> Arrays:
-        """Raw outputs, with any logits at their fitted temperature."""
-        leaves, order = keras.tree.flatten(y), self.outputs.order(y)
-        for index, likelihood, one in zip(order, self.outputs.likelihoods, self.each, strict=True):
-            if isinstance(likelihood, Classification) and one.breadth != 1:
-                leaves[index] = leaves[index] / one.breadth
-        return keras.tree.pack_sequence_as(y, leaves)
-
-
-@dataclass(frozen=True)
-class Adjusted(Adjustments):
-    """Those of a snapshot, which gives the centres."""
-
-    snapshot: Snapshot
-
-    @cached_property
-    def plain(self) -> Snapshot:
-        """The network as it was trained: no dropout, and any random weight at its mean."""
-        with TRACING:
-            return Snapshot.at_means(Program.of(self.snapshot.network()))
-
-    def _centre(self, x: Arrays, about_plain: bool, run: Run) -> Arrays:
-        snapshot = self.plain if about_plain else self.snapshot
-        pieces = run(snapshot, snapshot.bar(x, verbose=False))
-        return mean_over_draws(pieces, snapshot.source.size, data.count(x))
-
-    def spreading(self, x: Arrays, run: Run) -> Run:
-        """`run`, which is on `x`, at the fitted spread; for the snapshot or any part of it."""
-        centres = cache(lambda about_plain: self._centre(x, about_plain, run))
-
-        def spread_out(draws: slice, rows: slice, y: Arrays) -> Piece:
+        def adjusted(first: int, rows: slice, y: Arrays) -> Piece:
             def centre(about_plain: bool) -> Arrays:
-                if not about_plain and draws.stop - draws.start == self.snapshot.source.size:
+                if not about_plain and keras.tree.flatten(y)[0].shape[0] >= runner.size:
                     return mean_of(y)
                 return data.take(centres(about_plain), rows)
 
-            return draws, rows, self.spread_out(y, centre)
+            return Piece(first, rows, self.apply(y, centre))
 
-        return lambda snapshot, bar: (spread_out(*piece) for piece in run(snapshot, bar))
+        return lambda part, bar: (adjusted(*piece) for piece in run(part, bar))
 
-    def on_own_inputs(self, x: np.ndarray, chunk: Chunk) -> tf.Tensor:
-        """The one output of each draw of `chunk` on its own inputs `[draws, n, ...]`."""
-        y = self.snapshot.run(x, chunk, own_inputs=True)
+    def beside(self, runner: Runner, y: Tensors, x: Tensors, own_inputs: bool) -> Tensors:
+        """Outputs `y` of any weights on `x`, adjusted about the centre that `runner` gives."""
 
-        def centre(about_plain: bool) -> np.ndarray:
-            flat = np.concatenate(x)
-            found = self._centre(flat, about_plain, lambda each, bar: each.pieces(flat, None, bar))
-            return np.asarray(found).reshape(y.shape)
+        def centre(about_plain: bool) -> Tensors:
+            flat = keras.tree.map_structure(fold, x) if own_inputs else x
+            found = _centre(runner, lambda each, _: each.pieces(flat), about_plain)
+            draws = keras.tree.flatten(y)[0].shape[0]
+            return (
+                keras.tree.map_structure(lambda a: unfold(a, draws), found) if own_inputs else found
+            )
 
-        return self.spread_out(y, centre)
+        return self.apply(y, centre)
+
+
+def _centre(runner: Runner, run: Run, about_plain: bool) -> Tensors:
+    return mean_over_draws(run(cast(Runner, runner.plain) if about_plain else runner, None))
 
 
 def mean_of(y: Arrays) -> Tensors:

@@ -12,9 +12,11 @@ from bayesconv.metrics.scores import require, scored
 from bayesconv.prediction import channels
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.utils import checks
+from bayesconv.weights.noise import as_seed
 
 # A group is badly covered if it is so far under the level, beyond what chance would explain.
 _SHORTFALL, _CHANCE = 0.1, 0.05
+_TURNS_PER_NAT = 16
 
 
 def least_count(level: float) -> int:
@@ -76,14 +78,15 @@ def _require_like(p: Prediction, count: int | None, *, classes: bool) -> None:
         raise checks.refuse("p", f"have the held-out prediction's {count} channels", p)
 
 
-def _adaptive_scores(logs: np.ndarray) -> np.ndarray:
+def _adaptive_scores(logs: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """For each class, minus the log of the probability that ranks behind it, as APS cuts it.
 
-    The cut takes a uniform share of the class's own. That share is read off the last digits of the
-    probabilities, so that one prediction always gets one set.
+    The cut takes a uniform share of the class's own. A uniform number stays so when it is shifted,
+    and the shift keeps examples that are served one at a time from all getting the seed's first.
     """
     logs = logs.astype("float64")
-    share = np.abs(np.frexp(logs)[0]).sum(-1, keepdims=True) * 10007.5 % 1
+    shift = _TURNS_PER_NAT * logs.sum(-1, keepdims=True)
+    share = (random.random(shift.shape) + shift % 1) % 1
     rising = np.take_along_axis(logs, order := np.argsort(logs, -1), -1)
     behind = np.roll(np.logaddexp.accumulate(rising, -1), 1, -1)
     behind[..., 0] = -np.inf
@@ -110,13 +113,11 @@ class ConformalSets:
             gives the smallest sets (Sadinle et al. 2019). `"aps"` takes the likeliest classes until
             their sum reaches `threshold` (Romano et al. 2020). Its sets are larger, and cover hard
             and easy examples more evenly.
+        seed: Fixes the random part of `"aps"`. The same prediction always gets the same sets.
 
     Attributes:
         threshold: A number; with `per_class`, `[classes]` or `[channels, 2]`.
     """
-
-    # What an object that an earlier release pickled lacks.
-    score, _channels = "probability", None
 
     def __init__(
         self,
@@ -127,12 +128,14 @@ class ConformalSets:
         mask: ArrayLike | None = None,
         per_class: bool = False,
         score: str = "probability",
+        seed: int | None = 0,
     ) -> None:
         rows, counted = scored(p, y, mask, classes=True)
         self.level, self._channels = checks.fraction(level, "level"), channels.count(p)
         self.score = checks.one_of(score, "score", ("probability", "aps"))
+        self._seed = int(as_seed(seed))
         labels, classes = rows.argmax(-1), rows.shape[-1]
-        scores = np.take_along_axis(self._scores(p), labels[..., None], -1)[..., 0]
+        scores = np.take_along_axis(self._scores(p, is_new=False), labels[..., None], -1)[..., 0]
         names = [f"class {label}" for label in range(classes)]
         if (count := self._channels if channels.are_elements(p) else 1) > 1:
             labels = labels + classes * channels.along(p, np.arange(count))
@@ -148,8 +151,10 @@ class ConformalSets:
         self._log_threshold = -limit
         self.threshold = -np.expm1(-limit) if score == "aps" else np.exp(-limit)
 
-    def _scores(self, p: Prediction) -> np.ndarray:
-        return _adaptive_scores(p.class_log_probs) if self.score == "aps" else -p.class_log_probs
+    def _scores(self, p: Prediction, is_new: bool = True) -> np.ndarray:
+        if self.score != "aps":
+            return -p.class_log_probs
+        return _adaptive_scores(p.class_log_probs, np.random.default_rng([self._seed, is_new]))
 
     def __call__(self, p: Prediction) -> np.ndarray:
         """Whether each class is in each element's set: `elements + [classes]`."""

@@ -1,7 +1,7 @@
 """Fits the spread of some draws, and a temperature or a noise scale, to labelled data."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,14 +10,13 @@ import tensorflow as tf
 from tqdm import tqdm
 
 from bayesconv.calibration.adjustment import Adjustment
-from bayesconv.engine.snapshot import Snapshot
+from bayesconv.engine.runner import Runner
 from bayesconv.layers.base import fold, unfold
 from bayesconv.likelihoods import Likelihood
-from bayesconv.likelihoods.classification import Classification
-from bayesconv.likelihoods.outputs import Outputs, checked, widen
-from bayesconv.likelihoods.regression import OneScale
+from bayesconv.likelihoods.outputs import Outputs, checked
 from bayesconv.network import stateful
 from bayesconv.utils import data
+from bayesconv.utils.arrays import widen
 from bayesconv.utils.progress import progress
 from bayesconv.utils.reservoir import Reservoir
 
@@ -73,10 +72,10 @@ def is_clearly_better(first: Sequence[Fit], second: Sequence[Fit]) -> bool:
 
 
 def _as_rows(
-    likelihood: Likelihood, y: np.ndarray, target: object, weight: object
+    likelihood: Likelihood, y: tf.Tensor, target: object, weight: object
 ) -> list[np.ndarray]:
     """Outputs `[draws, n, ...]`, targets and weights, each with the labelled positions first."""
-    y = np.asarray(widen(tf.constant(y)))
+    y = np.asarray(widen(y))
     if not np.isfinite(y).all():
         raise FloatingPointError("The network's outputs are not finite, so nothing can be fitted.")
     observed = checked(likelihood, target, likelihood.parameters(tf.constant(y[0])), weight)
@@ -93,42 +92,32 @@ def _as_rows(
 
 
 def collect(
-    snapshots: Sequence[Snapshot],
+    runners: Sequence[Runner],
     outputs: Outputs,
     batches: Iterable[data.Batch],
     verbose: bool = False,
 ) -> list[Rows]:
-    """For each likelihood, a bounded sample of rows under all the draws of all the snapshots."""
-    stateful.refuse(snapshots[0].layout, "a fit to targets")
-    draws = sum(each.source.size for each in snapshots)
+    """For each likelihood, a bounded sample of rows under all the draws of all the runners."""
+    stateful.refuse(runners[0].program.net, "a fit to targets")
+    draws, samples = sum(each.size for each in runners), [Reservoir() for _ in outputs.likelihoods]
 
-    def predicted(block: data.Batch, bar: tqdm) -> Iterator[data.Batch]:
-        outputs.check(trace := snapshots[0].trace(block.x))
-        for x, y, weights in block.split(max(1, _BLOCK_BYTES // (draws * trace.output_bytes))):
-            found = data.concatenate([each.outputs(x, None, bar) for each in snapshots])
-            yield data.Batch(found, y, outputs.under_masks(weights, snapshots[0].masks(x)))
+    def add(batch: data.Batch, bar: tqdm) -> None:
+        found = data.concatenate([each(batch.x, None, bar) for each in runners])
+        weights = outputs.under_masks(batch.sample_weight, runners[0].masks(batch.x))
+        given = outputs.flat(batch.y, "the targets `y`"), outputs.flat(weights, "sample_weight")
+        for sample, *parts in zip(
+            samples, outputs.likelihoods, outputs.flat(found), *given, strict=True
+        ):
+            if len((rows := _as_rows(*parts))[0]):
+                sample.add(rows, max(_NUMBERS // rows[0][0].size, _LEAST_ROWS))
 
-    return sample_rows(predicted, outputs, batches, verbose)
-
-
-def sample_rows(
-    predicted: Callable[[data.Batch, tqdm], Iterable[data.Batch]],
-    outputs: Outputs,
-    batches: Iterable[data.Batch],
-    verbose: bool,
-) -> list[Rows]:
-    """`collect`, where `predicted` yields a batch in parts, with outputs in the place of `x`."""
-    samples = [Reservoir() for _ in outputs.likelihoods]
     with progress(None, "Fitting", verbose) as bar:
         for block in batches:
             if block.y is None:
                 raise ValueError("`y` must hold the targets of the examples `x`. Received: y=None")
-            for found, y, weights in predicted(block, bar):
-                given = outputs.flat(y, "the targets `y`"), outputs.flat(weights, "sample_weight")
-                each = zip(outputs.likelihoods, outputs.flat(found), *given, strict=True)
-                for sample, parts in zip(samples, each, strict=True):
-                    if len((rows := _as_rows(*parts))[0]):
-                        sample.add(rows, max(_NUMBERS // rows[0][0].size, _LEAST_ROWS))
+            outputs.check((trace := runners[0].trace(block.x)).heads)
+            for batch in block.split(max(1, _BLOCK_BYTES // (draws * trace.output_bytes))):
+                add(batch, bar)
     if any(sample.rows is None for sample in samples):
         raise ValueError("`y` must hold a target to fit. Received: only ignored or masked ones")
     return [
@@ -146,11 +135,11 @@ def fit_breadth(rows: Rows, *, is_free: bool = True) -> Fit:
     from scipy.optimize import minimize_scalar
 
     likelihood, draws = rows.likelihood, len(rows.outputs)
-    if isinstance(likelihood, OneScale) and likelihood.outputs:
-        return _fit_each_output(rows, likelihood, is_free)
+    if each := likelihood.per_output():
+        return _fit_each_output(rows, each, is_free)
     params = unfold(likelihood.parameters(fold(tf.constant(rows.outputs))), draws)
     targets = tf.constant(rows.targets)
-    prior = isinstance(likelihood, Classification) / (2 * np.count_nonzero(rows.weights))
+    prior = likelihood.has_classes / (2 * np.count_nonzero(rows.weights))
 
     def fit(log_breadth: float) -> Fit:
         breadth = math.exp(log_breadth)
@@ -168,13 +157,10 @@ def fit_breadth(rows: Rows, *, is_free: bool = True) -> Fit:
     return min(fits)
 
 
-def _fit_each_output(rows: Rows, likelihood: OneScale, is_free: bool) -> Fit:
+def _fit_each_output(rows: Rows, likelihoods: list[Likelihood], is_free: bool) -> Fit:
     """The score is a sum over the outputs, so each one's factor can be fitted alone."""
     losses, factors = np.zeros(len(rows.weights)), []
-    for index, scale in enumerate(np.ravel(likelihood.scale).tolist()):
-        alone = type(likelihood).from_config(
-            likelihood.get_config() | {"scale": scale, "outputs": None}
-        )
+    for index, alone in enumerate(likelihoods):
         own = Rows(alone, *(each[..., index : index + 1] for each in rows[1:]))
         if not own.weights.any():
             raise ValueError(f"`y` must hold a target of each output. Received: none of {index}")
@@ -208,7 +194,7 @@ def _spreads(rows: Rows, centre: np.ndarray, about_plain: bool) -> list[Fit]:
     return fits
 
 
-def fit_spread(rows: Rows, *, has_plain: bool = True) -> Adjustment:
+def fit_spread(rows: Rows, *, has_plain: bool) -> Adjustment:
     """The best spread and breadth. With `has_plain`, the last draw is the plain network.
 
     Among equals it takes the spread nearest to the draws' own. So where none is best, a trace of it

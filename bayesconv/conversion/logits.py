@@ -10,10 +10,10 @@ import tensorflow as tf
 from bayesconv.engine.program import Program
 from bayesconv.layers import masks
 from bayesconv.network import structure
+from bayesconv.network.links import IN_PLACE, TO_PROBABILITIES, source_of
 from bayesconv.utils import config
+from bayesconv.utils.arrays import widen
 from bayesconv.utils.types import Arrays, Network, Tensors
-
-_LINKS = ("Softmax", "Sigmoid")
 
 
 @config.register
@@ -45,13 +45,10 @@ class Logits(structure.Transparent):
 
 def _inverse(link: str, probs: tf.Tensor) -> tf.Tensor:
     """In a graph, the link's own input is at hand, which keeps the digits that `probs` has lost."""
-    source = probs
-    while tf.is_symbolic_tensor(source) and source.op.type in ("Identity", "Cast"):
-        source = source.op.inputs[0]
-    if tf.is_symbolic_tensor(source) and source.op.type == link:
-        logits = source.op.inputs[0]
+    if tf.is_symbolic_tensor(probs) and (op := source_of(probs, IN_PLACE).op).type == link:
+        logits = op.inputs[0]
         return tf.cast(tf.nn.log_softmax(logits) if link == "Softmax" else logits, probs.dtype)
-    wide = probs if probs.dtype == tf.float64 else tf.cast(probs, tf.float32)
+    wide = widen(probs)
     logs = [tf.math.log(tf.maximum(p, np.finfo("float32").tiny)) for p in (wide, 1 - wide)]
     return tf.cast(logs[0] if link == "Softmax" else logs[0] - logs[1], probs.dtype)
 
@@ -61,6 +58,6 @@ def with_logits(net: Network, x: Arrays | None = None) -> Network:
     x = structure.input_specs(net) if x is None else x
     if x is None:
         return net
-    last_ops = keras.tree.flatten(Program.of(net).trace(x).last_ops)
-    links = [op if op in _LINKS else None for op in last_ops]
+    last_ops = keras.tree.flatten(Program(net).trace(x).heads.last_ops)
+    links = [op if op in TO_PROBABILITIES else None for op in last_ops]
     return Logits(net, links) if any(links) else net

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesconv.engine.overrides import traced_methods
 from bayesconv.engine.program import Program
 from bayesconv.engine.scope import Substitution
+from bayesconv.interop.patching import traced_methods
 from bayesconv.layers.owner import WeightOwner, serialize_part
 from bayesconv.network import structure, table
 from bayesconv.utils import checks, config
@@ -118,7 +118,7 @@ class RandomVariables(WeightOwner, structure.Transparent):
                 "only through `bayesconv.BayesianModel`."
             )
         if any(map(traced_methods, structure.walk(base))):
-            base = Program.of(self).net.base
+            base = Program(self).net.base
         drawn, _ = table.fresh_draws([("", self)], count)
         outputs = []
         for member in range(count):

@@ -8,9 +8,8 @@ import keras
 
 from bayesconv.interop.copying import Copier
 from bayesconv.network import graph, structure
+from bayesconv.network.links import final_links
 from bayesconv.utils.types import Network
-
-_LINKS = (keras.activations.softmax, keras.activations.sigmoid)
 
 
 def _is_container(layer: Network) -> bool:
@@ -32,34 +31,6 @@ def replaceable(model: Network) -> list[Network]:
     holders = collections.Counter(id(variable) for part in found for variable in part.weights)
     is_wired = _is_container(structure.innermost(model))
     return [part for part in found if is_wired and all(holders[id(v)] == 1 for v in part.weights)]
-
-
-def final_links(model: Any) -> list[Any]:
-    """The layers and ops that apply a softmax or sigmoid as the last step to an output."""
-    if type(model) is keras.layers.TimeDistributed:
-        return final_links(model.layer)
-    if not structure.is_graph(model):
-        # What a custom layer does with its `activation` is unknown, and a recurrent one reuses it.
-        ends_in_it = type(model).__module__.startswith(("keras.", "bayesconv."))
-        ends_in_it &= not isinstance(model, keras.layers.RNN)
-        named = type(model).__name__ in ("Softmax", "Sigmoid")
-        is_link = named or getattr(model, "activation", None) in _LINKS
-        return [model] if ends_in_it and is_link else []
-    copy, steps = graph.read(model)
-    outputs = set(map(id, copy.outputs))
-    last = [step for step in steps if outputs & set(map(id, step.outputs))]
-    read = {id(tensor) for step in steps for tensor in step.inputs}
-    links = []
-    for step in last:
-        found = final_links(step.operation)
-        calls = [other for other in steps if other.operation is step.operation]
-        if found and any(id(t) in read or id(t) not in outputs for c in calls for t in c.outputs):
-            raise ValueError(
-                "`logits` must be False where other layers read the last activation too. "
-                f"Received: logits=True, with '{step.operation.name}' feeding other layers"
-            )
-        links += found
-    return links
 
 
 def rebuild(

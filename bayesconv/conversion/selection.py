@@ -77,7 +77,7 @@ def _in_order_of_use(model: Network, layers: list[Network]) -> list[Network]:
             "`last` needs a model that knows the shapes of its inputs: call it once, or name the "
             f"layers through `layers=`. Received: '{model.name}', which does not"
         )
-    rank = {place: index for index, place in enumerate(Program.of(model).trace(specs).called)}
+    rank = {place: index for index, place in enumerate(Program(model).trace(specs).called)}
     places = structure.walk(model)
     return sorted(layers, key=lambda layer: rank.get(places[layer], -1))
 

@@ -1,48 +1,17 @@
-"""Describes what a stock model computes from its variables, so that two can be compared.
+"""Tells whether two graphs compute the same, whatever their ops and functions are called."""
 
-Configs cannot tell: they hold no operation of `keras.ops`, and none of a subclass's own code.
-"""
-
+import hashlib
+import marshal
 from typing import Any
 
-import keras
 import tensorflow as tf
-
-from bayesconv.engine.program import Program
-from bayesconv.engine.scope import Substitution
-from bayesconv.network import structure, table
-from bayesconv.utils.types import Network
 
 # Attributes of an op that differ between two traces of the same code.
 _INCIDENTAL = ("seed", "seed2", "token", "shared_name")
 
 
-def describe(model: Network) -> dict[str, Any]:
-    """Equal for models that are one function of their variables. The keys can be shown to users."""
-    variables = table.stock_variables(model)
-    found: dict[str, Any] = {
-        f"the variable '{key}'": (tuple(v.shape), v.dtype) for key, v in variables.items()
-    }
-    for layer, place in structure.walk(model).items():
-        found[f"the layer at the place '{place}'"] = type(layer)
-        if hasattr(layer, "get_vocabulary"):
-            found[f"the vocabulary at the place '{place}'"] = list(layer.get_vocabulary())
-    if (specs := structure.input_specs(model)) is not None:
-        found["its operations, constants or settings"] = _operations(model, specs)
-    return found
-
-
-def _operations(model: Network, specs: Any) -> Any:
-    program = Program.of(model)
-    variables = list(table.stock_variables(program.net).values())
-
-    def call(x: Any, values: list[tf.Tensor]) -> Any:
-        with Substitution(zip(variables, values, strict=True), seed=tf.zeros(2, tf.int64)):
-            return keras.tree.flatten(program.net(x, training=False))
-
-    values = [tf.TensorSpec(variable.shape, variable.dtype) for variable in variables]
-    traced = tf.function(call, autograph=False).get_concrete_function(specs, values)
-    graph = traced.graph.as_graph_def()
+def digest(graph: tf.compat.v1.GraphDef) -> bytes:
+    """A hash of the ops, their settings and constants, and how they are wired."""
     functions = {function.signature.name: function for function in graph.library.function}
 
     def nameless(nodes: Any, arguments: Any = ()) -> list[Any]:
@@ -52,16 +21,17 @@ def _operations(model: Network, specs: Any) -> Any:
             node, _, output = name.lstrip("^").partition(":")
             return numbers[node], output
 
-        return [(node.op, list(map(source, node.input)), settings(node)) for node in nodes]
+        return [(node.op, list(map(source, node.input)), settings(node.attr)) for node in nodes]
 
-    def settings(node: Any) -> dict[str, Any]:
-        kept = (n for n in node.attr if n not in _INCIDENTAL and not n.startswith("_"))
-        return {name: setting(node.attr[name]) for name in kept}
+    def settings(attributes: Any) -> list[Any]:
+        kept = (n for n in sorted(attributes) if n not in _INCIDENTAL and not n.startswith("_"))
+        return [(name, setting(attributes[name])) for name in kept]
 
     def setting(value: Any) -> Any:
-        if not value.HasField("func"):
-            return value
-        function = functions[value.func.name]
-        return nameless(function.node_def, function.signature.input_arg)
+        called = [value.func] if value.HasField("func") else value.list.func
+        bodies = (functions[each.name] for each in called)
+        found = [nameless(body.node_def, body.signature.input_arg) for body in bodies]
+        return found or value.SerializeToString(deterministic=True)
 
-    return nameless(graph.node)
+    # Later versions of the format would also record which equal values are one object.
+    return hashlib.blake2b(marshal.dumps(nameless(graph.node), 2)).digest()

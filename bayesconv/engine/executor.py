@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -11,6 +11,7 @@ import tensorflow as tf
 from bayesconv.engine import fusion, passes, tracing
 from bayesconv.engine.linearization import linearized
 from bayesconv.engine.program import Program
+from bayesconv.engine.recording import Values
 from bayesconv.engine.scope import Substitution
 from bayesconv.engine.shortcuts import hoisting
 from bayesconv.ops import support
@@ -18,7 +19,7 @@ from bayesconv.ops.axes import shape_of
 from bayesconv.ops.compiled import graphs
 from bayesconv.utils import data
 from bayesconv.utils.types import Arrays, Tensors
-from bayesconv.weights.current_pass import Pass
+from bayesconv.weights.current_pass import RECOMPUTED, Pass
 from bayesconv.weights.random_weight import Table
 from bayesconv.weights.spec import Params
 
@@ -60,9 +61,9 @@ class Executor:
     """
 
     def __init__(self, program: Program, table: Table) -> None:
-        self.program, self.table = program, table
-        self.stock = program.undrawn(table)
-        self._can_fold, self._split = program.can_fold(table), program.split(table)
+        self.program, self.table, self._recorder = program, table, program.recorder(table)
+        self.stock, self._can_fold = self._recorder.stock, program.can_fold(table)
+        self._split = program.split if self._can_fold else None
 
     def trace(self, x: Arrays) -> tracing.Trace:
         return self.program.trace(x, self.table)
@@ -80,10 +81,15 @@ class Executor:
     def _pairs(self, state: State) -> list[tuple[keras.Variable, tf.Tensor]]:
         return list(zip(self.stock, state.stock, strict=True))
 
-    def _one(self, net: passes.Callee, x: Tensors, state: State, draw: Chunk) -> Tensors:
-        """`net(x)` under one draw, whose fields have no leading axis."""
+    def _values(self, state: State, weights: Params, seed: tf.Tensor) -> Values:
+        return Values([weights[key] for key in self.table], state.stock, seed)
+
+    def _one(self, net: passes.Callee | None, x: Tensors, state: State, draw: Chunk) -> Tensors:
+        """`net(x)`, or else the recorded network, under a draw whose fields have no first axis."""
 
         def function(weights: Params) -> Tensors:
+            if net is None:
+                return self._recorder(x, self._values(state, weights, draw.seeds)).outputs
             current = Pass(
                 passes.by_weight(self.table, weights), needs_gradients=bool(state.centre)
             )
@@ -91,6 +97,8 @@ class Executor:
 
         if not state.centre:
             return fusion.guarded(lambda: function(draw.weights))
+        if net is None and self.trace(x).recomputes:
+            raise ValueError(RECOMPUTED)
         return fusion.guarded(lambda: linearized(function, state.centre, draw.weights))
 
     def _after_trunk(self, x: Tensors, state: State) -> tuple[passes.Callee, Tensors]:
@@ -101,39 +109,26 @@ class Executor:
         with Substitution(self._pairs(state)):
             return self._split.rest, fusion.guarded(lambda: trunk(x, training=False))
 
-    def per_draw(self, x: Tensors, state: State) -> Callable[[Chunk], Tensors]:
+    def per_draw(self, x: Tensors, state: State, hoists: bool = True) -> Callable[[Chunk], Tensors]:
         """Does the work that all draws share, and returns the function that does one's own."""
         if self._can_fold:
             rest, features = self._after_trunk(x, state)
             return lambda draw: self._one(rest, features, state, draw)
-
-        is_private = graphs.is_private()
-
-        def whole(shared: tuple[Tensors, State], draw: Chunk) -> Tensors:
-            with graphs.private(is_private):
-                return self._one(self.program.net, *shared, draw)
-
+        whole = graphs.handing_on(lambda both, draw: self._one(None, both[0], both[1], draw))
         specs = keras.tree.map_structure(tf.TensorSpec.from_tensor, (x, state))
         weights = {key: tf.TensorSpec(w.spec.shape, w.spec.dtype) for key, w in self.table.items()}
-        shapes = repr([spec.shape for spec in keras.tree.flatten(specs[0])])
-        key = (
-            "hoisted",
-            tracing.signature(x),
-            shapes,
-            *self._key(state),
-            is_private,
-            fusion.exporting.get(),
-        )
-        start = self.program.function(
-            key, lambda: hoisting.hoist(whole, specs, Chunk(weights, tf.TensorSpec([2], tf.int64)))
-        )
+        own = Chunk(weights, tf.TensorSpec([2], tf.int64))
+        start = hoisting.hoist(whole, specs, own) if hoists else None
         return (lambda draw: whole((x, state), draw)) if start is None else start((x, state))
 
-    def _key(self, state: State) -> tuple[Any, ...]:
-        return tuple(self.table), bool(state.centre)
-
     def forward(
-        self, x: Tensors, state: State, chunk: Chunk, own_inputs: bool = False, step: int | None = 1
+        self,
+        x: Tensors,
+        state: State,
+        chunk: Chunk,
+        own_inputs: bool,
+        step: int | None,
+        hoists: bool,
     ) -> Tensors:
         """`[draws, n, ...]`. With `own_inputs`, `x` is `[draws, n, ...]` too.
 
@@ -147,60 +142,60 @@ class Executor:
             )
             with Substitution(self._pairs(state)):
                 return passes.folded(net, x, current, own_inputs, training=False)
-        specs = self.trace(data.take(x, 0) if own_inputs else x).outputs
-        shared = None if own_inputs else self.per_draw(x, state)
+        trace = self.trace(data.take(x, 0) if own_inputs else x)
+        shared = None if own_inputs else self.per_draw(x, state, hoists)
 
         def one(i: tf.Tensor) -> Tensors:
             if shared is None:
-                return self._one(self.program.net, data.take(x, i), state, data.take(chunk, i))
+                return self._one(None, data.take(x, i), state, data.take(chunk, i))
             return shared(data.take(chunk, i))
 
         def several(i: tf.Tensor) -> Tensors:
             return passes.stack([one(i * step + offset) for offset in range(step)])
 
-        outputs = passes.looped(several, draws // step, specs)
-        return keras.tree.map_structure(lambda y: tf.reshape(y, [draws, *shape_of(y)[2:]]), outputs)
+        def laid_out(y: tf.Tensor) -> tf.Tensor:
+            y = tf.reshape(y, [draws, *shape_of(y)[2:]])
+            return (
+                tf.raw_ops.PreventGradient(input=y, message=RECOMPUTED) if trace.recomputes else y
+            )
 
-    def advance(self, x: Arrays, state: State, draw: Chunk) -> tuple[Tensors, State]:
-        """For a stateful network: one draw's outputs on one batch, and the state that it leaves."""
+        return keras.tree.map_structure(
+            laid_out, passes.looped(several, draws // step, trace.outputs)
+        )
 
-        def step(x: Tensors, state: State, draw: Chunk) -> tuple[Tensors, State]:
-            current = Pass(passes.by_weight(self.table, draw.weights), needs_gradients=False)
-            y = passes.one_draw(self.program.net, x, current, self._pairs(state), draw.seeds)
-            stock = [current.assigned.get(id(each), old) for each, old in self._pairs(state)]
-            return y, state._replace(stock=stock)
+    def recorded(self, x: Arrays, state: State, draw: Chunk, *names: str) -> list[Tensors]:
+        """These fields of one draw's `Result`. What they do not need is left out of the graph."""
 
-        def traced() -> tuple[Any, fusion.Lock]:
-            function = tf.function(step, autograph=False)
-            return function.get_concrete_function(x, state, draw), fusion.Lock()
+        def function(x: Tensors, values: Values) -> list[Tensors]:
+            result = self._recorder(x, values)
+            return [getattr(result, name) for name in names]
 
-        x = data.to_tensors(x)
-        key = ("advance", tracing.signature(x), *self._key(state))
-        function, lock = self.program.function(key, traced)
-        with lock.here():
-            return function(x, state, draw)
+        trace, values = self.trace(x), self._values(state, *draw)
+        options = [trace.batch_size], lambda: [values], trace.identity
+        return self.program.compiled(names, function, x, *options)(x, values)
 
     def __call__(self, x: Arrays, state: State, chunk: Chunk, own_inputs: bool = False) -> Tensors:
-        """`forward` as a graph. Any number of threads may call at once."""
+        """`forward` as a graph. It is differentiable if `x` holds tensors and not arrays."""
         example = data.take(x, 0) if own_inputs else x
-        trace, draws = self.trace(example), len(chunk.seeds)
-        single = data.count(example) == 1 and draws * self.folded_bytes(trace) <= _CACHE_BYTES
+        trace, draws, leaf = (
+            self.trace(example),
+            chunk.seeds.shape[0],
+            keras.tree.flatten(example)[0],
+        )
+        single = leaf.shape[0] == 1 and draws * self.folded_bytes(trace) <= _CACHE_BYTES
         folds = self._can_fold and not state.centre and (single or self.always_folds(trace))
         # Two calls of one hoisted function might share their kernels.
         step = None if folds else math.gcd(draws, DRAWS_PER_STEP if self._can_fold else 1)
         # A fold is one grouped convolution per layer only if its number of draws is static.
         sizes = (draws if folds else None, 1 if folds and single else trace.batch_size)
-
-        def traced() -> tuple[Any, fusion.Lock]:
-            leading = sizes if own_inputs else sizes[1:]
-            inputs = keras.tree.map_structure(lambda a: tracing.spec_of(a, leading), example)
-            specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, sizes[:1]), chunk)
-            forward = functools.partial(self.forward, own_inputs=own_inputs, step=step)
-            function = graphs.private_function(forward)
-            return function.get_concrete_function(inputs, state, specs), fusion.Lock()
-
-        key = (tracing.signature(example), *self._key(state), own_inputs, step, sizes)
-        function, lock = self.program.function(key, traced)
-        x = keras.tree.map_structure(tf.convert_to_tensor, x)
-        with lock.here():
-            return function(x, state, chunk)
+        # A gradient in Python is no part of a trace's identity, and does not survive hoisting.
+        is_plain = not (tf.is_tensor(leaf) and trace.has_own_gradients)
+        function = self.program.compiled(
+            (tuple(self.table), bool(state.centre), step, sizes, is_plain),
+            functools.partial(self.forward, own_inputs=own_inputs, step=step, hoists=is_plain),
+            example,
+            sizes if own_inputs else sizes[1:],
+            lambda: [state, tracing.specs_of(chunk, sizes[:1])],
+            trace.identity if is_plain else None,
+        )
+        return function(x, state, chunk)

@@ -1,14 +1,17 @@
 """The public functions over any Keras model that has random weights."""
 
+import itertools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import keras
 import tensorflow as tf
 
-from bayesconv.engine import passes
-from bayesconv.engine.program import Program, built_program
+from bayesconv.engine import live
+from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.engine.weight_source import DEFAULT_BUDGET, WeightSource
 from bayesconv.layers.base import batch_shape
@@ -21,6 +24,10 @@ from bayesconv.weights.random_weight import Table, check_weights
 from bayesconv.weights.spec import Params
 
 no_autograph = tf.autograph.experimental.do_not_convert
+
+# For the `network` of some `Draws`, how they go from inputs and weights to outputs, where that is
+# more than a call: `function(x, weights, per_draw)`.
+READINGS = weakref.WeakKeyDictionary[Network, Callable[[Tensors, Params, bool], Tensors]]()
 
 
 @no_autograph
@@ -50,13 +57,13 @@ def mean_weights(net: Network, member: int | None = None) -> Params:
     return {key: mean[member] if entries[key].members else mean for key, mean in means}
 
 
-def program_for(net: Network, weights: Params) -> tuple[Program, Table]:
+def program_for(net: Network, weights: Params, is_brief: bool = True) -> tuple[Program, Table]:
     """The program of `net`, and its entries for a user's `weights`, which may name any variable."""
     net = structure.unwrap(net)
     keys = list(weights) if isinstance(weights, Mapping) else []
     if table.owners(net) or not keys:
         table.require_owners(net)
-    program = Program.of(net)
+    program = Program(net, is_brief=is_brief)
     entries = program.table_for(keys)
     if not entries:
         table.require_owners(net)
@@ -68,6 +75,8 @@ def apply(
     net: Network, x: Arrays, weights: Params, *, training: bool = False, per_draw: bool = False
 ) -> Tensors:
     """Runs `net` under a batch of weights; differentiable in `x` and `weights`.
+
+    Where one output is computed from another, as for Grad-CAM, it is differentiable in that too.
 
     Args:
         net: The network.
@@ -96,18 +105,25 @@ def apply(
 
     x = keras.tree.map_structure(merge, x) if per_draw else x
     weights = keras.tree.map_structure(merge, weights)
-    y = passes.run(program, entries, x, weights, draws, per_draw=per_draw, training=training)
-    return keras.tree.map_structure(lambda a: tf.reshape(a, [*shape, *shape_of(a)[1:]]), y)
+    run = partial(
+        live.run, program, entries, x, weights, draws, per_draw=per_draw, training=training
+    )
+
+    def laid_out(y: Tensors) -> Tensors:
+        return keras.tree.map_structure(lambda a: tf.reshape(a, [*shape, *shape_of(a)[1:]]), y)
+
+    if net in READINGS and not training:
+        return laid_out(READINGS[net](x, weights, per_draw))
+    if program.net is not structure.unwrap(net) and isinstance(draws, int):
+        chain = program.trace(data.take(x, 0) if per_draw else x, entries).chain
+        if chain:
+            return live.chained(
+                lambda noted: laid_out(run(noted=noted)), (x, weights), chain, net.trainable_weights
+            )
+    return laid_out(run())
 
 
-def posterior_snapshot(program: Program, draws: int, seed: int | None, budget: int) -> Snapshot:
-    """`draws` draws of a program's own table."""
-    table.members(program.owners)
-    seed = int(as_seed(seed))
-    source = WeightSource.drawing(program.own, limits.draws(draws), seed)
-    return Snapshot.take(program, source, budget=budget, seed=seed)
-
-
+@no_autograph
 def sample_outputs(
     net: Network,
     x: Data,
@@ -120,6 +136,8 @@ def sample_outputs(
 ) -> Tensors:
     """`apply(net, x, draw_weights(net, draws, seed))`, worked out in chunks: `[draws, n, ...]`.
 
+    Like that, it is differentiable in `x` and in the network's variables.
+
     Args:
         net: The network.
         x: An array, a dict or list of arrays, or a batched `tf.data.Dataset`.
@@ -131,16 +149,17 @@ def sample_outputs(
     """
     net = structure.unwrap(net)
     table.require_owners(net, built=False)
+    batch_size, blocks = checks.optional_integer(batch_size, "batch_size"), data.tensor_blocks(x)
+    first = next(blocks)
     if not tf.executing_eagerly():
-        built_program(net, x)
-        return apply(net, x, draw_weights(net, limits.draws(draws), seed))
-    first, x = data.peek(x)
-    snapshot = posterior_snapshot(built_program(net, first), draws, seed, memory_budget)
+        structure.ensure_built(net, first)
+        return apply(net, first, draw_weights(net, limits.draws(draws), seed))
+    snapshot = Snapshot.of_posterior(Program.built_for(net, first), draws, seed, memory_budget)
     if data.is_stream(x):
         snapshot = snapshot.kept()
     with snapshot.bar(x, verbose) as bar:
-        parts = [snapshot.outputs(block, batch_size, bar) for block in snapshot.blocks(x)]
-    return keras.tree.map_structure(tf.convert_to_tensor, data.concatenate(parts, axis=1))
+        each = snapshot.blocks(itertools.chain([first], blocks))
+        return data.concatenate([snapshot(block, batch_size, bar) for block in each], axis=1)
 
 
 @no_autograph

@@ -8,13 +8,14 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
 from bayesconv.ops import support
-from bayesconv.weights.current_pass import setting
+from bayesconv.utils.context import setting
+from bayesconv.utils.types import Arrays
 
 T = TypeVar("T")
 
@@ -26,22 +27,22 @@ _device: ContextVar[tuple[str, int] | None] = ContextVar("device", default=None)
 
 @contextlib.contextmanager
 def on_device(name: str) -> Iterator[None]:
-    """`tf.device(name)`, in which a `Lock` does not wait for calls on other devices."""
+    """`tf.device(name)`, in which a `locked` graph does not wait for calls on other devices."""
     spec = tf.DeviceSpec.from_string(name)
     with tf.device(name), setting(_device, (spec.device_type, spec.device_index or 0)):
         yield
 
 
-class Lock:
-    """Keeps the calls of one graph apart on each device, since each has its own kernels."""
+def locked(function: Callable[..., T]) -> Callable[..., T]:
+    """A graph whose calls are kept apart on each device, since each has its own kernels."""
+    locks: dict[tuple[str, int], threading.Lock] = {}
 
-    def __init__(self) -> None:
-        self._locks: dict[tuple[str, int], threading.Lock] = {}
+    def call(x: Arrays, *others: Any) -> T:
+        x = keras.tree.map_structure(tf.convert_to_tensor, x)
+        with locks.setdefault(_device.get() or (support.default_device(), 0), threading.Lock()):
+            return function(x, *others)
 
-    def here(self) -> threading.Lock:
-        """The lock for the current device."""
-        device = _device.get() or (support.default_device(), 0)
-        return self._locks.setdefault(device, threading.Lock())
+    return call
 
 
 def guarded(function: Callable[[], T]) -> T:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from bayesconv.engine import tracing
 from bayesconv.utils.types import Tensors
 from bayesconv.weights.spec import Params
 
@@ -29,17 +28,19 @@ def _own_gradients() -> dict[str, str]:
 
 
 def linearized(function: Callable[[Params], Tensors], centre: Params, weights: Params) -> Tensors:
-    """The first-order expansion of `function` about `centre`, at `weights`; in a graph."""
-    with tf.GradientTape() as tape:
-        tape.watch(centre)
-        y = function(centre)
-    outputs, graph = keras.tree.flatten(y), tf.compat.v1.get_default_graph()
+    """The first-order expansion of `function` about `centre`, at `weights`; in a graph.
+
+    A tape would follow neither the overrides nor the ops of a recording.
+    """
+    centre = {key: tf.identity(value) for key, value in centre.items()}
+    outputs, graph = keras.tree.flatten(y := function(centre)), tf.compat.v1.get_default_graph()
     # A gradient is linear in its seed, so differentiating it by the seed gives the Jacobian's
     # product with a vector. Unlike forward mode, this works in every graph.
     seeds = [tf.zeros_like(output) for output in outputs]
     with graph.gradient_override_map(_own_gradients()):
-        gradients = tape.gradient(outputs, centre, seeds)
-    if hidden := tracing.inner_op_types(graph) & set(_own_gradients()):
+        gradients = tf.gradients(outputs, list(centre.values()), seeds)
+    inner = {node.op for each in graph.as_graph_def().library.function for node in each.node_def}
+    if hidden := inner & set(_own_gradients()):
         raise ValueError(
             "A network that is linearised must not resize images inside a loop, a branch or a "
             f"`tf.function`: TensorFlow would get that wrong. Received: one with {sorted(hidden)}"
@@ -47,10 +48,9 @@ def linearized(function: Callable[[Params], Tensors], centre: Params, weights: P
     change = tf.add_n(
         [
             tf.reduce_sum(tf.convert_to_tensor(gradient) * (weights[key] - centre[key]))
-            for key, gradient in gradients.items()
+            for key, gradient in zip(centre, gradients, strict=True)
             if gradient is not None
         ]
     )
-    # A tape would not follow the overrides.
     steps = tf.gradients(change, seeds, unconnected_gradients="zero")
     return keras.tree.pack_sequence_as(y, [a + b for a, b in zip(outputs, steps, strict=True)])

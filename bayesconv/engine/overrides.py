@@ -15,21 +15,12 @@ import keras
 import tensorflow as tf
 
 from bayesconv.engine import fusion
-from bayesconv.interop import copying
+from bayesconv.interop.patching import patch, traced_methods
 from bayesconv.network import dropout, graph, structure
 from bayesconv.utils import versions
+from bayesconv.utils.context import setting
 from bayesconv.utils.types import Network
-from bayesconv.weights.current_pass import Call, current_pass, setting
-
-
-class Method(copying.Override):
-    """A function in the place of a method."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.__wrapped__ = function
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
+from bayesconv.weights.current_pass import Call, current_pass
 
 
 class _Flag(keras.layers.Layer):
@@ -53,19 +44,6 @@ class _Caller(NamedTuple):
 
 _last_flag: ContextVar[bool | None] = ContextVar("last_flag", default=None)
 _caller: ContextVar[_Caller | None] = ContextVar("caller", default=None)
-
-
-def traced_methods(layer: Network) -> dict[str, Callable[..., Any]]:
-    """The Python functions behind a layer's `tf.function`s, by attribute."""
-    found = {}
-    for holder in [*reversed(type(layer).__mro__), layer]:
-        for name, value in vars(holder).items():
-            if isinstance(value, copying.TracedFunction):
-                function = value.python_function
-                found[name] = function if holder is layer else types.MethodType(function, layer)
-            else:
-                found.pop(name, None)
-    return found
 
 
 def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -104,12 +82,13 @@ class Overrides:
         pins = {layer: _overruled_pins(layer) for layer in structure.walk(net)}
         for layer in pins:
             for name, function in traced_methods(layer).items():
-                vars(layer)[name], self.needed = Method(_untraced(function)), True
+                patch(layer, name, _untraced(function))
+                self.needed = True
             if layer in dropping:
                 for name, function in dropout.switched_on(layer).items():
-                    vars(layer)[name] = Method(function)
-            vars(layer)["call"] = Method(self._watched(layer, layer.call, pins[layer]))
-            vars(layer)["rematerialized_call"] = Method(self._not_rematerialized)
+                    patch(layer, name, function)
+            patch(layer, "call", self._watched(layer, layer.call, pins[layer]))
+            patch(layer, "rematerialized_call", self._not_rematerialized)
 
     def _not_rematerialized(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.needed = True

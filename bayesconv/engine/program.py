@@ -1,82 +1,82 @@
-"""A network as it is at one moment, with all that has been worked out about it."""
+"""A network as it is at one moment, and the graphs that are compiled from it."""
 
-import contextlib
-from collections.abc import Callable, Collection, Hashable
+import weakref
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
-from bayesconv.engine import tracing
-from bayesconv.engine.fingerprint import Fingerprint
+from bayesconv.engine import fusion, passes, tracing
 from bayesconv.engine.overrides import Overrides
+from bayesconv.engine.recorder import Recorder
 from bayesconv.engine.shortcuts import safety, splitting
-from bayesconv.interop.copying import Copier
-from bayesconv.network import graph, stateful, structure, table
+from bayesconv.interop.copying import Copier, Shared
+from bayesconv.network import stateful, structure, table
+from bayesconv.ops.compiled import graphs
+from bayesconv.utils import data
 from bayesconv.utils.cache import TRACING, TraceCache
-from bayesconv.utils.types import Arrays, Network
-from bayesconv.weights.current_pass import current_pass, setting
+from bayesconv.utils.context import setting
+from bayesconv.utils.types import Arrays, Network, Tensors
+from bayesconv.weights.current_pass import Call, Pass, current_pass
 from bayesconv.weights.random_weight import RandomWeight, Table
 
 T = TypeVar("T")
 
-
-def _eagerly() -> contextlib.AbstractContextManager[None]:
-    """Leaves any trace in progress. `init_scope` alone would also stop a layer's own tapes."""
-    return contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope()
+# The graphs of each user's network, under the identities of the traces that they were made from.
+_COMPILED = weakref.WeakKeyDictionary[Network, TraceCache]()
 
 
-class _Programs:
-    """A network's programs by their dropout. Keras would track and save a plain dict."""
+class Program(Shared):
+    """A private copy of a built network's layers, which no later change reaches, and its traces.
 
-    def __init__(self, net: Network) -> None:
-        self.fingerprint = Fingerprint(net)
-        self.by_dropout: dict[frozenset[str], Program] = {}
+    The copy shares the original's variables. Each program traces the network afresh, and takes over
+    the graphs of an earlier one only where the two traces are identical.
 
-
-class Program:
-    """A private copy of a network's layers, which no later change reaches, and its traces.
-
-    The copy shares the original's variables, so new values need no new program. Any other change
-    gives the network a new fingerprint, and `Program.of` then a new program.
+    Args:
+        original: The network.
+        dropout: The places of the layers whose dropout stays on.
+        is_brief: The program is for one call of `run`, so a safe network needs no copy.
 
     Attributes:
         net: The copy.
-        dropout: The places of the layers whose dropout stays on.
-        owners: The layers of the copy that hold random weights.
+        owners: Its layers that hold random weights.
         own: Their table.
         states: The variables in which stateful layers carry their states.
         variables: All the network's variables, those included.
+        like: The specs of inputs that the network has been seen to take, or None.
+        lasts: False if it serves one prediction alone, and so needs no `freeze`.
     """
 
-    def __init__(self, original: Network, dropout: frozenset[str], home: _Programs) -> None:
-        self._original, self._home, self.dropout = original, home, dropout
-        self.net = Copier(share_variables=True)(original)
+    def __init__(
+        self, original: Network, dropout: frozenset[str] = frozenset(), *, is_brief: bool = False
+    ) -> None:
+        self._original, self.dropout, self.lasts = original, dropout, True
+        self.like: Tensors | None = None
+        self._recorders: dict[tuple[str, ...], Recorder] = {}
+        with TRACING, setting(current_pass, None):
+            self._graphs, self._own_graphs = (
+                _COMPILED.setdefault(original, TraceCache()),
+                TraceCache(),
+            )
+            self.net, self._safe = original, safety.read(original) if is_brief else None
+            if not (self._safe and self._safe.needs_no_trace):
+                self.net = Copier(share_variables=True)(original)
+                self._safe = None if dropout else safety.read(self.net)
+                dropping = [x for x, place in structure.walk(self.net).items() if place in dropout]
+                self._overrides = Overrides(self.net, dropping)
         self.owners = [(place, owner) for place, owner in table.owners(self.net) if owner.built]
         self.own = table.entries(self.owners)
         self.states = stateful.states(self.net)
         self.variables = [*self.net.weights, *self.states]
-        self._safe_steps = self._split = None
-        if structure.is_graph(self.net) and "call" not in vars(self.net) and not dropout:
-            found = graph.read(self.net)
-            self._safe_steps = safety.safe_steps(found.steps)
-            self._split = None if self._safe_steps is None else splitting.split(found)
-        dropping = [layer for layer, place in structure.walk(self.net).items() if place in dropout]
-        self._overrides = Overrides(self.net, dropping)
-        self._traces, self._functions = TraceCache(), TraceCache()
 
     @classmethod
-    def of(cls, net: Network, dropout: frozenset[str] = frozenset()) -> "Program":
-        """The program of a built network as it is now."""
-        with TRACING, _eagerly(), setting(current_pass, None):
-            home, now = vars(net).get(structure.PROGRAMS), _Programs(net)
-            if home is None or home.fingerprint != now.fingerprint:
-                home = vars(net)[structure.PROGRAMS] = now
-            if dropout not in home.by_dropout:
-                home.by_dropout[dropout] = cls(net, dropout, home)
-                home.fingerprint = Fingerprint(net)
-            return home.by_dropout[dropout]
+    def built_for(cls, net: Network, x: Arrays) -> "Program":
+        """The program of `net`, which is first built for inputs like `x` if need be."""
+        with TRACING:
+            structure.ensure_built(net, x)
+        return cls(net)
 
     @cached_property
     def whole(self) -> dict[str, RandomWeight]:
@@ -89,72 +89,100 @@ class Program:
             return self.own
         return {key: w for key, w in self.whole.items() if key in self.own or key in keys}
 
-    def undrawn(self, weights: Table) -> list[keras.Variable]:
-        """The variables that a call still reads when `weights` are drawn."""
-        drawn = {id(v) for w in weights.values() for v in (*w.own_variables(), w.target)}
-        return [variable for variable in self.variables if id(variable) not in drawn]
-
     def can_fold(self, weights: Table, training: bool = False) -> bool:
         """Whether all the draws of `weights` may share one pass. Only our layers take batches."""
         return (
-            self._safe_steps is not None
+            self._safe is not None
             and all(weight.target is None for weight in weights.values())
-            and (not training or all(map(safety.trains_per_example, self._safe_steps)))
+            and (not training or all(map(safety.trains_per_example, self._safe.steps)))
         )
 
-    def split(self, weights: Table) -> splitting.Split | None:
-        """The trunk and the rest of a network that can be folded, if it has a trunk."""
-        return self._split if self.can_fold(weights) else None
+    @cached_property
+    def split(self) -> splitting.Split | None:
+        """The trunk and the rest of a safe network, if it has a trunk."""
+        return self._safe and splitting.split(self._safe.graph)
+
+    def recorder(self, weights: Table | None = None) -> Recorder:
+        """That of the network under a draw of `weights`; by default of its own table."""
+        entries = self.own if weights is None else weights
+        if (key := tuple(entries)) not in self._recorders:
+            self._recorders[key] = Recorder(self.net, entries, self.net)
+        return self._recorders[key]
+
+    def freeze(self, weights: Table) -> None:
+        """Keeps what the network's code computes now. A safe network has no code of the user's."""
+        if self._safe is None and self.lasts:
+            self.recorder(weights).freeze(self.like)
+
+    def trace(self, x: Arrays, weights: Table | None = None) -> tracing.Trace:
+        """What a trace tells of the network on inputs like `x`."""
+        found = self.recorder(weights).trace(x)
+        if self.like is None:
+            self.like = tracing.specs_of(x)
+        return found
+
+    def values(self) -> list[tuple[keras.Variable, tf.Tensor]]:
+        """Each variable with its present value, which no later assignment changes."""
+        return [(variable, tf.convert_to_tensor(variable)) for variable in self.variables]
+
+    def batch_size(self, trace: tracing.Trace, room: int, most: int) -> int:
+        """How many examples keep the largest activation within `room` bytes."""
+        fitting = room // max(trace.activation_bytes, trace.output_bytes)
+        return self.states[0].shape[0] if self.states else min(max(fitting, 1), most)
+
+    def compiled(
+        self,
+        key: Hashable,
+        function: Callable[..., T],
+        x: Arrays,
+        leading: Sequence[int | None],
+        others: Callable[[], Sequence[Any]] = tuple,
+        identity: Hashable = None,
+    ) -> Callable[..., T]:
+        """`function(x, *others)` as a graph, which any number of threads may call at once.
+
+        Args:
+            key: Tells it from the program's other functions.
+            function: It may trace the copy.
+            x: Inputs like those to come.
+            leading: The sizes in the place of their first axis.
+            others: Gives the specs of any further arguments.
+            identity: That of a trace which settles all that `function` computes.
+        """
+
+        def make() -> Callable[..., T]:
+            traced = tf.function(graphs.handing_on(function), autograph=False)
+            return fusion.locked(
+                traced.get_concrete_function(tracing.specs_of(x, leading), *others())
+            )
+
+        use = tracing.signature(x), *leading, graphs.is_private(), fusion.exporting.get()
+        return (self._graphs if identity else self._own_graphs).get((identity, key, use), make)
+
+    def graphed(self, function: Callable[..., T]) -> Callable[..., T]:
+        """`function`, whose arguments all hold examples, through one graph for each shape."""
+        return lambda *each: self.compiled(
+            function, lambda a: function(*a), each, [data.count(each)]
+        )(each)
+
+    def inspect(self, function: Callable[[Tensors], T], x: Arrays, batch_size: int) -> T:
+        """`function` of symbolic inputs like `x`, to learn from the graph that it makes."""
+        found = []
+        with TRACING:
+            look = tf.function(lambda x: found.append(function(x)), autograph=False)
+            look.get_concrete_function(tracing.specs_of(x, [batch_size]))
+        return found[0]
+
+    def calls(self, x: Tensors, needs_gradients: bool = True) -> tuple[Tensors, list[Call]]:
+        """The network's outputs at the means of its weights, and the calls that made them."""
+        calls: list[Call] = []
+        means = passes.by_weight(self.own, table.first_means(self.own))
+        current = Pass(means, needs_gradients=needs_gradients, calls=calls)
+        return passes.one_draw(self.net, x, current, seed=tf.zeros(2, tf.int64)), calls
 
     def live(self, x: Arrays, weights: Table) -> Network:
         """What to call outside a snapshot: if it runs right, the original, for its `losses`."""
+        if self.net is self._original:
+            return self.net
         self.trace(x, weights)
         return self.net if self._overrides.needed else self._original
-
-    def trace(self, x: Arrays, weights: Table | None = None) -> tracing.Trace:
-        """What a trace tells of the network on inputs like `x`; by default under its own table."""
-        entries = self.own if weights is None else weights
-        key, examples = (tracing.signature(x), tuple(entries)), keras.tree.flatten(x)[0].shape[0]
-
-        def traced(batch_size: int | None) -> tracing.Trace:
-            try:
-                return tracing.trace(self.net, entries, x, batch_size)
-            except ValueError as error:
-                if (plainer := structure.misfit(self.net, x)) is None:
-                    raise
-                raise plainer from error
-
-        def of_any_batch() -> tracing.Trace | None:
-            try:
-                return traced(self.states[0].shape[0] if self.states else None)
-            except Exception as error:
-                # Some layers need a number for the batch's size. A real fault will show again.
-                if examples is None or isinstance(error, tracing.IgnoredDrawError):
-                    raise
-                return None
-
-        return self._cached(self._traces, key, of_any_batch) or self._cached(
-            self._traces, (*key, examples), lambda: traced(examples)
-        )
-
-    def function(self, key: Hashable, make: Callable[[], T]) -> T:
-        """`make()`, which traces the copy, kept for as long as it is in use."""
-        return self._cached(self._functions, key, make)
-
-    def _cached(self, cache: TraceCache, key: Any, make: Callable[[], T]) -> T:
-        def tracked() -> T:
-            # A call may change the globals that it reads, which is no change to the network.
-            unchanged = self._home.fingerprint == Fingerprint(self._original)
-            made = make()
-            if unchanged:
-                self._home.fingerprint = Fingerprint(self._original)
-            return made
-
-        return cache.get(key, tracked)
-
-
-def built_program(net: Network, x: Arrays) -> Program:
-    """The program of `net`, which is first built for inputs like `x` if need be."""
-    with TRACING, _eagerly():
-        structure.ensure_built(net, x)
-    return Program.of(net)

@@ -5,15 +5,14 @@ from collections.abc import Iterable
 import keras
 import tensorflow as tf
 
+from bayesconv.interop.scope import Scope, is_seed_state
 from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.noise import hash_name
 from bayesconv.weights.random_weight import RandomWeight
 
-_SEED_STATE = "seed_generator_state"
 
-
-class Substitution(keras.StatelessScope):
-    """A `keras.StatelessScope` that nests, and that can let assignments through.
+class Substitution(Scope):
+    """Inside it, variables have the given values, or those of a pass's draw.
 
     Args:
         values: Pairs of a variable and the value that it is to have.
@@ -24,7 +23,7 @@ class Substitution(keras.StatelessScope):
 
     Attributes:
         written: Each variable that was assigned and kept, with its last value, by its `id`.
-        draws_seeds: Whether a seed generator was used.
+        seed_reads: How often a seed generator has followed `seed`.
     """
 
     def __init__(
@@ -42,11 +41,7 @@ class Substitution(keras.StatelessScope):
         # Inside a layer, `dtype` is the one that the variable is cast to.
         self._dtypes = {id(w.target): w.target.dtype for w in weights if w.target is not None}
         self.written: dict[int, tuple[keras.Variable, tf.Tensor]] = {}
-        self._seed_reads = 0
-
-    @property
-    def draws_seeds(self) -> bool:
-        return self._seed_reads > 0
+        self.seed_reads = 0
 
     def written_weights(self) -> dict[RandomWeight, tf.Tensor]:
         """The last value assigned to each target of the pass that had one."""
@@ -56,11 +51,11 @@ class Substitution(keras.StatelessScope):
         """The rest of `written`."""
         return {key: update for key, update in self.written.items() if key not in self._targets}
 
-    def get_current_value(self, variable: keras.Variable) -> tf.Tensor | None:
+    def read(self, variable: keras.Variable) -> tf.Tensor | None:
         key = id(variable)
-        if variable.name == _SEED_STATE and self._seed is not None:
-            self._seed_reads += 1
-            salt = tf.constant([hash_name(f"generator#{self._seed_reads}"), 0], tf.int64)
+        if is_seed_state(variable) and self._seed is not None:
+            self.seed_reads += 1
+            salt = tf.constant([hash_name(f"generator#{self.seed_reads}"), 0], tf.int64)
             seed = tf.bitwise.bitwise_xor(self._seed, salt)
             return tf.cast(
                 tf.random.stateless_uniform([2], seed, 0, 2**30, tf.int32), variable.dtype
@@ -69,21 +64,12 @@ class Substitution(keras.StatelessScope):
             return self.written[key][1]
         if key in self._targets and self._pass is not None:
             return tf.cast(self._pass.read(self._targets[key]), self._dtypes[key])
-        if key in self._values or self.original_scope is None:
-            return self._values.get(key)
-        return self.original_scope.get_current_value(variable)
+        return self._values.get(key)
 
-    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
-        variable, value = update
-        key = id(variable)
-        if variable.name == _SEED_STATE and self._seed is not None:
-            return
+    def catch(self, variable: keras.Variable, value: tf.Tensor) -> bool:
+        if is_seed_state(variable):
+            return self._seed is not None
         kept = {"all": True, "floats": value.dtype.is_floating, "none": False}[self._keeps]
-        if variable.name != _SEED_STATE and (kept or key in self._targets or key in self._values):
-            self.written[key] = update
-            return
-        self.__exit__(None, None, None)
-        try:
-            variable.assign(value)
-        finally:
-            self.__enter__()
+        if kept or id(variable) in self._targets or id(variable) in self._values:
+            self.written[id(variable)] = variable, value
+        return id(variable) in self.written

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from bayesconv.engine.tracing import example_bytes
-from bayesconv.network.table import bytes_per_draw
+from bayesconv.network.table import bytes_per_draw, first_means
 from bayesconv.utils import data
+from bayesconv.utils.arrays import example_bytes
 from bayesconv.weights.noise import as_seed
 from bayesconv.weights.random_weight import Table
 from bayesconv.weights.spec import Params
@@ -45,6 +45,12 @@ class WeightSource:
             return {key: w.draw(seed, key, start, count, params[key]) for key, w in table.items()}
 
         return cls(tuple(table), size, take, bytes_per_draw(table.values()))
+
+    @classmethod
+    def at_means(cls, table: Table) -> "WeightSource":
+        """A single draw, with each weight at its mean."""
+        means = {key: mean[None] for key, mean in first_means(table).items()}
+        return cls.holding(means) if means else cls.drawing({}, 1, 0)
 
     def part(self, first: int, size: int) -> "WeightSource":
         """Draws `first` to `first + size`."""

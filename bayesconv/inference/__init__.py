@@ -6,8 +6,10 @@ from bayesconv.inference.mcmc.hamiltonian import hmc, nuts
 from bayesconv.inference.mcmc.log_posterior import LogPosterior
 from bayesconv.inference.mcmc.sgmcmc import sghmc, sgld
 from bayesconv.inference.monte_carlo_dropout import dropout
-from bayesconv.inference.propagation import MomentPredictor, moments, register_moments
+from bayesconv.inference.propagation.fitting import moments
 from bayesconv.inference.swag import SWAG
+from bayesconv.predictors.moments.predictor import MomentPredictor
+from bayesconv.predictors.moments.rules import register_moments
 
 __all__ = [
     "SWAG",

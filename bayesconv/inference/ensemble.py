@@ -1,14 +1,15 @@
 """Separately trained models as the members of one network."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from bayesconv.conversion import convert, selection
 from bayesconv.conversion.logits import with_logits
-from bayesconv.engine.computation import describe
+from bayesconv.engine.program import Program
 from bayesconv.inference import subjects
-from bayesconv.network import table
+from bayesconv.network import structure, table
 from bayesconv.utils import checks
 from bayesconv.utils.types import Network
 
@@ -21,8 +22,8 @@ def stack(models: Sequence[Network], *, logits: bool = False) -> Network:
     if not isinstance(models, Sequence) or not models or any(map(table.owners, models)):
         raise checks.refuse("models", "be a list of stock Keras models", models)
     models = [convert.built(model) for model in models]
-    first = describe(models[0])
-    for index, other in enumerate(map(describe, models[1:]), 1):
+    first = _described(models[0])
+    for index, other in enumerate(map(_described, models[1:]), 1):
         if differing := [part for part in first | other if first.get(part) != other.get(part)]:
             raise ValueError(
                 f"`models` must compute one function of their variables. Received: model {index}, "
@@ -51,3 +52,18 @@ def _members_own(models: list[Network]) -> selection.Choice:
             raise checks.refuse("models", rule, f"different values of '{key}'")
         (choice.variables if variable.trainable else choice.statistics).append(variable)
     return choice
+
+
+def _described(model: Network) -> dict[str, Any]:
+    """Equal for models that are one function of their variables. The keys can be shown to users."""
+    variables = table.stock_variables(model)
+    found: dict[str, Any] = {
+        f"the variable '{key}'": (tuple(v.shape), v.dtype) for key, v in variables.items()
+    }
+    for layer, place in structure.walk(model).items():
+        found[f"the layer at the place '{place}'"] = type(layer)
+        if hasattr(layer, "get_vocabulary"):
+            found[f"the vocabulary at the place '{place}'"] = list(layer.get_vocabulary())
+    if (specs := structure.input_specs(model)) is not None:
+        found["its operations, constants or settings"] = Program(model).recorder().at(specs).digest
+    return found

@@ -14,10 +14,12 @@ from bayesconv.inference.curvature import kronecker, linear_views
 from bayesconv.inference.curvature import prior_precision as precisions
 from bayesconv.inference.curvature.gauss_newton import Block, PerExample, Summand
 from bayesconv.inference.curvature.training_data import TrainingData
+from bayesconv.inference.gaussian import gaussian_draws
 from bayesconv.inference.subjects import Subject
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import stateful, structure, table
-from bayesconv.predictors.draws import Draws, adjusted
+from bayesconv.predictors.draws import Draws
+from bayesconv.predictors.predictor import adjusted
 from bayesconv.utils import checks, data, limits
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Data, Network
@@ -83,8 +85,8 @@ def laplace(
     training, held_out = TrainingData(x, y, sample_weight), _held_out(validation_data)
     subject = subjects.prepare(model, likelihood, _replaced(subset, curvature), training.first.x)
     stateful.refuse(subject.network, "`laplace`")
-    program = Program.of(subject.network)
-    is_given = [getattr(each, "fixed_scale", None) for each in subject.outputs.likelihoods]
+    program = Program(subject.network)
+    is_given = [each.has_given_scale for each in subject.outputs.likelihoods]
     subject = _with_noise(subject, program, training, held_out)
     noise_scale.warn_if_missing(outputs := subject.outputs, "Pass `y` or `validation_data`")
 
@@ -98,11 +100,10 @@ def laplace(
     gaussian = _Gaussian(program, summands, factor, is_linear, seed)
 
     if (precision := prior_precision) is None:
-        sample, quiet = training.sample(), progress(None, "", verbose=False)
         precision = precisions.harmless(
             gaussian.precision_of_most_evidence(),
             outputs,
-            lambda value: gaussian.snapshot(value, _TRIAL_DRAWS).outputs(sample, None, quiet),
+            lambda value: gaussian.snapshot(value, _TRIAL_DRAWS)(training.sample()),
         )
 
     def fit(value: float) -> list[fitting.Fit]:
@@ -160,7 +161,7 @@ def _summands(
 ) -> tuple[list[Summand], bool]:
     """What sums the curvature, and whether the outputs are known to be linear in those weights."""
     outputs, full, x = subject.outputs, curvature == "full", data.take(x, slice(2))
-    outputs.check(program.trace(x))
+    outputs.check(program.trace(x).heads)
     if subset == "all":
         free, views = subjects.trained(program), []
         if curvature == "kronecker":
@@ -220,7 +221,7 @@ class _Gaussian:
             each = (rotate(s * noise_of(name).normal(list(s.shape))) for name, s, rotate in parts)
             return {key: value for part in each for key, value in part.items()}
 
-        source = subjects.gaussian_draws(
+        source = gaussian_draws(
             self._entries, self._means, deviations, draws, self._seed, paired=True
         )
         return Snapshot.take(self._program, source, centre=None if self._is_linear else self._means)

@@ -37,7 +37,7 @@ def dropout(
     count, seed = limits.draws(draws), int(as_seed(seed))
     subject = subjects.prepare(model, likelihood, lambda _: [], allow_members=True)
     places = masks.places(subject.network)
-    program = Program.of(subject.network, places)
+    program = Program(subject.network, places)
     specs = structure.input_specs(subject.network)
     trace = None if specs is None else program.trace(specs)
     if not (places if trace is None else trace.is_random):

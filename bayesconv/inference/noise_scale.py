@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,6 @@ from bayesconv.calibration import fitting
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.likelihoods import Likelihoods
 from bayesconv.likelihoods.outputs import Outputs
-from bayesconv.likelihoods.regression import lacks_scale, rescaled
 from bayesconv.utils import data
 
 # Errors below this share of the targets' own deviation count as none.
@@ -17,7 +17,7 @@ _EXACT_FIT = 0.01
 
 
 def is_missing(outputs: Outputs) -> bool:
-    return any(map(lacks_scale, outputs.likelihoods))
+    return any(each.lacks_scale for each in outputs.likelihoods)
 
 
 def fitted(
@@ -25,11 +25,11 @@ def fitted(
 ) -> Likelihoods:
     """The likelihoods, with each missing scale set to the one that makes the targets likeliest."""
     found = []
-    weights = snapshot.layout.count_params()
+    weights = snapshot.program.net.count_params()
     for rows in fitting.collect([snapshot], outputs, batches):
-        likelihood = rows.likelihood
-        if lacks_scale(likelihood):
-            likelihood = rescaled(likelihood, fitting.fit_breadth(rows).adjustment.breadth)
+        likelihood: Any = rows.likelihood
+        if likelihood.lacks_scale:
+            likelihood = likelihood.calibrated(fitting.fit_breadth(rows).adjustment.breadth)
             spread = rows.targets.std(0 if likelihood.outputs else None)
             is_exact = np.any(likelihood.scale < _EXACT_FIT * spread)
             if in_training and is_exact and weights >= rows.targets.size:

@@ -1,30 +1,22 @@
-"""What the inference methods share: how they take a model, and how they hand back draws."""
+"""How every inference method takes a user's model."""
 
-import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
-import numpy as np
-import tensorflow as tf
 
 from bayesconv import likelihoods
-from bayesconv.conversion import convert, rebuild, selection
+from bayesconv.conversion import convert, selection
 from bayesconv.conversion.logits import with_logits
 from bayesconv.engine.program import Program
-from bayesconv.engine.weight_source import WeightSource
-from bayesconv.likelihoods import Bernoulli, Categorical, LikelihoodArgument, Likelihoods
-from bayesconv.likelihoods.classification import Classification
+from bayesconv.likelihoods import LikelihoodArgument, Likelihoods
 from bayesconv.likelihoods.outputs import Outputs
-from bayesconv.network import structure, table
-from bayesconv.utils import checks, data, limits
+from bayesconv.network import links, structure, table
+from bayesconv.utils import checks
 from bayesconv.utils.types import Arrays, Network
-from bayesconv.weights.noise import Noise, as_seed
 from bayesconv.weights.random_weight import Table
-from bayesconv.weights.spec import Params
 
-_LINKS = {"Softmax": (Categorical, "categorical"), "Sigmoid": (Bernoulli, "bernoulli")}
+_NAMES = {"Softmax": "categorical", "Sigmoid": "bernoulli"}
 
 
 class Subject(NamedTuple):
@@ -45,6 +37,12 @@ class Subject(NamedTuple):
         return Outputs(self.network, self.likelihood)
 
 
+def likelihood_of(model: Network, given: LikelihoodArgument | None) -> Likelihoods:
+    if given is None and not isinstance(model, structure.NetworkWrapper):
+        raise checks.refuse("likelihood", "be given unless `model` is a BayesianModel", None)
+    return likelihoods.get(model.likelihood if given is None else given)
+
+
 def prepare(
     model: Network,
     likelihood: LikelihoodArgument | None,
@@ -58,15 +56,11 @@ def prepare(
     In a stock model, the layers `replaced(model)` become ours, with point weights, so that their
     draws can share a pass.
     """
-    if likelihood is None:
-        if not isinstance(model, structure.NetworkWrapper):
-            raise checks.refuse("likelihood", "be given unless `model` is a BayesianModel", None)
-        likelihood = model.likelihood
-    net, found = structure.unwrap(model), likelihoods.get(likelihood)
+    found, net = likelihood_of(model, likelihood), structure.unwrap(model)
     sources: dict[str, str] = {}
     if not table.owners(net):
         stock = convert.built(net)
-        logits = all(isinstance(each, Classification) for each in keras.tree.flatten(found))
+        logits = all(each.has_classes for each in keras.tree.flatten(found))
         if logits:
             _refuse_other_links(stock, found, x)
         finish = (lambda copy: with_logits(copy, x)) if logits else None
@@ -81,14 +75,13 @@ def prepare(
 def _refuse_other_links(model: Network, found: Likelihoods, x: Arrays | None) -> None:
     """Dropping a sigmoid and applying a softmax in its place would change the model's answers."""
     x = structure.input_specs(model) if x is None else x
-    if x is None or (structure.is_graph(model) and not rebuild.final_links(model)):
+    if x is None or (structure.is_graph(model) and not links.final_links(model)):
         return
     outputs = Outputs(model, found)
-    last_ops = outputs.flat(Program.of(model).trace(x).last_ops)
+    last_ops = outputs.flat(Program(model).trace(x).heads.last_ops)
     for likelihood, op in zip(outputs.likelihoods, last_ops, strict=True):
-        kind, name = _LINKS.get(op, (Classification, ""))
-        if isinstance(likelihood, Categorical | Bernoulli) and not isinstance(likelihood, kind):
-            rule = f"be '{name}' for a model that ends in a {op.lower()}"
+        if op in _NAMES and op != likelihood.link_op:
+            rule = f"be '{_NAMES[op]}' for a model that ends in a {op.lower()}"
             raise checks.refuse("likelihood", rule, type(likelihood).__name__.lower())
 
 
@@ -99,64 +92,9 @@ def with_normalizations(model: Network) -> list[Network]:
 
 def trained(program: Program) -> Table:
     """The entries of all the variables that training moves, of which there must be some."""
-    found = {key: weight for key, weight in program.whole.items() if table.is_trained(weight)}
+    found = {key: weight for key, weight in program.whole.items() if weight.home.trainable}
     if not found:
         raise ValueError(
             f"`model` must have a trainable variable. Received: '{program.net.name}', with none"
         )
     return found
-
-
-def _pairing(draws: int, start: int, count: int) -> tuple[int, np.ndarray]:
-    """The first independent deviation that some draws need, and their mixture of those from it on.
-
-    Draws come in opposite pairs. An odd number ends in three that are a third of a turn apart.
-    """
-    index = np.arange(start, start + count)
-    in_three = (draws % 2 == 1) & (draws > 1) & (index >= draws - 3)
-    source = np.where(in_three, (draws - 3) // 2, index // 2)
-    angle = np.where(in_three, 2 * math.pi / 3, math.pi) * (index - 2 * source)
-    columns = np.arange(source[0], source[-1] + 1 + in_three[-1]) - source[:, None]
-    first, second = np.cos(angle)[:, None], (np.sin(angle) * in_three)[:, None]
-    return int(source[0]), first * (columns == 0) + second * (columns == 1)
-
-
-def gaussian_draws(
-    entries: Table,
-    means: Params,
-    deviations: Callable[[Callable[[str], Noise]], Params],
-    draws: int,
-    seed: int | None,
-    *,
-    paired: bool = False,
-) -> WeightSource:
-    """Draws that are `means` plus `deviations(noise_of)`; keys that it leaves out stay fixed.
-
-    With `paired`, the deviations of two or more draws add up to zero.
-    """
-    base = as_seed(seed)
-
-    def shifts(start: int, count: int) -> Params:
-        if not paired:
-            return deviations(lambda name: Noise(base, name, start, count))
-        parts = []
-        # The mixture is a dense matrix, so it is kept small.
-        for offset, size in data.spans(count, 256):
-            first, mixture = _pairing(draws, start + offset, size)
-            made = deviations(functools.partial(Noise, base, start=first, count=mixture.shape[1]))
-            parts.append(
-                {k: tf.tensordot(tf.cast(mixture, v.dtype), v, 1) for k, v in made.items()}
-            )
-        return keras.tree.map_structure(lambda *each: tf.concat(each, 0), *parts)
-
-    def take(start: int, count: int) -> Params:
-        found = shifts(start, count)
-        return {
-            key: mean + tf.cast(found[key], mean.dtype)
-            if key in found
-            else tf.broadcast_to(mean, [count, *mean.shape])
-            for key, mean in means.items()
-        }
-
-    size = table.bytes_per_draw(entries.values())
-    return WeightSource(tuple(entries), limits.draws(draws), take, size)

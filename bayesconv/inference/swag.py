@@ -16,6 +16,7 @@ from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.engine.weight_source import WeightSource
 from bayesconv.inference import noise_scale, subjects
+from bayesconv.inference.gaussian import gaussian_draws
 from bayesconv.layers.normalization import STATISTICS, BatchNormalization
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import structure, table
@@ -32,7 +33,7 @@ def _iterate(model: Network) -> dict[str, np.ndarray]:
     """The values of the trainable variables, by key."""
     net = structure.unwrap(model)
     entries = table.entries(table.owners(net)) | table.stock_entries(net)
-    means = table.means({key: w for key, w in entries.items() if table.is_trained(w)})
+    means = table.means({key: w for key, w in entries.items() if w.home.trainable})
     return {key: np.array(mean, "float64") for key, mean in means.items()}
 
 
@@ -125,7 +126,7 @@ class SWAG(keras.callbacks.Callback):
                 f"Received: {self._count}"
             )
         subject = subjects.prepare(self.model, likelihood, subjects.with_normalizations)
-        program, rank = Program.of(subject.network), len(self._recent)
+        program, rank = Program(subject.network), len(self._recent)
         collected = {key: subject.sources.get(key, key) for key in program.whole}
         collected = {key: source for key, source in collected.items() if source in self._mean}
         momenta = _momenta(program)
@@ -146,7 +147,7 @@ class SWAG(keras.callbacks.Callback):
                 for key, scale in scales.items()
             }
 
-        drawn = subjects.gaussian_draws(entries, means, deviations, draws, seed)
+        drawn = gaussian_draws(entries, means, deviations, draws, seed)
         is_read = x is not None and (momenta or noise_scale.is_missing(subject.outputs))
         batches = list(data.labelled(x, y)) if is_read else []
         if momenta:

@@ -11,36 +11,36 @@ import functools
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.layers.owner import Penalty, WeightOwner
-from bayesconv.network import structure
+from bayesconv.interop.patching import Patch, TracedFunction
 from bayesconv.utils import versions
+from bayesconv.utils.context import outside_traces
 from bayesconv.utils.types import Network
-from bayesconv.weights.kl_scale import KLScale
-from bayesconv.weights.priors import FromTFP
-from bayesconv.weights.random_weight import RandomWeight
 
 T = TypeVar("T")
 
-TracedFunction = tf.types.experimental.PolymorphicFunction
 _PARTS = (keras.Operation, keras.Variable, keras.random.SeedGenerator)
 # What training leaves on a model, and no copy needs.
 _TRAINING = (keras.optimizers.Optimizer, keras.callbacks.Callback)
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
-class Override:
-    """Stands in for a method on one copy of a layer. Further copies go without it."""
+class Shared:
+    """An object that is never copied."""
+
+
+class SharedWithVariables:
+    """An object that holds variables, and is shared where they are."""
 
 
 @functools.cache
-def is_users(module: str | None) -> bool:
+def _is_users(module: str | None) -> bool:
     """Whether a module is the user's own code, rather than an installed package."""
     package = (module or "").partition(".")[0]
     if package == "bayesconv" or package in sys.stdlib_module_names:
@@ -48,10 +48,10 @@ def is_users(module: str | None) -> bool:
     return not str(getattr(sys.modules.get(module or ""), "__file__", "")).startswith(_LIBRARIES)
 
 
-def is_record(value: Any) -> bool:
+def _is_record(value: Any) -> bool:
     """Whether `value` is an object of the user's whose attributes say all about it."""
     return isinstance(value, types.SimpleNamespace) or (
-        is_users(type(value).__module__)
+        _is_users(type(value).__module__)
         and type(value).__new__ is object.__new__
         and hasattr(value, "__dict__")
         and not hasattr(value, "__slots__")
@@ -63,21 +63,16 @@ def _is_helper(value: Any) -> bool:
     return (
         type(value).__module__.startswith(("keras.", "bayesconv."))
         and hasattr(value, "__dict__")
-        and not isinstance(value, (keras.KerasTensor, FromTFP, Iterable, enum.Enum, *_TRAINING))
+        and not isinstance(value, (keras.KerasTensor, Iterable, enum.Enum, *_TRAINING))
     )
-
-
-def closure(function: types.FunctionType) -> list[Any]:
-    """The values that a function has taken from the scope in which it was defined."""
-    empty = types.CellType()
-    return [cell.cell_contents for cell in function.__closure__ or () if cell != empty]
 
 
 def _refers_to_parts(value: Any, depth: int = 4) -> bool:
     """Whether a callable is tied to a layer or a variable."""
     inner: Iterable[Any] = ()
     if isinstance(value, types.FunctionType):
-        inner = [*closure(value), *(value.__defaults__ or ())]
+        cells = (cell for cell in value.__closure__ or () if cell != types.CellType())
+        inner = [*(cell.cell_contents for cell in cells), *(value.__defaults__ or ())]
     elif isinstance(value, types.MethodType):
         inner = [value.__self__]
     elif isinstance(value, list | tuple | dict):
@@ -129,11 +124,11 @@ class Copier:
     def __init__(
         self, share_variables: bool = False, values: Iterable[tuple[Any, tf.Tensor]] = ()
     ) -> None:
-        self._shared = (keras.Variable, RandomWeight, KLScale) if share_variables else ()
+        self._shared = (keras.Variable, SharedWithVariables) if share_variables else ()
         self._values = {id(variable): value for variable, value in values}
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._depth = 0
-        self._penalised: list[tuple[keras.Variable, Penalty]] = []
+        self._penalised: list[tuple[keras.Variable, Any]] = []
 
     def register(self, old: Any, new: T) -> T:
         """Makes `new` the counterpart of `old` in all that is copied from now on."""
@@ -145,7 +140,7 @@ class Copier:
         return id(old) in self._copies
 
     def __call__(self, old: Any) -> Any:
-        if old is None or isinstance(old, (str, int, float, type, *self._shared)):
+        if old is None or isinstance(old, (str, int, float, type, Shared, *self._shared)):
             return old
         if old in self:
             return self._copies[id(old)][1]
@@ -168,7 +163,9 @@ class Copier:
         if isinstance(old, tf.Variable):
             settings = {"synchronization": old.synchronization, "aggregation": old.aggregation}
             name = old.name.partition(":")[0]
-            return tf.Variable(old.read_value(), old.trainable, name=name, **settings)
+            return outside_traces(
+                lambda: tf.Variable(old.read_value(), old.trainable, name=name, **settings)
+            )
         if isinstance(old, np.ndarray):
             return old.copy()
         if isinstance(old, tuple | list | dict | set):
@@ -183,16 +180,15 @@ class Copier:
             return self._function(old) if _refers_to_parts(old) else old
         if isinstance(old, types.SimpleNamespace):
             return self._fill(old, types.SimpleNamespace())
-        if is_record(old) or _is_helper(old):
+        if _is_record(old) or _is_helper(old):
             new = self._fill(old, object.__new__(type(old)))
             return _tracked(old, new)
         return old
 
-    def _fill(self, old: Any, new: T, skipped: Iterable[str] = ()) -> T:
+    def _fill(self, old: Any, new: T, skipped: Collection[str] = ()) -> T:
         self.register(old, new)
-        skipped = {structure.PROGRAMS, *skipped}
         for name, value in list(vars(old).items()):
-            if name in skipped or isinstance(value, (Override, *_TRAINING)):
+            if name in skipped or isinstance(value, (Patch, *_TRAINING)):
                 continue
             # TensorFlow's own lists of what an object holds begin with "_self_". They start empty.
             kinds = [kind for kind in (list, dict, set) if isinstance(value, kind)]
@@ -200,7 +196,9 @@ class Copier:
         return new
 
     def _variable(self, old: keras.Variable) -> keras.Variable:
-        penalties = [name for name, value in vars(old).items() if isinstance(value, Penalty)]
+        penalties = [
+            name for name, value in vars(old).items() if value is old.regularizer is not None
+        ]
         new = self._fill(old, object.__new__(type(old)), penalties)
         if penalties:
             new.regularizer = None
@@ -214,10 +212,9 @@ class Copier:
         new = object.__new__(type(old))
         vars(new).update({name: [] for name in links})
         skipped = set(links)
-        if isinstance(old, WeightOwner):
-            # They belong to a TFP distribution, which is not copied.
-            for variable in old.prior_variables:
-                self.register(variable, variable)
+        # They belong to a TFP distribution, which is not copied.
+        for variable in getattr(old, "prior_variables", ()):
+            self.register(variable, variable)
         if isinstance(old, keras.Model):
             vars(new).update(uncompiled)
             skipped |= set(uncompiled)

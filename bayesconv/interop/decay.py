@@ -3,11 +3,12 @@
 Other variables hold logarithms or factors, and decay would pull each scale towards 1.
 """
 
-import inspect
 import warnings
 from collections.abc import Iterable
 
 import keras
+
+from bayesconv.interop.internals import callers
 
 _MARK = "_bayesconv_spared"
 
@@ -37,9 +38,5 @@ def spare(optimizer: keras.Optimizer | None, variables: Iterable[keras.Variable]
 
 def optimizer_in_use() -> keras.Optimizer | None:
     """That of the model whose step is being made. Keras tells a layer nothing of it."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "compute_loss":
-            return getattr(frame.f_locals.get("self"), "optimizer", None)
-        frame = frame.f_back
-    return None
+    models = (f.f_locals.get("self") for f in callers() if f.f_code.co_name == "compute_loss")
+    return getattr(next(models, None), "optimizer", None)

@@ -5,23 +5,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv.ops.axes import product
 from bayesconv.utils import lazy
-from bayesconv.weights.noise import Noise
-from bayesconv.weights.spec import WeightSpec
 
 tfd = lazy.tfd()
 
 
 class WeightDistribution(tfd.Distribution):  # type: ignore[name-defined]
-    """Offers those of `sample`, `log_prob`, `mean` and `variance` that it is given."""
+    """Offers those of `sample(n, seed)`, `log_prob`, `mean` and `variance` that it is given."""
 
     def __init__(
-        self, spec: WeightSpec, batch: Sequence[int], name: str, **methods: Callable[..., tf.Tensor]
+        self, batch: Sequence[int], event: Sequence[int], dtype: str, name: str, **methods: Any
     ) -> None:
-        self._spec, self._batch, self._methods = spec, list(batch), methods
+        self._batch, self._event, self._methods = list(batch), list(event), methods
         super().__init__(
-            dtype=tf.as_dtype(spec.dtype),
+            dtype=tf.as_dtype(dtype),
             reparameterization_type=tfd.FULLY_REPARAMETERIZED,
             validate_args=False,
             allow_nan_stats=True,
@@ -45,15 +42,14 @@ class WeightDistribution(tfd.Distribution):  # type: ignore[name-defined]
         return tf.constant(self._batch, tf.int32)
 
     def _event_shape(self) -> tf.TensorShape:
-        return tf.TensorShape(self._spec.shape)
+        return tf.TensorShape(self._event)
 
     def _event_shape_tensor(self) -> tf.Tensor:
-        return tf.constant(self._spec.shape, tf.int32)
+        return tf.constant(self._event, tf.int32)
 
     def _sample_n(self, n: Any, seed: Any = None) -> tf.Tensor:
         seed = tf.bitcast(lazy.tfp().random.sanitize_seed(seed), tf.int64)
-        noise = Noise(seed, self._spec.name, 0, n * product(self._batch), self._spec.dtype)
-        return tf.reshape(self._method("sample")(noise), [n, *self._batch, *self._spec.shape])
+        return tf.reshape(self._method("sample")(n, seed), [n, *self._batch, *self._event])
 
     def _log_prob(self, value: tf.Tensor) -> tf.Tensor:
         return self._method("log_prob")(value)

@@ -17,10 +17,10 @@ from bayesconv.utils import checks
 from bayesconv.utils.types import Activation, Array, Distribution
 from bayesconv.weights import estimators, posteriors, priors
 from bayesconv.weights.current_pass import Pass
-from bayesconv.weights.estimators import Moments
+from bayesconv.weights.estimators import Drawn
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.random_weight import check_weights
-from bayesconv.weights.spec import Params
+from bayesconv.weights.spec import Moments, Params
 
 
 class LinearLayer(RandomLayer):
@@ -168,18 +168,18 @@ class LinearLayer(RandomLayer):
         patch = self.random_weights["kernel"].spec.shape[:-1]
         return tf.reshape(tf.eye(math.prod(patch), dtype=dtype), [*patch, -1])
 
-    def _moments(self, name: str, current: Pass) -> Moments:
+    def _drawn(self, name: str, current: Pass) -> Drawn:
         weight = self.random_weights[name]
         draw = current.read(weight)
         if not weight.posterior.factorized:
-            return Moments(draw)
+            return Drawn(Moments(draw))
         params = weight.posterior.per_draw(weight.params(), current.index, current.draws or 1)
         leading = [] if current.draws is None else [current.draws if self.members else 1]
         mean, variance = (
             tf.reshape(moment(params), [*leading, *weight.spec.shape])
             for moment in (weight.posterior.mean, weight.posterior.variance)
         )
-        return Moments(mean, variance, draw - mean)
+        return Drawn(Moments(mean, variance), draw - mean)
 
     def _decorrelated(self, x: tf.Tensor, current: Pass, seed: tf.Tensor) -> tf.Tensor:
         """`pre_activation`, with noise of its own for each example."""
@@ -188,9 +188,9 @@ class LinearLayer(RandomLayer):
         example_axes = 1 if current.draws is None else 2
         for name in self.kernel_names:
             biased = self.use_bias and name == self.kernel_names[-1]
-            bias = self._moments("bias", current) if biased else Moments()
+            bias = self._drawn("bias", current) if biased else Drawn()
             affine = functools.partial(self.affine, name, "BNHWC")
-            x = estimator(affine, x, self._moments(name, current), bias, noise, example_axes)
+            x = estimator(affine, x, self._drawn(name, current), bias, noise, example_axes)
         return x
 
     def run(self, x: tf.Tensor, current: Pass, training: bool, **kwargs: Any) -> tf.Tensor:

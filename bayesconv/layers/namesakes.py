@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from bayesconv import layers
+from bayesconv.interop.patching import has_own_call
 from bayesconv.layers.base import RandomLayer
 from bayesconv.utils.types import Network
 
@@ -30,7 +31,7 @@ def _settings(layer: Network) -> dict[str, Any]:
 
 def has_namesake(layer: Network) -> bool:
     """Whether one of our layers computes just what this stock one does."""
-    plain = "call" not in vars(layer) and not any(getattr(layer, name, 0) for name in _UNSUPPORTED)
+    plain = not has_own_call(layer) and not any(getattr(layer, name, 0) for name in _UNSUPPORTED)
     return type(layer) in OURS and plain
 
 

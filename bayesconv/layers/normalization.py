@@ -1,6 +1,6 @@
 """Batch normalisation that keeps draws apart."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -63,7 +63,7 @@ class BatchNormalization(RandomLayer):
         if depth is None:
             raise checks.refuse("input_shape", "have a known number of channels", input_shape)
         self.input_spec = keras.layers.InputSpec(ndim=len(input_shape), axes={self.axis: depth})
-        for name in ["gamma"] * self.scale + ["beta"] * self.center + list(STATISTICS):
+        for name in weight_names(self):
             self.add_random_weight(name, [depth], Point(), None, trainable=name not in STATISTICS)
 
     def call(
@@ -148,3 +148,14 @@ class BatchNormalization(RandomLayer):
     def get_config(self) -> dict[str, Any]:
         names = ("axis", "momentum", "epsilon", "center", "scale")
         return super().get_config() | {name: getattr(self, name) for name in names}
+
+
+def weight_names(layer: keras.Layer) -> list[str]:
+    """Those of a batch normalisation, ours or Keras's."""
+    return ["gamma"] * layer.scale + ["beta"] * layer.center + list(STATISTICS)
+
+
+def as_affine(weights: Mapping[str, Any], epsilon: float) -> tuple[Any, Any]:
+    """The factor and the offset that a batch normalisation with these weights is at inference."""
+    factor = weights.get("gamma", 1) * (weights["moving_variance"] + epsilon) ** -0.5
+    return factor, weights.get("beta", 0) - weights["moving_mean"] * factor

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from bayesconv.interop import decay
+from bayesconv.interop.internals import shared_config
 from bayesconv.utils import checks, config, limits
 from bayesconv.utils.types import Constraint, Regularizer
 from bayesconv.weights.current_pass import kl_in_losses
@@ -124,10 +125,8 @@ class WeightOwner(keras.layers.Layer):
 def serialize_part(part: Any) -> dict[str, Any]:
     """The config of a prior or a posterior."""
     settings = keras.saving.serialize_keras_object(part)
-    if isinstance(part, FromTFP) and part.variables:
-        # Keras marks shared layers like this, but not objects nested in their configs.
-        settings["shared_object_id"] = id(part)
-    return settings
+    is_shared = isinstance(part, FromTFP) and part.variables
+    return shared_config(settings, part) if is_shared else settings
 
 
 class Penalty(keras.regularizers.Regularizer):

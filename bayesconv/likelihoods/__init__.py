@@ -6,7 +6,7 @@ from typing import Any
 from bayesconv.likelihoods.base import Likelihood
 from bayesconv.likelihoods.classification import Bernoulli, Categorical
 from bayesconv.likelihoods.regression import Gaussian, Heteroscedastic, Poisson, StudentT
-from bayesconv.utils import config
+from bayesconv.utils import checks, config
 
 __all__ = [
     "Bernoulli",
@@ -39,4 +39,11 @@ def get(identifier: Any) -> Any:
         return {name: get(value) for name, value in identifier.items()}
     if isinstance(identifier, list | tuple):
         return [get(value) for value in identifier]
+    return single(identifier)
+
+
+def single(identifier: Any) -> Likelihood:
+    """The likelihood of one output."""
+    if isinstance(identifier, Mapping | list | tuple) and "class_name" not in identifier:
+        raise checks.refuse("likelihood", "be a single one, for a single output", identifier)
     return config.resolve(identifier, "likelihood", Likelihood, _NAMED)

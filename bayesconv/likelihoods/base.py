@@ -1,15 +1,19 @@
 """What every likelihood offers, and how it reads targets."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from bayesconv.likelihoods import targets
+from bayesconv.interop.copying import Copier
+from bayesconv.layers.base import fold, unfold
+from bayesconv.likelihoods import generic, targets
 from bayesconv.ops.axes import shape_of
 from bayesconv.utils import checks
-from bayesconv.utils.types import Distribution, TensorLike
+from bayesconv.utils.arrays import widen
+from bayesconv.utils.types import Array, Distribution, TensorLike
 
 
 class Observed(NamedTuple):
@@ -38,15 +42,22 @@ class Likelihood(keras.layers.Layer):
         ignore_label: Elements with this target, which may be NaN, add nothing to a loss or score.
     """
 
-    # Whether the targets are whole numbers.
-    discrete = False
+    # Whether the targets are whole numbers; and whether they are classes, and the outputs logits.
+    discrete = has_classes = False
     # Completes "`y` must ..." in the error for a target outside the support.
-    support = "be finite"
-    # Final ops that show that the network has already applied this likelihood's link.
+    support = "be finite, and possible under the likelihood"
+    # The op that takes an output to its mean, and those that a network must therefore not end in.
+    link_op: str | None = None
     refused_ops: tuple[str, ...] = ()
 
     # Whether it matters which axis the channels are on, as where several describe one element.
     joins_channels = False
+    # Whether the methods are written out, so that they work in float64 and without TFP.
+    has_closed_form = False
+    # Whether it has a noise scale that the user gave, or one that was neither given nor trained.
+    has_given_scale = lacks_scale = False
+    # The factor of a calibration, where it has no other place: see `calibrated`.
+    _breadth = 1.0
 
     def __init__(self, *, axis: int = -1, ignore_label: float | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -58,6 +69,15 @@ class Likelihood(keras.layers.Layer):
         """By default each output is the one parameter of one element."""
         return tf.expand_dims(outputs, -1)
 
+    def read_outputs(self, outputs: tf.Tensor) -> tf.Tensor:
+        """The `parameters` of several draws' outputs, `[draws, n, ...]`."""
+        params = unfold(self.parameters(widen(fold(outputs))), shape_of(outputs)[0])
+        return params if self._breadth == 1 else self.broaden(params, self._breadth)
+
+    def precise(self, params: Array) -> tf.Tensor:
+        """`params` in the widest type that the methods are known to take."""
+        return tf.constant(params, tf.float64 if self.has_closed_form else None)
+
     def distribution(self, params: tf.Tensor) -> Distribution:
         """A TFP distribution with a scalar event and the batch shape `params.shape[:-1]`."""
         raise NotImplementedError(f"{type(self).__name__} must implement `distribution`.")
@@ -68,15 +88,36 @@ class Likelihood(keras.layers.Layer):
 
     def mean(self, params: tf.Tensor) -> tf.Tensor:
         """Each element's expected value."""
-        return self.distribution(params).mean()
+        return tf.cast(generic.expectation(self.distribution(params), "mean"), params.dtype)
 
     def variance(self, params: tf.Tensor) -> tf.Tensor:
         """Each element's noise variance."""
-        return self.distribution(params).variance()
+        return tf.cast(generic.expectation(self.distribution(params), "variance"), params.dtype)
 
     def cdf(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         """Each element's probability of at most `y`."""
-        return self.distribution(params).cdf(y)
+        if (probs := generic.categories(distribution := self.distribution(params))) is None:
+            return distribution.cdf(tf.floor(y) if self.is_discrete(params) else y)
+        is_below = tf.range(probs.shape[-1], dtype=y.dtype) <= y[..., None]
+        return tf.reduce_sum(probs * tf.cast(is_below, probs.dtype), -1)
+
+    def class_log_probs(self, params: tf.Tensor) -> tf.Tensor:
+        """With classes, `elements + [classes]`."""
+        raise NotImplementedError(f"{type(self).__name__} has no classes.")
+
+    def logits(self, params: np.ndarray) -> np.ndarray:
+        """`class_log_probs` up to a constant for each element, which can cost much less."""
+        return np.asarray(self.class_log_probs(self.precise(params)))
+
+    def crps(self, params: np.ndarray, y: np.ndarray) -> np.ndarray | None:
+        """Each element's CRPS under the mixture of the draws; None without a closed form."""
+        return None
+
+    def is_discrete(self, params: tf.Tensor) -> bool:
+        """`discrete`, or else what the distribution says."""
+        if self.discrete or self.has_closed_form:
+            return self.discrete
+        return generic.is_discrete(self.distribution(params))
 
     def fisher(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
         """The Fisher information in the outputs, which only the Laplace approximation needs.
@@ -93,6 +134,27 @@ class Likelihood(keras.layers.Layer):
         """
         return params
 
+    def calibrated(self, factor: Any) -> Self:
+        """The likelihood that reads `tempered` outputs. The two together `broaden` by `factor`."""
+        new = Copier()(self)
+        new._breadth = factor
+        return new
+
+    def tempered(self, outputs: tf.Tensor, factor: float) -> tf.Tensor:
+        """`[draws, n, ...]` with `factor` applied, where the outputs themselves can hold it."""
+        return outputs
+
+    def figures(self, factor: Any) -> dict[str, float]:
+        """What `diagnostics` says of a likelihood that has been `calibrated` by `factor`."""
+        return {"temperature" if self.has_classes else "noise_factor": factor}
+
+    def per_output(self) -> list["Likelihood"]:
+        """Where each channel has a noise scale of its own, a likelihood for each alone."""
+        return []
+
+    def check_outputs(self, outputs: np.ndarray) -> None:
+        """Objects to another model's `[draws, n, ...]` whose values show a mistake."""
+
     def in_support(self, y: tf.Tensor) -> tf.Tensor:
         """Which targets are possible."""
         return tf.math.is_finite(y)
@@ -104,7 +166,13 @@ class Likelihood(keras.layers.Layer):
     def read_targets(self, y: tf.Tensor, params: tf.Tensor) -> Observed:
         """Targets in any accepted spelling, laid out as the elements of `params`."""
         y = targets.fit_elements(y, shape_of(params)[:-1], self.axis, "y")
-        return self._screen(y, self.in_support(y))
+        valid = self.in_support(y)
+        # A prediction that has not kept its draws has no parameters to show.
+        if not self.has_closed_form and params.shape[-1] != 0 and self.is_discrete(params):
+            valid &= y == tf.round(y)
+            if (probs := generic.categories(self.distribution(params))) is not None:
+                valid &= (y >= 0) & (y < probs.shape[-1])
+        return self._screen(y, valid)
 
     def is_ignored(self, y: tf.Tensor) -> tf.Tensor:
         """Which floating targets are the `ignore_label`."""

@@ -1,8 +1,10 @@
 """Likelihoods over classes."""
 
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import tensorflow as tf
 
 from bayesconv.likelihoods import targets
@@ -10,6 +12,9 @@ from bayesconv.likelihoods.base import Likelihood, Observed, parameter
 from bayesconv.ops.axes import shape_of
 from bayesconv.utils import config, lazy
 from bayesconv.utils.types import Distribution
+
+# So many logits would hardly all lie between 0 and 1.
+_MANY = 50
 
 
 class Classification(Likelihood):
@@ -19,7 +24,7 @@ class Classification(Likelihood):
         class_weights: A list, or a dict from class to weight, that scales each element's loss.
     """
 
-    discrete = True
+    discrete = has_classes = has_closed_form = True
     refused_ops = ("Softmax", "Sigmoid")
 
     def __init__(
@@ -28,15 +33,17 @@ class Classification(Likelihood):
         super().__init__(**kwargs)
         self.class_weights = targets.class_weights(class_weights, "class_weights")
 
-    def class_log_probs(self, params: tf.Tensor) -> tf.Tensor:
-        """`elements + [classes]`."""
-        raise NotImplementedError
-
     def log_prob(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(y * self.class_log_probs(params), -1)
 
     def broaden(self, params: tf.Tensor, factor: float) -> tf.Tensor:
         return params / factor
+
+    def calibrated(self, factor: Any) -> Self:
+        return self
+
+    def tempered(self, outputs: tf.Tensor, factor: float) -> tf.Tensor:
+        return self.broaden(outputs, factor)
 
     def training_weights(self, observed: Observed, class_weights: Any = None) -> tf.Tensor:
         weights = observed.weights
@@ -57,7 +64,7 @@ class Classification(Likelihood):
 class Categorical(Classification):
     """One of `k` classes per element. Labels are integers, or one-hot along the channel axis."""
 
-    joins_channels = True
+    joins_channels, link_op = True, "Softmax"
     support = (
         "be class indices below the number of logits, or one-hot rows; for unlabelled elements, "
         "give `likelihoods.Categorical` an `ignore_label`"
@@ -74,11 +81,25 @@ class Categorical(Classification):
     def class_log_probs(self, params: tf.Tensor) -> tf.Tensor:
         return tf.nn.log_softmax(params)
 
+    def logits(self, params: np.ndarray) -> np.ndarray:
+        return params if type(self) is Categorical else super().logits(params)
+
+    def check_outputs(self, outputs: np.ndarray) -> None:
+        total = outputs.sum(2 if self.axis == 1 else -1)
+        if outputs.min() >= 0 and outputs.max() <= 1 and np.allclose(total, 1, atol=1e-2):
+            raise ValueError(
+                "`outputs` must be logits; of probabilities, pass `np.log(outputs + 1e-30)`. "
+                "Received: values that sum to 1 over the classes"
+            )
+
     def distribution(self, params: tf.Tensor) -> Distribution:
         return lazy.tfd().Categorical(logits=params)
 
     def mean(self, params: tf.Tensor) -> tf.Tensor:
-        return tf.nn.softmax(params)
+        # oneDNN's softmax takes at most five axes, and the draws of a volume have six.
+        return (
+            tf.nn.softmax(params) if params.shape.rank <= 5 else tf.exp(tf.nn.log_softmax(params))
+        )
 
     def in_output_layout(self, mean: Any) -> Any:
         return targets.move(mean, -1, self.axis)
@@ -103,10 +124,23 @@ class Categorical(Classification):
 class Bernoulli(Classification):
     """A yes or no for every output, so several channels are several labels."""
 
-    support = "lie between 0 and 1"
+    support, link_op = "lie between 0 and 1", "Sigmoid"
 
     def class_log_probs(self, params: tf.Tensor) -> tf.Tensor:
         return tf.math.log_sigmoid(tf.concat([-params, params], -1))
+
+    def logits(self, params: np.ndarray) -> np.ndarray:
+        if type(self) is not Bernoulli:
+            return super().logits(params)
+        return np.concatenate([np.zeros_like(params), params], -1)
+
+    def check_outputs(self, outputs: np.ndarray) -> None:
+        if outputs.size >= _MANY and outputs.min() >= 0 and 0 < outputs.max() <= 1:
+            warnings.warn(
+                "`outputs` must be logits, but all lie between 0 and 1. Of probabilities, pass "
+                "`scipy.special.logit(outputs.clip(1e-7, 1 - 1e-7))`.",
+                stacklevel=3,
+            )
 
     def distribution(self, params: tf.Tensor) -> Distribution:
         return lazy.tfd().Bernoulli(logits=params[..., 0])

@@ -1,24 +1,34 @@
 """Pairs a network's outputs with their likelihoods."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.engine.tracing import Trace, example_bytes
 from bayesconv.layers import masks
-from bayesconv.layers.base import fold, unfold
-from bayesconv.likelihoods import Likelihood
-from bayesconv.likelihoods.base import Observed
-from bayesconv.likelihoods.classification import Classification
-from bayesconv.ops.axes import shape_of
+from bayesconv.likelihoods.base import Likelihood, Observed
 from bayesconv.utils import arrays, checks, data
+from bayesconv.utils.arrays import example_bytes
 from bayesconv.utils.types import Network
 
 # The keys that lead to one array in a structure.
 Label = tuple[Any, ...]
+
+
+class Heads(NamedTuple):
+    """What a trace shows of a network's outputs. Each field has their structure.
+
+    Attributes:
+        specs: The `TensorSpec` of each.
+        last_ops: The type of the op that makes each.
+        channels_first: Whether each is known to have its channels first.
+    """
+
+    specs: Any
+    last_ops: Any
+    channels_first: Any
 
 
 class Outputs:
@@ -113,10 +123,10 @@ class Outputs:
         """The inverse of `pack`."""
         return [packed] if self.single else [packed[key] for key in self._keys(packed)]
 
-    def check(self, trace: Trace) -> None:
+    def check(self, heads: Heads) -> None:
         """Refuses outputs that the likelihoods would misread, and notes their structure."""
-        self._specs = trace.outputs
-        endings = self.flat(trace.last_ops), self.flat(trace.channels_first)
+        self._specs = heads.specs
+        endings = self.flat(heads.last_ops), self.flat(heads.channels_first)
         for likelihood, op, is_channels_first in zip(self.likelihoods, *endings, strict=True):
             if is_channels_first and likelihood.joins_channels and likelihood.axis == -1:
                 raise ValueError(
@@ -131,22 +141,10 @@ class Outputs:
                     f"logits=True)`. Received: a network that ends in {op.lower()}"
                 )
 
-    def parameters(self, outputs: Any, temperature: float = 1.0) -> list[tf.Tensor]:
+    def parameters(self, outputs: Any) -> list[tf.Tensor]:
         """Outputs `[draws, n, ...]` as each likelihood's `[draws, n] + elements + [p]`."""
-        params = [
-            unfold(likelihood.parameters(widen(fold(output))), shape_of(output)[0])
-            for likelihood, output in zip(self.likelihoods, self.flat(outputs), strict=True)
-        ]
-        return self.tempered(params, temperature)
-
-    def tempered(self, params: list[tf.Tensor], temperature: float) -> list[tf.Tensor]:
-        """The parameters with any logits divided by `temperature`."""
-        if checks.positive(temperature, "temperature") == 1:
-            return params
-        logits = [isinstance(likelihood, Classification) for likelihood in self.likelihoods]
-        if not any(logits):
-            raise checks.refuse("temperature", "be 1 without logits to scale", temperature)
-        return [p / temperature if scaled else p for p, scaled in zip(params, logits, strict=True)]
+        pairs = zip(self.likelihoods, self.flat(outputs), strict=True)
+        return [likelihood.read_outputs(tf.convert_to_tensor(y)) for likelihood, y in pairs]
 
     def observe(self, params: list[tf.Tensor], y: Any, sample_weight: Any = None) -> list[Observed]:
         """Each likelihood's targets."""
@@ -186,10 +184,10 @@ class Outputs:
             total += factor * tf.reduce_sum(terms, list(range(2, terms.shape.rank)))
         return total
 
-    def check_targets(self, trace: Trace, y: Any, sample_weight: Any = None) -> None:
+    def check_targets(self, heads: Heads, y: Any, sample_weight: Any = None) -> None:
         """Refuses arrays of targets that have the wrong shape or impossible values."""
-        self.check(trace)
-        specs = self.flat(trace.outputs)
+        self.check(heads)
+        specs = self.flat(heads.specs)
         y, sample_weight = (None if a is None else data.to_numpy(a) for a in (y, sample_weight))
         given = self.flat(y, "the targets `y`"), self.flat(sample_weight, "sample_weight")
         for likelihood, spec, target, weight in zip(self.likelihoods, specs, *given, strict=True):
@@ -205,11 +203,6 @@ class Outputs:
 
 def _labels(values: Any) -> list[Label]:
     return [path for path, _ in keras.tree.flatten_with_path(values)]
-
-
-def widen(x: tf.Tensor) -> tf.Tensor:
-    """`x` in at least float32."""
-    return x if x.dtype == tf.float64 else tf.cast(x, tf.float32)
 
 
 def check_sample_weight(weights: Any) -> None:

@@ -1,8 +1,9 @@
 """Likelihoods over real numbers and counts."""
 
 import math
+import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
@@ -11,10 +12,13 @@ from numpy.typing import ArrayLike
 from bayesconv.likelihoods.base import Likelihood, parameter
 from bayesconv.utils import checks, config, lazy
 from bayesconv.utils.types import Distribution
+from bayesconv.weights.priors import mean_magnitude
 
 
 class _LocationScale(Likelihood):
     """Parameters are a location and a scale."""
+
+    has_closed_form = True
 
     def broaden(self, params: tf.Tensor, factor: float) -> tf.Tensor:
         return params * [1.0, factor]
@@ -36,6 +40,16 @@ class _Normal(_LocationScale):
 
     def cdf(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         return 0.5 * tf.math.erfc((params[..., 0] - y) / (params[..., 1] * math.sqrt(2)))
+
+    def crps(self, params: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """`E|X - y| - E|X - X'| / 2`, whose terms are means of folded Gaussians."""
+
+        def folded(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+            return np.mean(mean_magnitude(mean, variance), 0)
+
+        means, variances = params[..., 0].astype(float), params[..., 1].astype(float) ** 2
+        each = (folded(means - m, variances + v) for m, v in zip(means, variances, strict=True))
+        return folded(means - y, variances) - sum(each) / (2 * len(params))
 
 
 class OneScale(_LocationScale):
@@ -82,6 +96,37 @@ class OneScale(_LocationScale):
     def joins_channels(self) -> bool:  # type: ignore[override]
         return self.outputs is not None
 
+    @property
+    def has_given_scale(self) -> bool:  # type: ignore[override]
+        return self.fixed_scale is not None
+
+    @property
+    def lacks_scale(self) -> bool:  # type: ignore[override]
+        return not (self.has_given_scale or self.log_scale.numpy().any())
+
+    def _with(self, **settings: Any) -> Self:
+        return type(self).from_config(self.get_config() | settings)
+
+    def calibrated(self, factor: ArrayLike) -> Self:
+        """A copy whose noise scale is fixed, at `factor` times the present one."""
+        return self._with(scale=np.multiply(factor, np.asarray(self.scale, "float64")).tolist())
+
+    def figures(self, factor: Any) -> dict[str, float]:
+        scales = enumerate(np.ravel(self.scale).tolist())
+        return {f"noise_scale_{i}" if self.outputs else "noise_scale": s for i, s in scales}
+
+    def per_output(self) -> list[Likelihood]:
+        scales = np.ravel(self.scale).tolist() if self.outputs else []
+        return [self._with(scale=scale, outputs=None) for scale in scales]
+
+    def check_outputs(self, outputs: np.ndarray) -> None:
+        if self.lacks_scale:
+            warnings.warn(
+                "The likelihood has no noise scale, so it stands at 1, and intervals and scores "
+                "will be wrong. Give one, as in `Gaussian(0.1)`.",
+                stacklevel=3,
+            )
+
     def parameters(self, outputs: tf.Tensor) -> tf.Tensor:
         scale = tf.cast(self.scale, outputs.dtype)
         if self.outputs is None:
@@ -99,18 +144,6 @@ class OneScale(_LocationScale):
     def get_config(self) -> dict[str, Any]:
         scale = np.asarray(self.fixed_scale).tolist()
         return super().get_config() | {"scale": scale, "outputs": self.outputs, "gain": self.gain}
-
-
-def lacks_scale(likelihood: Likelihood) -> bool:
-    """Whether it has a noise scale that was neither given nor ever trained."""
-    is_learned = isinstance(likelihood, OneScale) and likelihood.fixed_scale is None
-    return is_learned and not likelihood.log_scale.numpy().any()
-
-
-def rescaled(likelihood: OneScale, factor: ArrayLike) -> OneScale:
-    """A copy whose noise scale is fixed, at `factor` times the present one."""
-    scale = np.multiply(factor, np.asarray(likelihood.scale, "float64")).tolist()
-    return type(likelihood).from_config(likelihood.get_config() | {"scale": scale})
 
 
 @config.register
@@ -147,6 +180,16 @@ class Heteroscedastic(_Normal):
             )
         loc, raw = tf.split(outputs, 2, self.axis)
         return tf.stack([loc, tf.nn.softplus(raw) + self._FLOOR], -1)
+
+    def calibrated(self, factor: Any) -> Self:
+        return self
+
+    def tempered(self, outputs: tf.Tensor, factor: float) -> tf.Tensor:
+        loc, raw = tf.split(outputs, 2, axis := 2 if self.axis == 1 else -1)
+        wanted = tf.maximum(factor * (tf.nn.softplus(raw) + self._FLOOR) - self._FLOOR, 1e-12)
+        # The inverse of the softplus, with all its digits and in ops that TFLite has.
+        t = tf.tanh(wanted / 2)
+        return tf.concat([loc, wanted + tf.math.log(2 * t / (1 + t))], axis)
 
     def fisher(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
         precision = self.parameters(outputs)[..., 1] ** -2
@@ -204,9 +247,9 @@ class StudentT(OneScale):
 class Poisson(Likelihood):
     """Counts. The outputs are the logarithms of the rates."""
 
-    discrete = True
+    discrete = has_closed_form = True
     support = "be counts: whole numbers of at least 0"
-    refused_ops = ("Exp",)
+    link_op, refused_ops = "Exp", ("Exp",)
 
     def distribution(self, params: tf.Tensor) -> Distribution:
         return lazy.tfd().Poisson(log_rate=params[..., 0])

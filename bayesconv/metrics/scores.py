@@ -5,10 +5,9 @@ import itertools
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bayesconv import likelihoods
+from bayesconv.prediction import channels
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.utils import checks
-from bayesconv.weights.priors import mean_magnitude
 
 BINS = 15
 KINDS = ("epistemic", "total", "aleatoric")
@@ -61,7 +60,7 @@ def brier(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> floa
     total = (
         np.square(np.exp(np.asarray(p.class_log_probs, "float64")) - rows).sum(-1)[counted].mean()
     )
-    return float(total / 2 if isinstance(p.likelihood, likelihoods.Bernoulli) else total)
+    return float(total / 2 if channels.are_elements(p) else total)
 
 
 def bin_of(probs: np.ndarray, bins: int) -> np.ndarray:
@@ -143,31 +142,20 @@ def coverage(
 def crps(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
     """The continuous ranked probability score of the mixture, in the target's units."""
     values, counted = scored(p, y, mask, classes=False)
-    gaussian = isinstance(p.likelihood, likelihoods.Gaussian | likelihoods.Heteroscedastic)
-    return float((_gaussian_crps if gaussian else _integrated_crps)(p, values)[counted].mean())
-
-
-def _gaussian_crps(p: Prediction, y: np.ndarray) -> np.ndarray:
-    """`E|X - y| - E|X - X'| / 2`, whose terms are means of folded Gaussians."""
-
-    def folded(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-        return np.mean(mean_magnitude(mean, variance), 0)
-
-    params = p.draws.astype("float64")
-    means, variances = params[..., 0], params[..., 1] ** 2
-    between = sum(folded(means - m, variances + v) for m, v in zip(means, variances, strict=True))
-    return folded(means - y, variances) - between / (2 * p.num_draws)
+    exact = p.likelihood.crps(p.draws, values)
+    return float((_integrated_crps(p, values) if exact is None else exact)[counted].mean())
 
 
 def _integrated_crps(p: Prediction, y: np.ndarray, pieces: int = 64) -> np.ndarray:
     """The integral of `(F(t) - [t >= y])²`, between knots that are densest at the mean."""
     steps = np.sinh(np.linspace(-6, 6, pieces)).reshape(-1, *[1] * y.ndim)
     knots = np.concatenate([p.mean + np.sqrt(np.asarray(p.variance, "float64")) * steps, y[None]])
-    knots = np.sort(np.round(knots) if p.likelihood.discrete else knots, 0)
+    is_discrete = p.likelihood.is_discrete(p.likelihood.precise(p.draws[0]))
+    knots = np.sort(np.round(knots) if is_discrete else knots, 0)
     nodes, weights = np.polynomial.legendre.leggauss(4)
     total = np.zeros(y.shape)
     for low, high in itertools.pairwise(knots):
-        if p.likelihood.discrete:
+        if is_discrete:
             # A step function: sum over the whole numbers in the piece, or over 32 spread in it.
             count = np.minimum(high - low, 32)
             for index in range(int(count.max())):

@@ -2,25 +2,18 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.metrics import scores, segmentation
-from bayesconv.prediction.prediction import Prediction, Predictions
-from bayesconv.utils import checks, data
-from bayesconv.utils.progress import progress
-from bayesconv.utils.types import Arrays
-
-# How many numbers of the inputs are predicted and scored at once.
-_NUMBERS = 2**23
+from bayesconv.prediction.prediction import Prediction
+from bayesconv.utils import checks
 
 
-class _Tally:
+class Tally:
     """Sums over the elements of any number of predictions, from which the scores follow."""
 
     def __init__(self) -> None:
@@ -88,38 +81,5 @@ def report(
     if isinstance(y, Mapping) or isinstance(mask, Mapping):
         raise checks.refuse("p", "be a dict of predictions where `y` or `mask` is a dict", p)
     scores.require(p)
-    (tally := _Tally()).add(p, y, mask)
+    (tally := Tally()).add(p, y, mask)
     return tally.result()
-
-
-def in_pieces(batches: Iterable[data.Batch]) -> Iterable[data.Batch]:
-    """The same examples, in batches whose predictions take little memory."""
-    for batch in batches:
-        numbers = sum(math.prod(a.shape[1:]) for a in keras.tree.flatten(batch.x))
-        yield from batch.split(max(_NUMBERS // numbers, 1))
-
-
-def as_one(batches: Iterable[data.Batch]) -> list[data.Batch]:
-    """For a stateful network, which carries its state through all of them."""
-    fields = zip(*batches, strict=True)
-    return [data.Batch(*(None if f[0] is None else data.concatenate(list(f)) for f in fields))]
-
-
-def evaluate(
-    predict: Callable[[Arrays], Predictions],
-    outputs: Outputs,
-    batches: Iterable[data.Batch],
-    verbose: bool,
-) -> Any:
-    """The `report` of all the batches together, in the structure of the likelihoods."""
-    tallies = [_Tally() for _ in outputs.likelihoods]
-    with progress(None, "Evaluating", verbose) as bar:
-        for x, y, mask in batches:
-            if y is None:
-                raise checks.refuse("y", "hold the targets, unless a dataset `x` yields them", y)
-            found = outputs.unpack(predict(x))
-            given = outputs.flat(y, "the targets `y`"), outputs.flat(mask, "sample_weight")
-            for tally, *each in zip(tallies, found, *given, strict=True):
-                tally.add(*each)
-            bar.update(data.count(x))
-    return outputs.pack([tally.result() for tally in tallies])

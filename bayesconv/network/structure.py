@@ -4,19 +4,17 @@ A *place* is the path to a layer, such as `"2/conv/"`: an index inside a Sequent
 model, and an attribute's name inside any other layer. A *key* is a place and a variable's name.
 """
 
-import functools
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import keras
 import tensorflow as tf
 
+from bayesconv.interop.internals import attributes, input_shapes
 from bayesconv.layers.base import RandomLayer
 from bayesconv.utils import arrays, checks, versions
 from bayesconv.utils.types import Network, Tensors
-
-# The attribute in which a network keeps its `Program`.
-PROGRAMS = "_bayesconv_programs"
 
 
 class NetworkWrapper(keras.Model):
@@ -81,21 +79,6 @@ def is_graph(net: Network) -> bool:
     )
 
 
-@functools.cache
-def _keras_attributes() -> frozenset[str]:
-    return frozenset([*vars(keras.Model(name="empty")), PROGRAMS])
-
-
-def attributes(layer: Any) -> dict[str, Any]:
-    """What a layer holds beside the bookkeeping of Keras and TensorFlow."""
-    skipped = _keras_attributes()
-    return {
-        name: value
-        for name, value in vars(layer).items()
-        if name not in skipped and not name.startswith("_self_")
-    }
-
-
 def _held(layer: Network, kind: type) -> list[tuple[str, Any]]:
     """Each instance of `kind` in the attributes of `layer`, with the path to it."""
 
@@ -157,22 +140,16 @@ def direct_variables(layer: Network) -> dict[str, keras.Variable]:
 def custom_objects(nets: Iterable[Network]) -> dict[str, Any]:
     """The user's own classes and activations, by the names under which Keras saves them."""
     layers = [layer for net in nets for layer in walk(net)]
-    found: list[Any] = [*map(type, layers), *(vars(layer).get("activation") for layer in layers)]
+    found: list[Any] = [
+        *map(type, layers),
+        *(attributes(layer).get("activation") for layer in layers),
+    ]
     return {
         keras.saving.get_registered_name(item): item
         for item in found
         if getattr(item, "__name__", "<").isidentifier()
         and not item.__module__.startswith(("keras.", "bayesconv."))
     }
-
-
-def input_shapes(net: Network) -> Any:
-    """The shapes of the inputs for which a subclassed model was built, or None."""
-    built_for = net.get_build_config() or {}
-    # After loading, Keras nests the shapes of a model's first argument once more.
-    while isinstance(built_for, Mapping) and {"input_shape", "shapes_dict"} & set(built_for):
-        built_for = built_for.get("input_shape") or next(iter(built_for["shapes_dict"].values()))
-    return built_for or None
 
 
 def input_specs(net: Network) -> Tensors | None:
@@ -215,4 +192,6 @@ def ensure_built(net: Network, x: Tensors) -> None:
         def symbolic(a: Any) -> keras.KerasTensor:
             return keras.KerasTensor((None, *a.shape[1:]), tf.as_dtype(a.dtype).name)
 
-        net(arrays.for_network(keras.tree.map_structure(symbolic, x)))
+        # Only in a graph, since `init_scope` also stops a layer's own gradient tapes.
+        with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
+            net(arrays.for_network(keras.tree.map_structure(symbolic, x)))

@@ -5,7 +5,7 @@ join them for one inference method, as a point with the default prior.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import keras
 import tensorflow as tf
@@ -99,18 +99,14 @@ def stock_entries(net: Network) -> dict[str, RandomWeight]:
     return found
 
 
-def is_trained(weight: RandomWeight) -> bool:
-    """Whether training moves the weight."""
-    return (weight.variables["mean"] if weight.target is None else weight.target).trainable
+def priors_from(table: Table) -> dict[str, priors.Prior]:
+    """The prior of each weight that has one."""
+    return {key: weight.prior for key, weight in table.items() if weight.prior is not None}
 
 
-def prior_of(weight: RandomWeight) -> priors.Prior:
-    """The weight's prior, or else the default one."""
-    if weight.prior is not None:
-        return weight.prior
-    prior = priors.Normal()
-    prior.spec, prior.params = weight.spec, {}
-    return prior
+def with_priors(table: Table, given: Mapping[str, priors.Prior]) -> dict[str, RandomWeight]:
+    """The same weights, over the same variables, with these priors in the place of theirs."""
+    return {key: w.with_prior(given[key]) if key in given else w for key, w in table.items()}
 
 
 def means(table: Table) -> Params:

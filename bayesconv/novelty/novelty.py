@@ -1,9 +1,7 @@
 """An alarm for inputs unlike those that a network was trained on."""
 
 import collections
-import functools
 import itertools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -11,12 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.engine import fusion, tracing
-from bayesconv.engine.program import Program, built_program
+from bayesconv.engine import fusion
+from bayesconv.engine.program import Program
+from bayesconv.engine.recorder import Recorder
 from bayesconv.interop.copying import Copier
 from bayesconv.network import stateful, structure
+from bayesconv.novelty import taps
 from bayesconv.novelty.feature_distance import Cloud, CloudFit, log_distance
-from bayesconv.novelty.taps import Reader, Tap
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.storage import container
 from bayesconv.utils import checks, data
@@ -62,13 +61,18 @@ class Novelty:
         stateful.refuse(net, "`Novelty`")
         with TRACING:
             self._network = Copier()(net)
-        self._start(built_program(self._network, first.x))
-        self._taps = self._reader.choose(first.x, [layers] if isinstance(layers, str) else layers)
+        program, names = (
+            Program.built_for(self._network, first.x),
+            [layers] if isinstance(layers, str) else layers,
+        )
+        self._start(program, taps.choose(program, first.x, names))
         self._fit(itertools.chain([first], batches), _classes(first.y) is not None)
 
-    def _start(self, program: Program) -> None:
-        self._reader = Reader(program)
-        self._numbers = self._reader.numbers()
+    def _start(self, program: Program, chosen: list[taps.Tap]) -> None:
+        self._program, self._taps = program, chosen
+        self._recorder = Recorder(program.net, program.own, taps.reading(program.net, chosen))
+        self._recorder.freeze(program.like)
+        self._features = self._recorder.at_means()
         # The sorted distances of held-out examples; after a prediction, its `epistemic` and both.
         self._held_out: list[np.ndarray] = []
 
@@ -80,8 +84,8 @@ class Novelty:
             labels = _classes(block.y) if has_classes else None
             if has_classes and labels is None:
                 raise checks.refuse("y", "hold classes in every batch or in none", block.y)
-            for batch in data.Batch(block.x, labels).split(self._batch_size(block.x)):
-                found = self._run("features", self._features, batch.x)
+            for batch in self._split(data.Batch(block.x, labels)):
+                found = self._run(self._features, batch.x)
                 for index, summary in enumerate(_summaries(found)):
                     wholes[index].add(np.asarray(summary), batch.y)
                 for index, features in enumerate(found):
@@ -92,36 +96,19 @@ class Novelty:
         self._clouds = [fit.finish() for fit in wholes.values()]
         self._map_clouds = {index: fit.finish() for index, fit in places.items()}
 
-    def _batch_size(self, x: Arrays) -> int:
-        size = _ACTIVATION_BYTES // self._reader.program.trace(x).activation_bytes
-        return min(max(size, 1), _MAX_BATCH)
-
-    def _features(self, x: Tensors, numbers: list[tf.Tensor]) -> list[tf.Tensor]:
-        return self._reader(x, numbers, self._taps)
-
-    def _distances(self, x: Tensors, numbers: list[tf.Tensor]) -> list[tf.Tensor]:
-        pairs = zip(self._clouds, _summaries(self._features(x, numbers)), strict=True)
+    def _distances(self, x: Tensors) -> list[tf.Tensor]:
+        pairs = zip(self._clouds, _summaries(self._features(x)), strict=True)
         logs = [log_distance(*pair) for pair in pairs]
         return [tf.exp(tf.add_n(logs) / len(logs))]
 
-    def _log_maps(self, x: Tensors, numbers: list[tf.Tensor]) -> list[tf.Tensor]:
-        features = self._features(x, numbers)
+    def _log_maps(self, x: Tensors) -> list[tf.Tensor]:
+        features = self._features(x)
         return [log_distance(cloud, features[index]) for index, cloud in self._map_clouds.items()]
 
-    def _run(self, name: str, method: Callable[..., Tensors], x: Arrays) -> list[np.ndarray]:
+    def _run(self, method: Callable[..., Tensors], x: Arrays) -> list[np.ndarray]:
         """`method` on one batch, through a graph that is traced once."""
-        program = self._reader.program
-        size = program.trace(x).batch_size
-
-        def traced() -> tuple[Any, threading.Lock]:
-            specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, [size]), x)
-            function = tf.function(method, autograph=False)
-            return function.get_concrete_function(specs, self._numbers), threading.Lock()
-
-        function, lock = program.function((name, tracing.signature(x), size), traced)
-        with lock:  # See `fusion`.
-            found = function(keras.tree.map_structure(tf.convert_to_tensor, x), self._numbers)
-        found = list(map(np.asarray, found))
+        leading = [self._recorder.trace(x).batch_size]
+        found = list(map(np.asarray, self._program.compiled(method, method, x, leading)(x)))
         if any(np.isnan(values).any() for values in found):
             raise FloatingPointError(
                 "The network's features are not numbers: its weights have diverged, or the inputs "
@@ -130,8 +117,11 @@ class Novelty:
         return found
 
     def _inputs(self, x: Data) -> Iterator[Arrays]:
-        for block in data.blocks(x):
-            yield from (batch.x for batch in data.Batch(block).split(self._batch_size(block)))
+        return (batch.x for block in data.blocks(x) for batch in self._split(data.Batch(block)))
+
+    def _split(self, block: data.Batch) -> Iterator[data.Batch]:
+        trace = self._recorder.trace(block.x)
+        return block.split(self._program.batch_size(trace, _ACTIVATION_BYTES, _MAX_BATCH))
 
     def _signals(self, x: Data, prediction: Prediction | None) -> list[np.ndarray]:
         """Each example's distance, and then any prediction's epistemic uncertainty."""
@@ -140,7 +130,7 @@ class Novelty:
         if prediction is not None and data.is_stream(x):
             rule = "be arrays beside a `prediction`, since a dataset may change its order"
             raise checks.refuse("x", rule, type(x))
-        parts = [self._run("distances", self._distances, batch)[0] for batch in self._inputs(x)]
+        parts = [self._run(self._distances, batch)[0] for batch in self._inputs(x)]
         distances = np.concatenate(parts)
         if prediction is None:
             return [distances]
@@ -203,11 +193,11 @@ class Novelty:
         maps = []
         for batch in self._inputs(x):
             logs, shape = (
-                self._run("maps", self._log_maps, batch),
+                self._run(self._log_maps, batch),
                 keras.tree.flatten(batch)[0].shape,
             )
             rank = min(logs[0].ndim, len(shape)) - 1
-            sizes = shape[-rank:] if self._reader.is_channels_first else shape[1 : rank + 1]
+            sizes = shape[-rank:] if taps.is_channels_first(self._network) else shape[1 : rank + 1]
             stretched = [
                 [
                     ndimage.zoom(
@@ -239,28 +229,27 @@ class Novelty:
         """Reads what `save` wrote. The other arguments are as for `Draws.load`."""
         new, file = object.__new__(cls), container.Reader(path, _KIND)
         new._network = file.network(custom_objects, safe_mode)
-        new._start(Program.of(new._network))
-        new._taps = [Tap(*tap) for tap in file.json("taps")]
+        new._start(Program(new._network), [taps.Tap(*tap) for tap in file.json("taps")])
         new._clouds = list(_clouds_in(file, "examples").values())
         new._map_clouds = _clouds_in(file, "positions")
         new._held_out = list(file.array("held_out"))
         return new
 
 
-def portable(novelty: Novelty) -> tuple[Network, list[tf.Tensor], Callable[..., Tensors]]:
-    """For an export: the network, all its numbers, and a function of `(x, epistemic, numbers)`."""
-    held_out = novelty._held_out
+def network_of(novelty: Novelty) -> Network:
+    """The layers that `served` calls."""
+    return novelty._program.net
 
-    def function(x: Tensors, epistemic: tf.Tensor | None, numbers: list[tf.Tensor]) -> Tensors:
-        (score,) = fusion.guarded(functools.partial(novelty._distances, x, numbers))
-        if len(held_out) > 1:
-            if epistemic is None:
-                rule = "be calibrated without a prediction, for draws with several outputs"
-                raise checks.refuse("novelty", rule, novelty)
-            score = _joined(held_out, [score, _per_example(epistemic)])
-        return {"novelty": score} | ({"p_value": _tail(held_out[-1], score)} if held_out else {})
 
-    return novelty._reader.program.net, novelty._numbers, function
+def served(novelty: Novelty, x: Tensors, epistemic: tf.Tensor | None) -> dict[str, tf.Tensor]:
+    """What it adds to an export."""
+    (score,), held_out = fusion.guarded(lambda: novelty._distances(x)), novelty._held_out
+    if len(held_out) > 1:
+        if epistemic is None:
+            rule = "be calibrated without a prediction, for draws with several outputs"
+            raise checks.refuse("novelty", rule, novelty)
+        score = _joined(held_out, [score, _per_example(epistemic)])
+    return {"novelty": score} | ({"p_value": _tail(held_out[-1], score)} if held_out else {})
 
 
 def _clouds_in(file: container.Reader, group: str) -> dict[int, Cloud]:

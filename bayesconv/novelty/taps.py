@@ -1,22 +1,20 @@
 """Reads the features inside a network. A *tap* names the inputs or the outputs of one layer."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.engine import passes, tracing
 from bayesconv.engine.program import Program
 from bayesconv.layers.base import RandomLayer
 from bayesconv.likelihoods import targets
-from bayesconv.network import structure, table
+from bayesconv.network import structure
 from bayesconv.network.links import source_of
 from bayesconv.utils import checks
-from bayesconv.utils.cache import TRACING
 from bayesconv.utils.types import Arrays, Network, Tensors
-from bayesconv.weights.current_pass import Call, Pass
+from bayesconv.weights.current_pass import Call, current_pass
 
 _DEPTHS = 4
 # Outputs with fewer channels than this are a model's answers, and not features.
@@ -32,59 +30,39 @@ class Tap(NamedTuple):
     side: str
 
 
-class Reader:
-    """Runs a network at the means of its weights, and gives the tensors at some taps."""
+def is_channels_first(net: Network) -> bool:
+    return any(getattr(x, "data_format", None) == "channels_first" for x in structure.walk(net))
 
-    def __init__(self, program: Program) -> None:
-        self.program, self._places = program, structure.walk(program.net)
-        self._stock = program.undrawn(program.own)
-        formats = {getattr(layer, "data_format", None) for layer in self._places}
-        self.is_channels_first = "channels_first" in formats
 
-    def numbers(self) -> list[tf.Tensor]:
-        """All the values that a run reads."""
-        means = table.first_means(self.program.own)
-        return [*map(tf.convert_to_tensor, self._stock), *means.values()]
+def reading(net: Network, taps: Sequence[Tap]) -> Callable[..., list[tf.Tensor]]:
+    """A call of a program's network that gives each tap, `[n] + positions + [channels]`."""
+    places, moves = structure.walk(net), is_channels_first(net)
 
-    def _calls(self, x: Tensors, numbers: list[tf.Tensor]) -> list[Call]:
-        calls: list[Call] = []
-        count, own = len(self._stock), self.program.own.values()
-        current = Pass(
-            dict(zip(own, numbers[count:], strict=True)), needs_gradients=False, calls=calls
-        )
-        values = zip(self._stock, numbers[:count], strict=True)
-        passes.one_draw(self.program.net, x, current, values, tf.zeros(2, tf.int64))
-        return calls
-
-    def __call__(
-        self, x: Tensors, numbers: list[tf.Tensor], taps: Sequence[Tap]
-    ) -> list[tf.Tensor]:
-        """For each tap, `[n] + positions + [channels]` in float32."""
-        last = {self._places[call.layer]: call for call in self._calls(x, numbers)}
-        found = []
+    def call(x: Tensors, training: bool) -> list[tf.Tensor]:
+        net(x, training=training)
+        current: Any = current_pass.get()
+        last, found = {places[call.layer]: call for call in current.calls}, []
         for place, side in taps:
             values = tf.cast(_tensor(last[place], side), tf.float32)
-            values = targets.move(values, 1, -1) if self.is_channels_first else values
+            values = targets.move(values, 1, -1) if moves else values
             step = -(-values.shape[-1] // _MAX_CHANNELS)
             found.append(values[..., ::step] if step > 1 else values)
         return found
 
-    def choose(self, x: Arrays, names: Sequence[str] | None) -> list[Tap]:
-        """The outputs of the layers of these names. By default, taps at evenly spaced depths."""
-        size = self.program.trace(x).batch_size or 3
-        found: list[Tap] = []
+    return call
 
-        def look(x: Tensors) -> None:
-            calls = self._calls(x, self.numbers())
-            last = {call.layer: call for call in calls}.values()
-            calls = [call for call in calls if any(call is each for each in last)]
-            chosen = _by_depth(calls, size) if names is None else _by_name(calls, size, names)
-            found.extend(Tap(self._places[call.layer], side) for call, side in chosen)
 
-        with TRACING:
-            specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, [size]), x)
-            tf.function(look, autograph=False).get_concrete_function(specs)
-        return found
+def choose(program: Program, x: Arrays, names: Sequence[str] | None) -> list[Tap]:
+    """The outputs of the layers of these names. By default, taps at evenly spaced depths."""
+    size, places = program.trace(x).batch_size or 3, structure.walk(program.net)
+
+    def look(x: Tensors) -> list[tuple[Call, str]]:
+        _, calls = program.calls(x, needs_gradients=False)
+        last = {call.layer: call for call in calls}
+        calls = [call for call in calls if call is last[call.layer]]
+        return _by_depth(calls, size) if names is None else _by_name(calls, size, names)
+
+    return [Tap(places[call.layer], side) for call, side in program.inspect(look, x, size)]
 
 
 def _tensor(call: Call, side: str) -> tf.Tensor:
@@ -124,7 +102,7 @@ def _by_name(calls: list[Call], examples: int, names: Sequence[str]) -> list[tup
 def _by_depth(calls: list[Call], examples: int) -> list[tuple[Call, str]]:
     """What the kernels read has passed its normalisation, activation and pooling."""
     flattened = {
-        source_of(call.outputs): call
+        source_of(call.outputs).op: call
         for call in calls
         if isinstance(call.layer, keras.layers.Flatten) and _has_features(call, "inputs", examples)
     }
@@ -133,7 +111,7 @@ def _by_depth(calls: list[Call], examples: int) -> list[tuple[Call, str]]:
     for call in kernels[1:] or kernels:
         if _has_features(call, "inputs", examples):
             values = _tensor(call, "inputs")
-            source = source_of(values)
+            source = source_of(values).op
             found[source] = (
                 flattened.get(source, call) if values.shape.rank == 2 else call,
                 "inputs",

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from bayesconv.ops import support
 from bayesconv.ops.axes import Size, is_one, shape_of, static
+from bayesconv.ops.compiled import graphs
 from bayesconv.ops.geometry import Slide, Window
 from bayesconv.utils import versions
 
@@ -31,7 +32,8 @@ def map_serially(fn: Callable[[Any], Any], elements: Any, dtypes: Any) -> Any:
     Steps in flight together share a kernel. oneDNN's, once fused with a bias and a residual
     addition, then returns wrong values or crashes.
     """
-    return tf.map_fn(fn, elements, fn_output_signature=dtypes, parallel_iterations=1)
+    step = graphs.handing_on(fn)
+    return tf.map_fn(step, elements, fn_output_signature=dtypes, parallel_iterations=1)
 
 
 def map_pairs(

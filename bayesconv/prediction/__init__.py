@@ -1,6 +1,1 @@
-"""From a network's outputs to answers."""
-
-# Pickles name the class by this module.
-from bayesconv.prediction.prediction import Prediction
-
-__all__ = ["Prediction"]
+"""The `Prediction`: what a set of draws says of each example, and its summaries."""

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from bayesconv.likelihoods import Likelihood
-from bayesconv.likelihoods.classification import Bernoulli, Categorical, Classification
 from bayesconv.prediction import summaries
 from bayesconv.utils import data
 from bayesconv.utils.types import Array
+from bayesconv.weights.spec import Moments
 
 # Numbers per step of the arithmetic, so that its float64 temporaries stay in the cache.
 _BLOCK = 2**16
@@ -22,13 +21,17 @@ _WIDEST_GAP = 600
 
 
 class Accumulator:
-    """Running float64 statistics of one block of examples, each `[values, elements]`."""
+    """Running float64 statistics of one block of examples, each `[values, elements]`.
+
+    Attributes:
+        draws: Their number. It need not be given where they all come at once.
+    """
 
     def __init__(
         self, likelihood: Likelihood, draws: int, examples: int, keep: bool | None
     ) -> None:
-        self._likelihood, self._draws, self._examples = likelihood, draws, examples
-        self._keep = not isinstance(likelihood, Classification) if keep is None else keep
+        self._likelihood, self.draws, self._examples = likelihood, draws, examples
+        self._keep = not likelihood.has_classes if keep is None else keep
         self._sums: dict[str, np.ndarray] = {}
         self._params: Any = None
 
@@ -37,9 +40,10 @@ class Accumulator:
             self._sums[name] = np.full((len(like), math.prod(self._elements)), start)
         return self._sums[name][:, part]
 
-    def add(self, draws: slice, rows: slice, params: Array) -> None:
-        """Takes in `params`. For any one example, the draws must come in order."""
+    def add(self, first: int, rows: slice, params: Array) -> None:
+        """Takes in the `params` of the draws from `first` on, in order for any one example."""
         array = np.asarray(params)
+        draws, self.draws = slice(first, first + len(array)), max(self.draws, len(array))
         if not np.isfinite(array).all():
             raise FloatingPointError(
                 "The network's outputs are not finite: its weights have diverged, or the inputs "
@@ -48,50 +52,49 @@ class Accumulator:
         self._dtype, self._elements = array.dtype, (self._examples, *array.shape[2:-1])
         if self._keep:
             if self._params is None:
-                self._params = np.empty(
-                    (self._draws, *self._elements, array.shape[-1]), array.dtype
-                )
+                self._params = np.empty((self.draws, *self._elements, array.shape[-1]), array.dtype)
             self._params[draws, rows] = array
-        likelihood, first = self._likelihood, rows.start * math.prod(self._elements[1:])
+        likelihood, offset = self._likelihood, rows.start * math.prod(self._elements[1:])
         add: Callable[[slice, slice, np.ndarray], None]
-        if isinstance(likelihood, Classification):
-            add, array = self._add_logits, logits(likelihood, array)
+        if likelihood.has_classes:
+            add, array = self._add_logits, likelihood.logits(array)
         else:
-            wide = tf.constant(array.astype("float64"))
+            wide = likelihood.precise(array)
             add = self._add_moments
             array = np.stack([likelihood.mean(wide), likelihood.variance(wide)], -1)
         array = np.moveaxis(array.reshape(len(array), -1, array.shape[-1]), -1, 0)
         step = max(_BLOCK // math.prod(array.shape[:2]), 64)
         for start, count in data.spans(array.shape[-1], step):
             block = array[..., start : start + count]
-            add(draws, slice(first + start, first + start + count), block)
+            add(draws, slice(offset + start, offset + start + count), block)
 
     def _add_moments(self, draws: slice, part: slice, moments: np.ndarray) -> None:
         """Merges means and variances, `[2, draws, elements]`."""
         moments = np.array(moments, "float64", order="C")
-        self._merge(draws, part, summaries.moments(moments[:1], moments[1]))
+        self._merge(draws, part, *summaries.moments(moments[:1], moments[1]))
 
     def _add_logits(self, draws: slice, part: slice, logits: np.ndarray) -> None:
         """Merges `[classes, draws, elements]`."""
         if len(logits) == 2:
             gaps = np.subtract(logits[1], logits[0], dtype="float64")
             if max(gaps.max(), -gaps.min()) < _WIDEST_GAP:
-                self._merge(draws, part, summaries.of_two_classes(gaps))
+                self._merge(draws, part, *summaries.of_two_classes(gaps))
                 return
         logits = np.array(logits, "float64", order="C")
-        new = summaries.moments(*summaries.softmax(logits))
-        self._merge(draws, part, new)
-        if new.mean.min() < 2 * _SMALLEST * self._draws:
+        new, noise = summaries.moments(*summaries.softmax(logits))
+        self._merge(draws, part, new, noise)
+        if new.mean.min() < 2 * _SMALLEST * self.draws:
             logits -= np.logaddexp.reduce(logits, 0)
             tiny = self._running("tiny", part, logits, -np.inf)
             np.logaddexp(tiny, np.logaddexp.reduce(logits, 1), out=tiny)
 
-    def _merge(self, draws: slice, part: slice, new: summaries.Moments) -> None:
+    def _merge(self, draws: slice, part: slice, new: Moments, noise: np.ndarray) -> None:
         """Chan's update, which loses no precision."""
-        self._running("noise", part, new.noise)[...] += new.noise
+        count = draws.stop - draws.start
+        self._running("noise", part, noise)[...] += count * noise
         mean, spread = (self._running(name, part, new.mean) for name in ("mean", "spread"))
-        shift, share = new.mean - mean, (draws.stop - draws.start) / draws.stop
-        spread += new.squares + shift**2 * (draws.start * share)
+        shift, share = new.mean - mean, count / draws.stop
+        spread += count * new.variance + shift**2 * (draws.start * share)
         mean += shift * share
 
     def finish(self, mask: np.ndarray | None = None) -> tuple[dict[str, np.ndarray], Any]:
@@ -100,17 +103,17 @@ class Accumulator:
         Any `mask` of the network's is kept among them.
         """
         sums, likelihood = self._sums, self._likelihood
-        sums["noise"] /= self._draws
-        sums["spread"] /= self._draws
-        if isinstance(likelihood, Classification):
+        sums["noise"] /= self.draws
+        sums["spread"] /= self.draws
+        if likelihood.has_classes:
             logs = sums["log_mean"] = np.log(np.maximum(sums["mean"], _SMALLEST))
             if "tiny" in sums:
-                exact = sums.pop("tiny") - math.log(self._draws)
+                exact = sums.pop("tiny") - math.log(self.draws)
                 np.copyto(logs, exact, where=sums["mean"] < _SMALLEST)
             sums["entropy"], sums["information"] = summaries.information(
                 sums["mean"], logs, sums["noise"]
             )
-            if isinstance(likelihood, Bernoulli):
+            if not likelihood.joins_channels:  # Of a yes or no, only the yes is reported.
                 sums |= {name: sums[name][1:] for name in ("mean", "spread")}
         found = {name: self._laid_out(sums.pop(name)) for name in [*sums]}
         return found if mask is None else found | {"mask": mask}, self._params
@@ -118,12 +121,3 @@ class Accumulator:
     def _laid_out(self, values: np.ndarray) -> np.ndarray:
         classes = [len(values)] if len(values) > 1 else []
         return np.array(values.T, self._dtype, order="C").reshape(*self._elements, *classes)
-
-
-def logits(likelihood: Any, params: np.ndarray) -> np.ndarray:
-    """The classes' log-probabilities, up to a constant for each element."""
-    if type(likelihood) is Categorical:
-        return params
-    if type(likelihood) is Bernoulli:
-        return np.concatenate([np.zeros_like(params), params], -1)
-    return np.asarray(likelihood.class_log_probs(tf.constant(params, tf.float64)))

@@ -1,35 +1,35 @@
 """Lays a prediction's arrays out by example, position and channel, wherever their channels are."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from bayesconv.prediction.prediction import Prediction
+# A `Prediction`, whose own module is built on this one.
+Summaries = Any
 
 
-def are_elements(p: "Prediction") -> bool:
+def are_elements(p: Summaries) -> bool:
     """Whether each channel is an element of its own. Under `Categorical` they are the classes."""
     return p.mean.ndim == p.aleatoric.ndim
 
 
-def count(p: "Prediction") -> int:
+def count(p: Summaries) -> int:
     return p.mean.shape[p.likelihood.axis] if p.mean.ndim > 1 else 1
 
 
-def last(p: "Prediction", values: np.ndarray) -> np.ndarray:
+def last(p: Summaries, values: np.ndarray) -> np.ndarray:
     """An array shaped as `p.mean`, as `[n, positions, channels]`."""
     values = np.moveaxis(values, p.likelihood.axis, -1) if values.ndim > 1 else values
     return values.reshape(len(p), math.prod(p.mean.shape[1:]) // count(p), count(p))
 
 
-def of_classes(p: "Prediction", values: np.ndarray) -> np.ndarray:
+def of_classes(p: Summaries, values: np.ndarray) -> np.ndarray:
     """`elements + [classes]`, shaped as `p.mean`: for a Bernoulli, only the yes."""
     return values[..., 1] if are_elements(p) else p.likelihood.in_output_layout(values)
 
 
-def along(p: "Prediction", values: Any) -> np.ndarray:
+def along(p: Summaries, values: Any) -> np.ndarray:
     """One value or row for each channel, ready to broadcast over the positions of `p.mean`."""
     after = p.mean.ndim - 2 if p.likelihood.axis == 1 and np.ndim(values) else 0
     return np.expand_dims(values, tuple(range(1, 1 + after)))

@@ -1,19 +1,16 @@
 """A prediction as the columns of a table."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bayesconv.prediction import channels
+from bayesconv.prediction.channels import Summaries
 from bayesconv.utils import checks
-
-if TYPE_CHECKING:
-    from bayesconv.prediction.prediction import Prediction
 
 
 def columns(
-    p: "Prediction", names: Sequence[str] | None, interval: Sequence[np.ndarray]
+    p: Summaries, names: Sequence[str] | None, interval: Sequence[np.ndarray]
 ) -> dict[str, np.ndarray]:
     """See `Prediction.columns`. `interval` holds the two ends, or nothing."""
     count = channels.count(p)

@@ -1,6 +1,6 @@
 """What a set of draws predicts, and how sure it is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,16 +12,14 @@ from bayesconv import likelihoods
 from bayesconv.layers import masks
 from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.base import Observed
-from bayesconv.likelihoods.classification import Classification
 from bayesconv.likelihoods.outputs import checked
-from bayesconv.prediction import foreign
 from bayesconv.prediction.accumulator import Accumulator
 from bayesconv.prediction.columns import columns
+from bayesconv.prediction.quantiles import quantile
 from bayesconv.storage import prediction_file
 from bayesconv.utils import checks, data, lazy
 from bayesconv.utils.types import Distribution, FilePath
-
-_BISECTIONS = 50
+from bayesconv.weights.spec import Moments
 
 
 class Prediction:
@@ -42,9 +40,6 @@ class Prediction:
         is_joint: Whether each draw is one whole network, and so tells how elements vary together.
             False for a prediction by moments.
     """
-
-    # For a prediction that an earlier release pickled.
-    is_joint = True
 
     def __init__(
         self,
@@ -75,12 +70,12 @@ class Prediction:
             likelihood: How to read them, such as `"categorical"` or `Gaussian(0.1)`.
             keep_draws: As in `Draws.predict_distribution`.
         """
-        if not isinstance(one := likelihoods.get(likelihood), Likelihood):
-            raise checks.refuse("likelihood", "be a single one, for a single output", likelihood)
-        params = foreign.parameters(outputs, one)
+        y = _checked_outputs(outputs, one := likelihoods.single(likelihood))
+        one.check_outputs(y.numpy())
+        params = one.read_outputs(y)
         draws, examples = params.shape[:2]
         running = Accumulator(one, draws, examples, keep_draws)
-        running.add(slice(0, draws), slice(0, examples), params)
+        running.add(0, slice(0, examples), params)
         return cls(one, draws, *running.finish())
 
     def __len__(self) -> int:
@@ -159,7 +154,7 @@ class Prediction:
     @property
     def is_classification(self) -> bool:
         """Whether the likelihood is over classes."""
-        return isinstance(self.likelihood, Classification)
+        return self.likelihood.has_classes
 
     def _of_classes(self, name: str, wanted: str) -> np.ndarray:
         if not self.is_classification:
@@ -237,15 +232,16 @@ class Prediction:
 
     @cached_property
     def _wide_draws(self) -> tf.Tensor:
-        return tf.constant(self.draws, tf.float64)
+        return self.likelihood.precise(self.draws)
 
     def observe(self, y: ArrayLike, mask: ArrayLike | None = None) -> Observed:
         """Targets in any accepted spelling, checked and laid out by element, as arrays."""
         elements = self._sums["noise"].shape
-        width = self._sums["mean"].shape[len(elements) :] or (1,)
-        like = np.broadcast_to(0.0, elements + width)
+        like = tf.zeros(elements + (self._sums["mean"].shape[len(elements) :] or (0,)), tf.float64)
+        if self._params is not None:
+            like = self.likelihood.precise(self._params[0])
         mask = masks.applied(mask, self._sums.get("mask"))
-        observed = checked(self.likelihood, y, tf.constant(like), mask)
+        observed = checked(self.likelihood, y, like, mask)
         return Observed(*map(np.asarray, observed))
 
     def log_prob(
@@ -272,22 +268,21 @@ class Prediction:
             terms = terms.reshape(*terms.shape[:2], -1).sum(-1)
         return np.logaddexp.reduce(terms, 0) - np.log(self.num_draws)
 
-    def cdf(self, y: ArrayLike) -> np.ndarray:
-        """The mixture's probability of at most `y`, which broadcasts against `mean`."""
+    def _require_order(self) -> None:
         if self.is_classification:
             raise ValueError("Classes have no order: use `calibration.ConformalSets` for sets.")
-        y = tf.constant(np.broadcast_to(y, self.mean.shape), tf.float64)
+
+    def cdf(self, y: ArrayLike) -> np.ndarray:
+        """The mixture's probability of at most `y`, which broadcasts against `mean`."""
+        self._require_order()
+        y = tf.constant(np.broadcast_to(y, self.mean.shape), self._wide_draws.dtype)
         return np.asarray(self.likelihood.cdf(self._wide_draws, y)).mean(0)
 
     def quantile(self, q: float) -> np.ndarray:
         """The mixture's own `q` quantile, not that of a Gaussian fitted to it."""
-        q = checks.fraction(q, "q")
-        # By Cantelli's inequality the quantile is within these bounds, whatever the mixture.
-        mean = np.asarray(self.mean, "float64")
-        deviation = np.sqrt(self.variance, dtype="float64")
-        reach = 1.01 * deviation / np.sqrt(min(q, 1 - q)) + self.likelihood.discrete
-        found = _bisect(lambda y: self.cdf(y) >= q, mean - reach, mean + reach)
-        return (np.round(found) if self.likelihood.discrete else found).astype(self.mean.dtype)
+        self._require_order()
+        moments = Moments(self.mean, self.variance)
+        return quantile(self.likelihood, self.draws, moments, checks.fraction(q, "q"))
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper ends of the central interval that holds `level` of the mixture."""
@@ -315,16 +310,21 @@ def contents(p: Prediction) -> prediction_file.Contents:
     return prediction_file.Contents(p.likelihood, p.num_draws, p._sums, p._params, p.is_joint)
 
 
-def joined(blocks: list[tuple[Any, Any]]) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+def joined(blocks: Sequence[tuple[Any, Any]]) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
     """The statistics and the draws of consecutive blocks of examples, as those of one."""
     sums, params = map(list, zip(*blocks, strict=True))
     is_kept = all(each is not None for each in params)
     return data.concatenate(sums), data.concatenate(params, axis=1) if is_kept else None
 
 
-def _bisect(above: Callable[[np.ndarray], np.ndarray], low: Any, high: Any) -> np.ndarray:
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        is_above = above(middle)
-        low, high = np.where(is_above, low, middle), np.where(is_above, middle, high)
-    return high
+def _checked_outputs(outputs: Any, likelihood: Likelihood) -> tf.Tensor:
+    """`[draws, n, ...]`, if they are finite numbers of such a shape."""
+    y = np.asarray(outputs)
+    if y.dtype.kind in "OSUc" or y.ndim < 2 + likelihood.joins_channels or not y.size:
+        raise ValueError(
+            "`outputs` must be numbers of the shape [draws, n, ...]; for one plain model, "
+            f"`outputs[None]`. Received: {y.dtype} of shape {y.shape}"
+        )
+    if not np.isfinite(y).all():
+        raise checks.refuse("outputs", "be finite", y[~np.isfinite(y)][0].item())
+    return tf.constant(y if likelihood.has_closed_form else y.astype(likelihood.variable_dtype))

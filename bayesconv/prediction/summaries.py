@@ -4,21 +4,14 @@ An array is `[values, draws, elements]`, with one value per class or else just o
 along a short last axis, so the classes come first. NumPy arguments are overwritten.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from bayesconv.utils.types import Array
-
-
-class Moments(NamedTuple):
-    """Over some draws: the mean, and the sums of squared deviations from it and of the noise."""
-
-    mean: Array
-    squares: Array
-    noise: Array
+from bayesconv.weights.spec import Moments
 
 
 def _math(like: Array) -> Any:
@@ -41,15 +34,18 @@ def softmax(logits: Array) -> tuple[Array, Array]:
     return probs, math.log(total) - _dot(probs, logits, 0)
 
 
-def moments(values: Array, noise: Array) -> Moments:
-    """`values` are the draws' means; `noise` their entropies or variances, `[draws, elements]`."""
+def moments(values: Array, noise: Array) -> tuple[Moments, Array]:
+    """Over the draws, the moments of their means `values`, and the mean of their `noise`.
+
+    That is their entropy or their variance, `[draws, elements]`.
+    """
     math = _math(values)
     mean = math.mean(values, 1)
     values -= mean[:, None]
-    return Moments(mean, _dot(values, values, 1), math.sum(noise, 0)[None])
+    return Moments(mean, _dot(values, values, 1) / values.shape[1]), math.mean(noise, 0)[None]
 
 
-def of_two_classes(gaps: np.ndarray) -> Moments:
+def of_two_classes(gaps: np.ndarray) -> tuple[Moments, Array]:
     """`moments(*softmax(logits))` in half the time, from the second logit less the first.
 
     It follows only the class that the first draw finds less likely, which keeps all the digits of
@@ -61,9 +57,9 @@ def of_two_classes(gaps: np.ndarray) -> Moments:
     total = probs + 1
     probs /= total
     entropy = np.log(total, out=total).sum(0) - np.einsum("de,de->e", probs, gaps)
-    mean, squares, noise = moments(probs[None], entropy[None])
+    (mean, variance), noise = moments(probs[None], entropy[None] / len(gaps))
     both = np.concatenate([1 - mean, mean])
-    return Moments(np.where(is_first, both[::-1], both), squares.repeat(2, 0), noise)
+    return Moments(np.where(is_first, both[::-1], both), variance.repeat(2, 0)), noise
 
 
 def information(mean: Array, log_mean: Array, noise: Array) -> tuple[Array, Array]:

@@ -1,7 +1,6 @@
 """Writes a module's function `serve` as a SavedModel, for TFLite or as ONNX."""
 
 import logging
-import re
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from bayesconv.interop.internals import flex_ops
 from bayesconv.utils import checks
 from bayesconv.utils.types import FilePath
 
@@ -27,16 +27,11 @@ def _tflite(module: tf.Module, path: str) -> None:
         converter.target_spec.supported_ops = [kinds.TFLITE_BUILTINS, kinds.SELECT_TF_OPS]
         converted = converter.convert()
     Path(path).write_bytes(converted)
-    if ops := _op_names(converted):
+    if ops := flex_ops(converted):
         warnings.warn(
             f"TFLite has no ops of its own for {ops}, so this file needs its Flex delegate.",
-            stacklevel=5,
+            stacklevel=4,
         )
-
-
-def _op_names(converted: bytes) -> list[str]:
-    """Those of TensorFlow's ops that a TFLite file has taken over."""
-    return sorted({name.decode() for name in re.findall(rb"\0\0\0Flex([A-Z]\w+)\0", converted)})
 
 
 def _onnx(module: tf.Module, path: str) -> None:

@@ -12,8 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.engine.program import Program
-from bayesconv.engine.snapshot import Snapshot
-from bayesconv.utils import data
+from bayesconv.engine.runner import Runner
 from bayesconv.utils.types import Arrays
 
 Sizes = tuple[int, ...]
@@ -78,7 +77,7 @@ class Shapes:
             self.x,
         )
 
-    def _outputs(self, runner: Program | Snapshot, sizes: Sizes) -> list[tf.TensorShape]:
+    def _outputs(self, runner: Program | Runner, sizes: Sizes) -> list[tf.TensorShape]:
         """Their shapes; none where the network refuses inputs of these sizes."""
         try:
             trace = runner.trace(self.blank(sizes))
@@ -89,11 +88,11 @@ class Shapes:
     def _are(self, outputs: list[tf.TensorShape], sizes: Sizes) -> bool:
         return bool(outputs) and all(shape[self._axes] == sizes for shape in outputs)
 
-    def fits(self, runner: Program | Snapshot, sizes: Sizes) -> bool:
+    def fits(self, runner: Program | Runner, sizes: Sizes) -> bool:
         """Whether the network takes inputs of these sizes, and gives outputs of the same."""
         return self._are(self._outputs(runner, sizes), sizes)
 
-    def nearest(self, runner: Program | Snapshot, tile: Sizes) -> Sizes:
+    def nearest(self, runner: Program | Runner, tile: Sizes) -> Sizes:
         """Sizes that fit: `tile`, or else the first that rounding it up gives."""
         rounded = (tuple(rounded_up(size, stride) for size in tile) for stride in _STRIDES)
         for sizes in dict.fromkeys(rounded):
@@ -120,8 +119,8 @@ def _noise(like: np.ndarray, shape: list[int], seed: int, width: float) -> np.nd
 class _Probe:
     """Random inputs of one size, and the outputs of one draw along one axis of them."""
 
-    def __init__(self, snapshot: Snapshot, shapes: Shapes, sizes: Sizes, axis: int) -> None:
-        self._snapshot, self._chunk = snapshot, snapshot.chunk(0, 1)
+    def __init__(self, runner: Runner, shapes: Shapes, sizes: Sizes, axis: int) -> None:
+        self._run = runner.under(0, 1)
         self._axis, self.length = shapes.first + axis, sizes[axis]
         examples = math.ceil(_LINES * self.length / math.prod(sizes))
 
@@ -137,8 +136,8 @@ class _Probe:
 
     def _outputs(self, x: Arrays) -> np.ndarray:
         """`[length, all the other numbers]`."""
-        y = keras.tree.flatten(data.take(self._snapshot.run(x, self._chunk), 0))
-        rows = (np.moveaxis(np.asarray(each, "float32"), self._axis, 0) for each in y)
+        y = keras.tree.flatten(self._run(x))
+        rows = (np.moveaxis(np.asarray(each, "float32"), 1 + self._axis, 0) for each in y)
         return np.concatenate([each.reshape(self.length, -1) for each in rows], 1)
 
     def _change(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
@@ -178,36 +177,36 @@ def _lengths(valid: int, size: int) -> Iterator[int]:
     yield from (power, power * 9 // 8, power * 5 // 4, rounded_up(wanted, valid))
 
 
-def _axis(snapshot: Snapshot, shapes: Shapes, valid: Sizes, thin: Sizes, axis: int) -> Axis:
+def _axis(runner: Runner, shapes: Shapes, valid: Sizes, thin: Sizes, axis: int) -> Axis:
     def at(length: int) -> Sizes:
         return _with(thin, axis, length)
 
     lengths = _lengths(valid[axis], shapes.sizes[axis])
-    long = next((length for length in lengths if shapes.fits(snapshot, at(length))), None)
+    long = next((length for length in lengths if shapes.fits(runner, at(length))), None)
     length, fixed = long or thin[axis], None if long else thin[axis]
-    probe, errors = _Probe(snapshot, shapes, at(length), axis), dict[int, float]()
+    probe, errors = _Probe(runner, shapes, at(length), axis), dict[int, float]()
 
     def takes(stride: int) -> bool:
         if fixed:
             return fixed % stride == 0
-        return shapes.fits(snapshot, at(rounded_up(length, stride) + stride))
+        return shapes.fits(runner, at(rounded_up(length, stride) + stride))
 
     strides = [s for s in range(1, length // 2 + 1) if length % s == 0 or s in _STRIDES]
     for stride in strides:
         errors[stride] = probe.shift_error(stride)
         if errors[stride] <= 10 * _ROUNDING and takes(stride):
             if length % stride:
-                probe = _Probe(snapshot, shapes, at(rounded_up(length, stride)), axis)
+                probe = _Probe(runner, shapes, at(rounded_up(length, stride)), axis)
             return Axis(stride, probe.reach(stride), fixed)
     # No shift is followed exactly, as where the outputs see the whole probe. Take a close one.
     close = (s for s in strides if errors[s] <= 2 * min(errors.values()) and takes(s))
     return Axis(next(close, valid[axis]), math.inf, fixed)
 
 
-def measure(snapshot: Snapshot, shapes: Shapes, tile: Sizes) -> list[Axis]:
-    """Each spatial axis of the network, under the snapshot's first draw."""
-    valid = thin = shapes.nearest(snapshot, tile)
+def measure(runner: Runner, shapes: Shapes, tile: Sizes) -> list[Axis]:
+    """Each spatial axis of the network, under the runner's first draw."""
+    valid = thin = shapes.nearest(runner, tile)
     if len(valid) > 1:
         smaller = dict.fromkeys(tuple(min(size, most) for size in valid) for most in _THIN)
-        thin = next((sizes for sizes in smaller if shapes.fits(snapshot, sizes)), valid)
-    return [_axis(snapshot, shapes, valid, thin, axis) for axis in range(len(valid))]
+        thin = next((sizes for sizes in smaller if shapes.fits(runner, sizes)), valid)
+    return [_axis(runner, shapes, valid, thin, axis) for axis in range(len(valid))]

@@ -3,18 +3,20 @@
 import itertools
 import math
 import warnings
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, cast
 
 import keras
 import numpy as np
 from tqdm import tqdm
 
-from bayesconv.engine.snapshot import Piece, Snapshot
+from bayesconv.engine import tracing
+from bayesconv.engine.runner import Piece, Runner
 from bayesconv.ops.args import Ints, prepare_tuple_argument
-from bayesconv.predictors.receptive_field import Axis, Shapes, Sizes, rounded_up
+from bayesconv.predictors.receptive_field import Axis, Shapes, Sizes, measure, rounded_up
 from bayesconv.utils import checks, data
-from bayesconv.utils.types import Arrays
+from bayesconv.utils.cache import TraceCache
+from bayesconv.utils.types import Arrays, Tensors
 
 
 class Cut(NamedTuple):
@@ -60,7 +62,7 @@ def sizes_of(shapes: Shapes, tile: Ints) -> Sizes:
     return tuple(prepare_tuple_argument(tile, len(shapes.sizes), "tile"))
 
 
-def margins_of(shapes: Shapes, tiles: Sizes, margin: Ints | None) -> tuple[int | None, ...]:
+def _margins_of(shapes: Shapes, tiles: Sizes, margin: Ints | None) -> tuple[int | None, ...]:
     if margin is None:
         return (None,) * len(tiles)
     margins = prepare_tuple_argument(margin, len(tiles), "margin", minimum=0)
@@ -101,32 +103,49 @@ class Tiling:
         warnings.warn(
             f"The tiles will differ from one pass: the network sees {reach} positions far, and the "
             f"margin is {margin}. {remedy}",
-            stacklevel=4,
+            stacklevel=5,
         )
 
-    def pieces(self, snapshot: Snapshot, x: Arrays, bar: tqdm) -> Iterator[Piece]:
-        """Like `Snapshot.pieces`, for one example at a time."""
-        shapes, specs = self._shapes, snapshot.trace(self.piece).outputs
-        lead, flat = (slice(None),) * shapes.first, keras.tree.flatten(specs)
+    def pieces(self, x: Arrays, runner: Runner, bar: tqdm | None) -> Iterator[Piece]:
+        """Like `Runner.pieces`, for one example at a time."""
         grid = list(itertools.product(*(line.cuts for line in self._lines)))
-        draws = max(1, snapshot.plan(self.piece, 1)[0] // len(grid))
-        for start, count in data.spans(snapshot.source.size, draws):
-            chunk = snapshot.chunk(start, count)
+        draws = max(1, runner.plan(self.piece, 1)[0] // len(grid))
+        for start, count in data.spans(runner.size, draws):
+            run = runner.under(start, count)
             for row in range(data.count(x)):
-                example = data.take(x, slice(row, row + 1))
-                whole = [
-                    np.empty(
-                        [count, *shapes.shape([1, *spec.shape[1:]], shapes.sizes)],
-                        spec.dtype.as_numpy_dtype,
-                    )
-                    for spec in flat
-                ]
-                for cuts in grid:
-                    read, keep, place = zip(*cuts, strict=True)
-                    part = data.take(example, lead + read)
-                    y = snapshot.run(keras.tree.map_structure(_padded, part, self.piece), chunk)
-                    for target, found in zip(whole, keras.tree.flatten(y), strict=True):
-                        target[:, *lead, *place] = np.asarray(found)[:, *lead, *keep]
-                outputs = keras.tree.pack_sequence_as(specs, whole)
-                yield slice(start, start + count), slice(row, row + 1), outputs
-                bar.update(count)
+                rows = slice(row, row + 1)
+                yield Piece(start, rows, self._stitched(run, data.take(x, rows), grid))
+                if bar is not None:
+                    bar.update(count)
+
+    def _stitched(self, run: Callable[[Arrays], Tensors], x: Arrays, grid: list[Any]) -> Arrays:
+        shapes, whole = self._shapes, list[np.ndarray]()
+        lead = (slice(None),) * shapes.first
+        for cuts in grid:
+            read, keep, place = zip(*cuts, strict=True)
+            y = run(keras.tree.map_structure(_padded, data.take(x, lead + read), self.piece))
+            found = list(map(np.asarray, keras.tree.flatten(y)))
+            whole = whole or [
+                np.empty([len(a), *shapes.shape(a.shape[1:], shapes.sizes)], a.dtype) for a in found
+            ]
+            for target, part in zip(whole, found, strict=True):
+                target[:, *lead, *place] = part[:, *lead, *keep]
+        return keras.tree.pack_sequence_as(y, whole)
+
+
+def choose(
+    runner: Runner, shapes: Shapes, tile: Ints, margin: Ints | None, measured: TraceCache
+) -> Tiling | None:
+    """The tiles for inputs of these shapes; None where they are to run whole."""
+    margins = _margins_of(shapes, tiles := sizes_of(shapes, tile), margin)
+    if np.less_equal(shapes.sizes, tiles).all() and shapes.fits(runner, shapes.sizes):
+        return None
+    probed = cast(Runner, runner.plain) if runner.program.dropout else runner
+    axes = measured.get(
+        (tracing.signature(shapes.x), tiles), lambda: measure(probed, shapes, tiles)
+    )
+    found = Tiling(shapes, tiles, margins, axes)
+    # Randomness that cannot be switched off differs from tile to tile, whatever the margin.
+    if not probed.trace(found.piece).is_random:
+        found.warn_of_seams()
+    return found

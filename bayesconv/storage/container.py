@@ -82,9 +82,6 @@ class Writer:
     def json(self, name: str, value: Any) -> None:
         self.array(name, np.frombuffer(json.dumps(value).encode(), "uint8"))
 
-    def calibration(self, each: list[Any]) -> None:
-        self.json("calibration", [one._asdict() for one in each])
-
     def likelihood(self, likelihood: likelihoods.Likelihoods) -> None:
         serialize = keras.saving.serialize_keras_object
         self.json("likelihood", keras.tree.map_structure(serialize, likelihood))
@@ -217,19 +214,12 @@ class Reader:
         with self.reading():
             return json.loads(bytes(self.array(name)))
 
-    def likelihood(self, custom_objects: Any) -> likelihoods.Likelihoods:
+    def likelihood(self, custom_objects: Any) -> Any:
         with keras.saving.custom_object_scope(custom_objects):
             likelihood = likelihoods.get(self.json("likelihood"))
         for name, variable in _variables(likelihood).items():
             variable.assign(self.shaped(name, tuple(variable.shape)))
         return likelihood
-
-    def calibration(self, outputs: Outputs) -> list[dict[str, Any]]:
-        """The versions before 4 have none."""
-        if "calibration" not in self.shapes:
-            return [{}] * len(outputs.likelihoods)
-        with self.reading():
-            return self.json("calibration")
 
     def network(self, custom_objects: Any, safe_mode: bool) -> Network:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,53 +1,31 @@
-"""The file that holds a `Draws`. `docs/saving.md` states its format."""
-
-from typing import Any, NamedTuple
+"""The entries that a `Draws` adds to a predictor's file. `docs/saving.md` states the format."""
 
 import numpy as np
 import tensorflow as tf
 
-from bayesconv import likelihoods
 from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.engine.weight_source import WeightSource
-from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network.table import bytes_per_draw
 from bayesconv.storage import container
 from bayesconv.utils import data, limits
-from bayesconv.utils.cache import TRACING
-from bayesconv.utils.types import FilePath
+from bayesconv.utils.types import Network
 from bayesconv.weights.spec import Params
 
-KIND = "Draws"
 
-
-class Extras(NamedTuple):
-    """What a `Draws` holds beside its snapshot."""
-
-    likelihood: likelihoods.Likelihoods
-    origin: np.ndarray
-    diagnostics: dict[str, float]
-    adjustments: list[Any]
-
-
-def write(path: FilePath, snapshot: Snapshot, extras: Extras) -> None:
+def write(file: container.Writer, snapshot: Snapshot, origin: np.ndarray) -> None:
     source = snapshot.source
-    with TRACING:
-        net = snapshot.network()
-    with container.writing(path, KIND, net) as file:
-        file.likelihood(extras.likelihood)
-        file.json("diagnostics", extras.diagnostics)
-        file.calibration(extras.adjustments)
-        file.json("masks", {"seed": snapshot.seed, "dropout": sorted(snapshot.dropout)})
-        file.array("origin", extras.origin)
-        for key, value in snapshot.centre.items():
-            file.array(f"centre/{key}", value)
-        entries = {
-            key: file.empty(f"weights/{key}", (source.size, *weight.spec.shape), weight.spec.dtype)
-            for key, weight in snapshot.table.items()
-        }
-        for start, count in data.spans(source.size, source.chunk_size(snapshot.budget)):
-            for key, value in source.take(start, count).items():
-                entries[key][start : start + count] = value
+    file.json("masks", {"seed": snapshot.seed, "dropout": sorted(snapshot.program.dropout)})
+    file.array("origin", origin)
+    for key, value in snapshot.state.centre.items():
+        file.array(f"centre/{key}", value)
+    entries = {
+        key: file.empty(f"weights/{key}", (source.size, *weight.spec.shape), weight.spec.dtype)
+        for key, weight in snapshot.executor.table.items()
+    }
+    for start, count in data.spans(source.size, source.chunk_size(snapshot.budget)):
+        for key, value in source.take(start, count).items():
+            entries[key][start : start + count] = value
 
 
 def _number_of_draws(file: container.Reader) -> int:
@@ -60,18 +38,14 @@ def _number_of_draws(file: container.Reader) -> int:
     return shape[0]
 
 
-def read(
-    file: container.Reader, custom_objects: Any, budget: int, safe_mode: bool
-) -> tuple[Snapshot, Extras]:
-    draws, net = _number_of_draws(file), file.network(custom_objects, safe_mode)
-    likelihood = file.likelihood(custom_objects)
+def read(file: container.Reader, net: Network, budget: int) -> Snapshot:
+    draws = _number_of_draws(file)
     # Version 1 has no masks.
     seed, dropout = 0, frozenset[str]()
     with file.reading():
         if "masks" in file.shapes:
             seed, dropout = (masks := file.json("masks"))["seed"], frozenset(masks["dropout"])
-    adjustments = file.calibration(Outputs(net, likelihood))
-    program, keys = Program.of(net, dropout), file.names("weights")
+    program, keys = Program(net, dropout), file.names("weights")
     table = program.table_for(keys)
     wanted = {key: weight.spec.shape for key, weight in table.items()}
     found = {key: file.shapes[f"weights/{key}"][1:] for key in keys}
@@ -88,5 +62,4 @@ def read(
     centre = None
     if file.names("centre"):
         centre = {key: tf.constant(file.shaped(f"centre/{key}", wanted[key])) for key in table}
-    snapshot = Snapshot.take(program, source, budget=budget, centre=centre, seed=seed)
-    return snapshot, Extras(likelihood, file.array("origin"), file.json("diagnostics"), adjustments)
+    return Snapshot.take(program, source, budget=budget, centre=centre, seed=seed)

@@ -2,10 +2,9 @@
 
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 
-from bayesconv.likelihoods import Likelihood
-from bayesconv.likelihoods.classification import Classification
 from bayesconv.storage import container
 from bayesconv.utils.types import FilePath
 
@@ -34,9 +33,9 @@ def write(path: FilePath, contents: Contents) -> None:
 
 def read(path: FilePath, custom_objects: Any) -> Contents:
     file = container.Reader(path, _KIND)
-    file.require(isinstance(one := file.likelihood(custom_objects), Likelihood), "it has several")
+    file.require(not keras.tree.is_nested(one := file.likelihood(custom_objects)), "it has several")
     names = ["mean", "spread", "noise"]
-    names += ["log_mean", "entropy", "information"] * isinstance(one, Classification)
+    names += ["log_mean", "entropy", "information"] * one.has_classes
     with file.reading():
         draws, is_joint = (file.json("mixture")[key] for key in ("num_draws", "is_joint"))
         elements = file.shapes["summaries/noise"]

@@ -12,11 +12,13 @@ import keras
 import tensorflow as tf
 
 from bayesconv import likelihoods
-from bayesconv.engine import passes
+from bayesconv.engine import live, passes
 from bayesconv.engine.executor import Chunk, Executor, State
-from bayesconv.engine.program import Program, built_program
+from bayesconv.engine.program import Program
+from bayesconv.engine.tracing import specs_of
 from bayesconv.interop import decay
 from bayesconv.layers import BatchNormalization
+from bayesconv.layers.masks import read as read_masks
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import structure, table
@@ -26,9 +28,10 @@ from bayesconv.training.class_weights import ClassWeights
 from bayesconv.training.scoring import NO_LOSS, KerasScores
 from bayesconv.training.views import View, completed
 from bayesconv.utils import arrays, checks, data, limits
+from bayesconv.utils.context import setting
 from bayesconv.utils.data import Batch
 from bayesconv.utils.types import Arrays, Network, Tensors
-from bayesconv.weights.current_pass import kl_in_losses, setting
+from bayesconv.weights.current_pass import kl_in_losses
 from bayesconv.weights.kl_scale import KLScale
 from bayesconv.weights.noise import as_seed
 from bayesconv.weights.posteriors import Point
@@ -106,6 +109,8 @@ class ElboSteps(KerasScores):
         self._class_weights = ClassWeights()
         # The `loss_weights` that weigh the likelihoods, out of reach of Keras's tracking.
         self._output_weights = types.SimpleNamespace(given=None)
+        # The specs of the last inputs, and those of each test step beside its trace's identity.
+        self._seen = types.SimpleNamespace(inputs=None, tested=[])
         self._nll_tracker = keras.metrics.Mean(name="nll")
         self._kl_tracker = keras.metrics.Mean(name="kl")
 
@@ -122,8 +127,9 @@ class ElboSteps(KerasScores):
 
     def _program(self, x: Arrays) -> Program:
         """Builds the model for inputs like `x`, and checks the network against the likelihood."""
-        program = built_program(self.network, x)
-        self._outputs.check(program.trace(x))
+        program = Program.built_for(self.network, x)
+        self._outputs.check(program.trace(x).heads)
+        self._seen.inputs = program.like
         if not self.built:
             self._build_for(x)
         return program
@@ -143,10 +149,10 @@ class ElboSteps(KerasScores):
                 if not training or (is_local and weight in trace.repeated):
                     del seeds[weight]
         noted: list[Tensors] | None = [] if trace.is_masked else None
-        y = passes.run(
-            program, program.own, x, drawn, draws, training=training, seeds=seeds, noted_masks=noted
+        y = live.run(
+            program, program.own, x, drawn, draws, training=training, seeds=seeds, noted=noted
         )
-        return drawn, self._outputs.parameters(y), noted[0] if noted else None
+        return drawn, self._outputs.parameters(y), read_masks(noted[0]) if noted else None
 
     def _varies(self, program: Program, x: Arrays | None) -> bool:
         """Whether a member's second draw could differ from its first, on inputs like `x`."""
@@ -276,6 +282,9 @@ class ElboSteps(KerasScores):
 
     def test_step(self, batch: Any) -> dict[str, Any]:
         program = self._program((batch := _unpacked(batch)).x)
+        if not tf.executing_eagerly():
+            trace = program.trace(batch.x)
+            self._seen.tested.append((specs_of(batch.x, [trace.batch_size]), trace.identity))
         with graphs.private(_is_private.get()):
             _, terms = self._terms(program, batch, training=False)
         self._guard.record(batch.y, **{name: terms.passed[name] for name in guard.OF_DATA})

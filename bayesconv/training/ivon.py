@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bayesconv.interop.internals import variable_index
 from bayesconv.training.update import Step, UpdateRule
 from bayesconv.utils import checks, config
 from bayesconv.weights.posteriors import MeanField, Point
@@ -114,7 +115,7 @@ class IVON(UpdateRule, keras.optimizers.Optimizer):
             if (weight := served.get(id(variable))) is not None:
                 is_mean = variable is weight.variables["mean"]
                 roles = self._roles.means if is_mean else self._roles.scales
-                roles[self._get_variable_index(variable)] = weight
+                roles[variable_index(self, variable)] = weight
                 if not is_mean:
                     unit = step.kl_factor * weight.posterior.gain / (weight.members or 1)
                     gradients[index] = tf.math.divide_no_nan(
@@ -128,7 +129,7 @@ class IVON(UpdateRule, keras.optimizers.Optimizer):
                 "IVON must train a `bayesconv.BayesianModel`, through its `fit`. Received: "
                 "gradients from a plain Keras model or a loop of your own"
             )
-        index = self._get_variable_index(variable)
+        index = variable_index(self, variable)
         done = tf.cast(self.iterations, tf.float32) - self._first_step
         cosine = (1 + tf.cos(math.pi * tf.minimum(done / self._length, 1))) / 2
         if index in self._roles.scales:

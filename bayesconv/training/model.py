@@ -10,14 +10,14 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
-from bayesconv.engine import passes
-from bayesconv.engine.functions import posterior_snapshot
+from bayesconv.engine import live
 from bayesconv.engine.program import Program
-from bayesconv.engine.weight_source import DEFAULT_BUDGET
+from bayesconv.engine.snapshot import Snapshot
+from bayesconv.engine.weight_source import DEFAULT_BUDGET, WeightSource
 from bayesconv.interop import workers
 from bayesconv.likelihoods import LikelihoodArgument
-from bayesconv.likelihoods.outputs import widen
 from bayesconv.network import structure, table
 from bayesconv.ops.args import Ints
 from bayesconv.prediction.prediction import Predictions
@@ -30,6 +30,7 @@ from bayesconv.training.elbo import ElboSteps
 from bayesconv.training.saving import SafeSaving
 from bayesconv.training.scoring import NO_LOSS
 from bayesconv.utils import arrays, checks, config, data, versions
+from bayesconv.utils.arrays import widen
 from bayesconv.utils.types import Arrays, Data, Network, Strategy, Tensors
 from bayesconv.weights.current_pass import current_pass
 
@@ -76,7 +77,6 @@ class BayesianModel(ElboSteps, SafeSaving):
         inferred = kwargs.pop("inferred_size", None)
         super().__init__(network, likelihood, draws, validation_draws, **kwargs)
         self.kl_weight = kl_weight
-        self._tested: Program | None = None
         # Whether `train_function` has class weights, and the one that differs in that, if made.
         self._other_step: tuple[bool, Any] = (False, None)
         self.set_dataset_size(dataset_size)
@@ -166,13 +166,12 @@ class BayesianModel(ElboSteps, SafeSaving):
         if training:
             return self._outputs.pack(self._means(self._forward(program, inputs, True)[1]))
         place, first = program.owners[0]
-        count = self._default_draws(program, inputs)
-        params = self._predictive(program, inputs, count, first.next_seed(place))
+        count, seed = self._default_draws(program, inputs), first.next_seed(place)
+        if tf.executing_eagerly() and not program.states:
+            params = self._outputs.parameters(Snapshot.of_posterior(program, count, seed)(inputs))
+        else:
+            params = self._predictive(program, inputs, count, seed)
         return self._outputs.pack(self._means(params))
-
-    def _prepare_program(self) -> Program | None:
-        """Makes it before a step is traced, where a layer's own gradient tape would not record."""
-        return Program.of(self.network) if self.network.built else None
 
     def _build_optimizer(self) -> None:
         """A step that makes variables is traced twice, which takes minutes for a large network."""
@@ -185,18 +184,23 @@ class BayesianModel(ElboSteps, SafeSaving):
     def make_train_function(self, force: bool = False) -> None:
         self._require_size(self.dataset_size)
         if force or self.train_function is None:  # type: ignore[has-type]
-            self._prepare_program()
             self._build_optimizer()
             super().make_train_function(force=True)
             self.train_function: Any = self._watched(self.train_function, True)
 
     def make_test_function(self, force: bool = False) -> None:
         self._require_size(self.dataset_size)
-        # Keras's own step outlives a change to the layers.
-        tested, self._tested = self._tested, self._prepare_program()
-        if force or self.test_function is None or tested is not self._tested:  # type: ignore[has-type]
+        if force or self.test_function is None:  # type: ignore[has-type]
+            self._seen.tested.clear()
             super().make_test_function(force=True)
             self.test_function: Any = self._watched(self.test_function, False)
+
+    def _drop_stale_test_step(self) -> None:
+        """Keras's compiled step would outlive a change to the network."""
+        if self._seen.tested and not self._fitting.is_on:
+            program = Program(self.network)
+            if not all(then and program.trace(x).identity == then for x, then in self._seen.tested):
+                self.test_function = None
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Keras's `compile`. Without a `loss`, `loss_weights` weigh the likelihoods."""
@@ -233,6 +237,8 @@ class BayesianModel(ElboSteps, SafeSaving):
         if isinstance(held := options.get("validation_data"), tuple | list):
             options["validation_data"] = _for_keras(*held)
         self._require_size(size)
+        if options.get("validation_data") is not None or options.get("validation_split"):
+            self._drop_stale_test_step()
         ours = [CollapseWarning(), *update.rule_of(getattr(self, "optimizer", None)).callbacks()]
         options |= {"x": x, "y": y, "callbacks": _joined(ours, options.get("callbacks"))}
         _minimise_ours(getattr(options["callbacks"], "callbacks", options["callbacks"]))
@@ -245,15 +251,16 @@ class BayesianModel(ElboSteps, SafeSaving):
         """Keras's `evaluate`, for any arrays that `fit` takes."""
         if not data.is_stream(x):
             x, y = _for_keras(x, y)
+        self._drop_stale_test_step()
         return super().evaluate(x, y, *args, **kwargs)
 
     def _check_arrays(self, x: Arrays, y: Arrays, sample_weight: Arrays | None) -> None:
         data.count([arrays.each_input(arrays.lazily, x), y], "x` and `y")
+        plain = None
         for batch in data.labelled(x, y, sample_weight):
-            program = self._program(batch.x)
-            masks = passes.output_masks(program, batch.x)
-            weights = self._outputs.under_masks(batch.sample_weight, masks)
-            self._outputs.check_targets(program.trace(batch.x), batch.y, weights)
+            plain = plain or Snapshot.at_means(self._program(batch.x))
+            weights = self._outputs.under_masks(batch.sample_weight, plain.masks(batch.x))
+            self._outputs.check_targets(plain.trace(batch.x).heads, batch.y, weights)
 
     @contextlib.contextmanager
     def _weighting(self, class_weight: Any) -> Iterator[None]:
@@ -303,13 +310,14 @@ class BayesianModel(ElboSteps, SafeSaving):
             memory_budget: In bytes. Draws that do not fit in half of it are remade when needed.
         """
         table.require_owners(self.network)
-        return self._draw(Program.of(self.network), None, draws, seed, memory_budget)
+        (program := Program(self.network)).like = self._seen.inputs
+        return self._draw(program, None, draws, seed, memory_budget)
 
     def _draw(
         self, program: Program, x: Arrays | None, draws: int | None, seed: int | None, budget: int
     ) -> Draws:
         count = self._default_draws(program, x) if draws is None else draws
-        snapshot = posterior_snapshot(program, count, seed, budget)
+        snapshot = Snapshot.of_posterior(program, count, seed, budget)
         origin = np.arange(count) % (table.members(program.owners) or 1)
         return Draws(self.network, snapshot, self.likelihood, origin=origin)
 
@@ -320,7 +328,7 @@ class BayesianModel(ElboSteps, SafeSaving):
         shapes = Shapes(x, self._outputs.likelihoods[0].axis)
         sizes = tiling.sizes_of(shapes, tile)
         if self.network.built:
-            return shapes.blank(shapes.nearest(Program.of(self.network), sizes))
+            return shapes.blank(shapes.nearest(Program(self.network), sizes))
         return shapes.blank(tuple(map(min, sizes, shapes.sizes)))
 
     def predict_distribution(
@@ -336,15 +344,16 @@ class BayesianModel(ElboSteps, SafeSaving):
         seed = sharding.common_seed(options.get("strategy"), seed)
         first, x = data.peek(x)
         first = self._piece_of(first, options.get("tile"))
-        made = self._draw(program := self._program(first), first, draws, seed, memory_budget)
+        (program := self._program(first)).lasts = False
+        made = self._draw(program, first, draws, seed, memory_budget)
         if not program.states:
             return made.predict_distribution(x, **options)
         x = data.concatenate(list(data.blocks(x)))
         found = made.predict_distribution(x, **options)
         # As in Keras, the next call goes on from here; with the state that the mean weights leave.
-        means = {key: mean[None] for key, mean in table.first_means(program.own).items()}
+        means = WeightSource.at_means(program.own).take(0, 1)
         for batch in data.Batch(x).split(program.states[0].shape[0]):
-            passes.run(program, program.own, data.to_tensors(batch.x), means, 1, seeds={})
+            live.run(program, program.own, data.to_tensors(batch.x), means, 1, seeds={})
         return found
 
     def evaluate_distribution(

@@ -12,8 +12,8 @@ from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import structure
 from bayesconv.training.views import View, channels_last, showing, warn_of_gaps
 from bayesconv.utils import arrays
+from bayesconv.utils.context import setting
 from bayesconv.utils.types import Tensors
-from bayesconv.weights.current_pass import setting
 
 # The `loss` of a model that is compiled without one. Keras's scikit-learn wrappers want some value.
 NO_LOSS = "nll"

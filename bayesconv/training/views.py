@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from bayesconv.interop.patching import patched
 from bayesconv.layers import masks
-from bayesconv.likelihoods import Categorical, Likelihood, targets
+from bayesconv.likelihoods import Likelihood, targets
 from bayesconv.likelihoods.base import Observed
-from bayesconv.likelihoods.outputs import widen
+from bayesconv.utils.arrays import widen
 
 
 class View(NamedTuple):
@@ -52,7 +53,7 @@ class View(NamedTuple):
 
 
 def _has_channels(likelihood: Likelihood, elements: tf.Tensor) -> bool:
-    return not isinstance(likelihood, Categorical) and elements.shape.rank > 1
+    return likelihood.link_op != "Softmax" and elements.shape.rank > 1
 
 
 def _per_position(likelihood: Likelihood, elements: tf.Tensor) -> tf.Tensor:
@@ -145,10 +146,8 @@ def _update(
 def showing(views: Sequence[View], metrics: list[keras.Metric]) -> Iterator[None]:
     """Inside the block, each metric is shown what suits it of the output that Keras gives it."""
     special = [each for each in views if not each.is_plain]
-    for metric in metrics:
-        vars(metric)["update_state"] = partial(_update, metric, metric.update_state, special)
-    try:
-        yield
-    finally:
+    with contextlib.ExitStack() as stack:
         for metric in metrics:
-            vars(metric).pop("update_state", None)
+            update = partial(_update, metric, metric.update_state, special)
+            stack.enter_context(patched(metric, "update_state", update))
+        yield

@@ -111,3 +111,13 @@ def to_tensor(a: Any) -> tf.Tensor:
 def each_input(function: Any, x: Any) -> Any:
     """`map_arrays` over a network's inputs, with `Absent` for each that is None."""
     return keras.tree.map_structure(lambda a: Absent() if a is None else a, map_arrays(function, x))
+
+
+def widen(x: tf.Tensor) -> tf.Tensor:
+    """`x` in at least float32."""
+    return x if x.dtype == tf.float64 else tf.cast(x, tf.float32)
+
+
+def example_bytes(spec: Any, leading: int = 1) -> int:
+    """The size of a tensor without so many leading axes; unknown sizes count as 1."""
+    return spec.dtype.size * math.prod(size or 1 for size in spec.shape[leading:])

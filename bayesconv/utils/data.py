@@ -64,10 +64,14 @@ def take(x: Any, rows: Any) -> Any:
 
 
 def concatenate(parts: list[Any], axis: int = 0) -> Any:
-    """Joins equal structures of arrays."""
-    if len(parts) == 1:
-        return parts[0]
-    return keras.tree.map_structure(lambda *each: np.concatenate(each, axis), *parts)
+    """Joins equal structures of arrays, or of tensors."""
+
+    def join(*each: Any) -> Any:
+        if each[0] is None:
+            return None
+        return tf.concat(each, axis) if tf.is_tensor(each[0]) else np.concatenate(each, axis)
+
+    return parts[0] if len(parts) == 1 else keras.tree.map_structure(join, *parts)
 
 
 class Batch(NamedTuple):
@@ -124,7 +128,10 @@ def labelled(x: Any, y: Any = None, sample_weight: Any = None) -> Iterator[Batch
     empty = True
     for batch in _batches(x):
         empty = False
-        inputs, *rest = batch[:3] if isinstance(batch, tuple) else [batch]
+        # Unlike in Keras, a list holds several inputs.
+        inputs, *rest = keras.utils.unpack_x_y_sample_weight(
+            batch if isinstance(batch, tuple) else (batch,)
+        )
         yield Batch(as_arrays(inputs), *rest)
     if empty:
         raise ValueError("`x` must hold at least one example. Received: an empty dataset")
@@ -133,6 +140,17 @@ def labelled(x: Any, y: Any = None, sample_weight: Any = None) -> Iterator[Batch
 def blocks(x: Any) -> Iterator[Any]:
     """Arrays as one block; a stream as its batches of inputs, without their labels."""
     return (batch.x for batch in labelled(x))
+
+
+def tensor_blocks(x: Any) -> Iterator[Any]:
+    """`blocks` as tensors. Where `x` holds tensors they stay, for a tape or a graph to follow."""
+    kinds, is_eager = tf.Tensor | tf.Variable | keras.Variable, tf.executing_eagerly()
+    if is_eager and not any(isinstance(a, kinds) for a in keras.tree.flatten(x)):
+        return map(to_tensors, blocks(x))
+    x = to_tensors(x)
+    if is_eager:
+        as_arrays(x)
+    return iter([x])
 
 
 def spans(total: int, size: int) -> list[tuple[int, int]]:

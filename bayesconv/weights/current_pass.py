@@ -1,16 +1,21 @@
 """The weights of the pass in progress, which reach each layer without going through Keras."""
 
-import contextlib
-import inspect
-from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
+from bayesconv.interop.internals import is_inside_custom_gradient
 from bayesconv.ops.axes import Size
 from bayesconv.weights.random_weight import RandomWeight
+
+# These pass no gradient to a draw, and run the layer again once the draw is gone.
+RECOMPUTED = (
+    "A random weight must not be used inside `keras.remat`, `tf.recompute_grad` or "
+    "`tf.custom_gradient`, where gradients would be wrong: call its layer directly. "
+    "Received: a network that does so"
+)
 
 
 @dataclass
@@ -38,8 +43,10 @@ class Pass:
         written: Filled with the new values of statistics that were not moved at once.
         used: Filled with the weights that were read.
         calls: If a list, filled with the layers' calls, in the order in which they begin.
-        masks: If an empty list, filled with the outputs' masks, in their structure.
+        outputs: If a list, the network's result is added to it, before any draws are unfolded.
         assigned: Filled with what one draw assigned to other variables, by their `id`.
+        recomputes: Set once a weight is read where a gradient would run its layer again.
+        draws_seeds: Set once one draw has used a seed generator, as dropout does.
     """
 
     weights: dict[RandomWeight, tf.Tensor]
@@ -52,8 +59,10 @@ class Pass:
     written: dict[RandomWeight, tf.Tensor] = field(default_factory=dict)
     used: set[RandomWeight] = field(default_factory=set)
     calls: list[Call] | None = None
-    masks: list[Any] | None = None
+    outputs: list[Any] | None = None
     assigned: dict[int, tf.Tensor] = field(default_factory=dict)
+    recomputes: bool = False
+    draws_seeds: bool = False
 
     def __post_init__(self) -> None:
         # A single draw runs as a stock layer does, with no reshapes to stop ops from fusing.
@@ -63,38 +72,13 @@ class Pass:
 
     def read(self, weight: RandomWeight) -> tf.Tensor:
         """The value of `weight` in this pass."""
-        if self.needs_gradients:
-            refuse_recomputation(weight)
+        self.recomputes = self.recomputes or is_inside_custom_gradient()
+        if self.recomputes and self.needs_gradients:
+            raise ValueError(RECOMPUTED)
         self.used.add(weight)
         return self.weights[weight]
-
-
-def refuse_recomputation(weight: RandomWeight) -> None:
-    """Refuses a read inside `tf.custom_gradient`, on which `keras.remat` is built.
-
-    That passes no gradient to a draw, and runs the layer again once the draw is gone.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__") == tf.custom_gradient.__module__:
-            raise ValueError(
-                "A random weight must not be used inside `keras.remat`, `tf.recompute_grad` or "
-                "`tf.custom_gradient`, where its gradient would be wrong: call its layer directly. "
-                f"Received: such a use of a {weight.spec.name} of shape {weight.spec.shape}"
-            )
-        frame = frame.f_back
 
 
 current_pass: ContextVar[Pass | None] = ContextVar("current_pass", default=None)
 # False while a `BayesianModel`, which adds the KL itself, collects the other losses.
 kl_in_losses: ContextVar[bool] = ContextVar("kl_in_losses", default=True)
-
-
-@contextlib.contextmanager
-def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    """Gives `variable` a value inside the block."""
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)

@@ -7,21 +7,21 @@ import tensorflow as tf
 
 from bayesconv.ops.axes import shape_of
 from bayesconv.weights.noise import Noise
+from bayesconv.weights.spec import Moments
 
 # Applies a kernel to an input, then adds a bias unless that is None.
 Affine = Callable[[tf.Tensor, tf.Tensor, tf.Tensor | None], tf.Tensor]
 
 
-class Moments(NamedTuple):
-    """A weight's posterior mean and variance, and a draw's deviation from that mean."""
+class Drawn(NamedTuple):
+    """A weight's posterior, and how far its draw in this step lies from the mean."""
 
-    mean: tf.Tensor | None = None
-    variance: tf.Tensor | None = None
+    moments: Moments = Moments(None)
     deviation: tf.Tensor | None = None
 
 
 def flipout(
-    affine: Affine, x: tf.Tensor, kernel: Moments, bias: Moments, noise: Noise, example_axes: int
+    affine: Affine, x: tf.Tensor, kernel: Drawn, bias: Drawn, noise: Noise, example_axes: int
 ) -> tf.Tensor:
     """Gives each example its own signs on one shared perturbation (Wen et al. 2018)."""
 
@@ -32,18 +32,19 @@ def flipout(
         return values * tf.cast(signs, values.dtype)
 
     change = flip(affine(flip(x), kernel.deviation, bias.deviation))
-    return affine(x, kernel.mean, bias.mean) + change
+    return affine(x, kernel.moments.mean, bias.moments.mean) + change
 
 
 def local(
-    affine: Affine, x: tf.Tensor, kernel: Moments, bias: Moments, noise: Noise, example_axes: int
+    affine: Affine, x: tf.Tensor, kernel: Drawn, bias: Drawn, noise: Noise, example_axes: int
 ) -> tf.Tensor:
     """Draws the outputs, each on its own, in place of the weights (Kingma et al. 2015)."""
-    mean = affine(x, kernel.mean, bias.mean)
+    mean = affine(x, kernel.moments.mean, bias.moments.mean)
     if x.dtype == tf.float16:
         x = tf.cast(x, tf.float32)  # Variances underflow in float16, and squares overflow.
     # The floor keeps the root's gradient finite where the input is all zero.
-    scale = tf.sqrt(tf.maximum(affine(tf.square(x), kernel.variance, bias.variance), 1e-16))
+    variance = affine(tf.square(x), kernel.moments.variance, bias.moments.variance)
+    scale = tf.sqrt(tf.maximum(variance, 1e-16))
     return mean + tf.cast(scale, mean.dtype) * tf.cast(noise.normal(shape_of(mean))[0], mean.dtype)
 
 

@@ -4,8 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from bayesconv.interop.copying import SharedWithVariables
 
-class KLScale:
+
+class KLScale(SharedWithVariables):
     """A dataset size and a warm-up factor, in variables so that compiled steps follow them.
 
     Keras does not track them, on purpose: the size is saved in the config, so loading weights for

@@ -79,15 +79,15 @@ class Posterior(config.Configurable):
     def _distribution(self, params: Params, **methods: Any) -> Distribution:
         from bayesconv.interop.distributions import WeightDistribution
 
-        batch = params["mean"].shape[: params["mean"].shape.rank - len(self.spec.shape)]
+        name, shape, dtype, _ = self.spec
+        batch = params["mean"].shape[: params["mean"].shape.rank - len(shape)]
+
+        def sample(n: Size, seed: tf.Tensor) -> tf.Tensor:
+            return self.draw(params, Noise(seed, name, 0, n * math.prod(batch), dtype))
+
+        methods |= {"mean": lambda: self.mean(params), "variance": lambda: self.variance(params)}
         return WeightDistribution(
-            self.spec,
-            batch,
-            type(self).__name__,
-            sample=lambda noise: self.draw(params, noise),
-            mean=lambda: self.mean(params),
-            variance=lambda: self.variance(params),
-            **methods,
+            batch, shape, dtype, type(self).__name__, sample=sample, **methods
         )
 
     def per_draw(self, params: Params, start: Size, count: Size) -> Params:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Union
 
@@ -9,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.interop.copying import Shared
 from bayesconv.utils import checks, config, lazy
 from bayesconv.utils.types import Distribution, TensorLike
 from bayesconv.weights import tfp_config
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     import tensorflow_probability as tfp
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+# The priors made from TFP distributions, by their `id`s, which the priors keep in use.
+_OF_SOURCE = weakref.WeakValueDictionary[int, Any]()
 
 
 class Prior(config.Configurable):
@@ -62,8 +66,8 @@ class Prior(config.Configurable):
 
         entries = self.entries()
         if entries is None:
-            name = type(self).__name__
-            return WeightDistribution(self.spec, batch, name, log_prob=self.total_log_prob)
+            settings = batch, self.spec.shape, self.spec.dtype, type(self).__name__
+            return WeightDistribution(*settings, log_prob=self.total_log_prob)
         shape = [*batch, *self.spec.shape]
         if isinstance(entries, lazy.tfd().Normal | lazy.tfd().Laplace):
             # Full-size parameters keep the class, under which TFP looks up its closed-form KLs.
@@ -229,7 +233,7 @@ class Horseshoe(Prior):
 
 
 @config.register
-class FromTFP(Prior):
+class FromTFP(Prior, Shared):
     """A TFP distribution as a prior. Its batch and event shapes broadcast to the weight's."""
 
     def __init__(self, source: Any) -> None:
@@ -246,11 +250,7 @@ class FromTFP(Prior):
     @classmethod
     def of(cls, source: Any) -> "FromTFP":
         """One prior per distribution, so that layers that share it still do once loaded."""
-        if not hasattr(source, "_bayesconv_prior"):
-            prior = cls(source)
-            # Inside a function, where TensorFlow's own tracking does not look.
-            object.__setattr__(source, "_bayesconv_prior", lambda: prior)
-        return source._bayesconv_prior()
+        return _OF_SOURCE.get(id(source)) or _OF_SOURCE.setdefault(id(source), cls(source))
 
     def build(self, initial: tf.Tensor) -> Params:
         event, shape = tuple(self._core.event_shape), self.spec.shape

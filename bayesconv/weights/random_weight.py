@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
 
+from bayesconv.interop.copying import SharedWithVariables
 from bayesconv.ops.axes import Size, shape_of, static
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.posteriors import Posterior
@@ -14,7 +15,7 @@ from bayesconv.weights.priors import Prior
 from bayesconv.weights.spec import Params, WeightSpec
 
 
-class RandomWeight:
+class RandomWeight(SharedWithVariables):
     """Ties private copies of a posterior and a prior to variables of a layer.
 
     With `members`, every variable has a leading axis of that size. A weight with no prior, such as
@@ -39,6 +40,11 @@ class RandomWeight:
         self.variables: dict[str, keras.Variable] = {}
         if self.prior is not None:
             self.prior.spec, self.prior.params = spec, {}
+
+    @property
+    def home(self) -> keras.Variable:
+        """The variable that a stock layer would have in this weight's place."""
+        return self.variables["mean"] if self.target is None else self.target
 
     def _initial_values(self, part: Posterior | Prior, starts: list[tf.Tensor]) -> Params:
         built = [part.build(tf.cast(start, self.spec.dtype)) for start in starts]
@@ -90,6 +96,15 @@ class RandomWeight:
         for _, part, variables in self._parts():
             for name, value in self._initial_values(part, starts).items():
                 variables[name].assign(value)
+
+    def with_prior(self, prior: Prior) -> "RandomWeight":
+        """This weight under another prior. Any parameters that the prior builds are constants."""
+        new = RandomWeight(self.spec, self.posterior, prior, self.members, self.target)
+        new.variables, own = self.variables, cast(Prior, new.prior)
+        mean = self.posterior.mean(self.params())
+        built = new._initial_values(own, tf.unstack(mean) if self.members else [mean])
+        own.params = getattr(prior, "params", built)
+        return new
 
     def all_variables(self) -> list[keras.Variable]:
         """Those of the posterior, then those of the prior."""

@@ -1,6 +1,6 @@
-"""What a prior or a posterior is told about the weight that it describes."""
+"""The small records that describe a weight."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -26,3 +26,10 @@ class WeightSpec(NamedTuple):
     def is_bias(self) -> bool:
         """Whether the weight is added to a layer's output, as far as its name tells."""
         return self.name.endswith(("bias", "beta"))
+
+
+class Moments(NamedTuple):
+    """The mean and the variance of each entry of a tensor. Without a variance it is not random."""
+
+    mean: Any
+    variance: Any = None

@@ -14,7 +14,7 @@ from bayesconv.calibration import (
     ConformalSets,
 )
 from bayesconv.likelihoods import Bernoulli, Categorical, Gaussian
-from tests.helpers import assert_same, normal
+from tests.helpers import assert_same, assert_within_errors, normal
 
 predicted = bc.Prediction.from_outputs
 
@@ -57,7 +57,28 @@ def test_adaptive_sets_cover_easy_and_hard_examples_alike():
     ahead = (mean[:, None, :] * (mean[:, None, :] > mean[..., None])).sum(-1)
     assert sets[ahead + mean < made.threshold - 1e-5].all()
     assert not sets[ahead > made.threshold + 1e-5].any()
-    assert (made(p[::-1])[::-1] == sets).all()
+    assert (made(p) == sets).all()
+
+
+@pytest.mark.filterwarnings("ignore:The level of")
+def test_the_randomness_of_adaptive_sets_is_a_seed():
+    """With equal predictions, only independent random numbers can hold the level."""
+    n, probs = 4000, np.float32([0.6, 0.25, 0.15])
+    logits, y = np.tile(np.log(probs), (1, n, 1)), np.random.default_rng(0).choice(3, n, p=probs)
+    p, rounded = (predicted(each, "categorical") for each in (logits, np.nextafter(logits, 0)))
+    first, again, other = (ConformalSets(p, y, 0.7, score="aps", seed=s) for s in (1, 1, 2))
+    assert_within_errors((first(p) @ probs).mean(), 0.7, np.sqrt(2 * 0.7 * 0.3 / n))
+    assert (first(p) == again(p)).all()
+    assert (first(p) == first(rounded)).mean() > 0.999
+    assert (first(p) != other(p)).any(1).mean() > 0.2
+
+
+@pytest.mark.filterwarnings("ignore:The level of")
+def test_adaptive_sets_hold_their_level_when_served_one_at_a_time():
+    p, y = rare(6000, 0)
+    made = ConformalSets(p[:3000], y[:3000], 0.7, score="aps")
+    hits = [made(p[i])[0, y[i]] for i in range(3000, 6000)]
+    assert_within_errors(np.mean(hits), 0.7, np.sqrt(2 * 0.7 * 0.3 / 3000))
 
 
 def test_each_label_of_a_bernoulli_has_its_own_thresholds():

@@ -1,6 +1,7 @@
 """No trace outlives a change to the network, and traces do not pile up."""
 
 import gc
+import weakref
 
 import keras
 import numpy as np
@@ -106,7 +107,7 @@ def test_evaluate_follows_a_change_too():
     assert_same(model.evaluate(X, y, verbose=0), expected)
 
 
-def test_a_repeated_call_traces_nothing():
+def test_a_repeated_call_traces_once_and_compiles_nothing():
     calls = []
 
     class Noting(stock.Layer):
@@ -114,12 +115,26 @@ def test_a_repeated_call_traces_nothing():
             calls.append(x.shape)
             return x + 1
 
+        def compute_output_shape(self, shape):
+            return shape
+
     model = regression(Noting())
     predicted(model)
-    count = len(calls)
+    calls.clear()
     model.network.layers[1].weights[0].assign(np.ones((4, 3)))
     assert_same(predicted(model, X[:5]), by_hand(model, X[:5] + 1))
-    assert len(calls) == count
+    assert len(calls) == 1
+    (draws := model.draw(3)).predict_distribution(X)
+    draws.predict_distribution(X[:2])
+    assert len(calls) == 2
+
+
+def test_the_graphs_of_a_network_go_with_it():
+    predicted(model := regression(Scaled()))
+    network = weakref.ref(model.network)
+    del model
+    gc.collect()
+    assert network() is None
 
 
 @pytest.mark.slow

@@ -66,9 +66,9 @@ def test_each_awkward_step_equals_the_plain_loop(step):
 @pytest.mark.slow
 def test_a_network_of_all_the_plain_steps_takes_the_shortcuts():
     recipe = [("stock conv", 0), *((step, 2) for step in graphs.PLAIN), ([("conv", 0)], 0)]
-    program = Program.of(graphs.network(recipe))
+    program = Program(graphs.network(recipe))
     assert program.can_fold(program.own)
-    assert program.split(program.own) is not None
+    assert program.split is not None
     check(recipe, folds=False)
 
 
@@ -124,7 +124,7 @@ def test_a_stock_trunk_runs_once_for_all_draws(is_known):
     middle = stock.ReLU() if is_known else graphs.Centre()
     layers = [stock.Conv2D(2, 3), middle, stock.Flatten(), bc.layers.Dense(200)]
     net = keras.Sequential([keras.Input((6, 6, 2)), *layers, bc.layers.Dense(300)])
-    runner = executor.Executor(program := Program.of(net), program.own)
+    runner = executor.Executor(program := Program(net), program.own)
     state = executor.State([tf.constant(variable) for variable in runner.stock], {})
     chunk = executor.Chunk(bc.draw_weights(net, 4), tf.zeros((4, 2), tf.int64))
 

@@ -235,7 +235,7 @@ def test_the_diagonal_is_over_all_layers(precision_of):
 
 @pytest.mark.parametrize("draws", [2, 3, 7, 300])
 def test_paired_draws_are_the_same_in_any_chunks(draws):
-    from bayesconv.inference.subjects import gaussian_draws
+    from bayesconv.inference.gaussian import gaussian_draws
 
     source = gaussian_draws(
         {}, {"w": tf.zeros(4000)}, lambda of: {"w": of("w").normal([4000])}, draws, 0, paired=True

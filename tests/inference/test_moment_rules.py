@@ -8,9 +8,9 @@ from scipy import stats
 
 import bayesconv as bc
 from bayesconv.engine import fusion
-from bayesconv.predictors.moments.gaussian import Moments
 from bayesconv.predictors.moments.plan import Plan
-from bayesconv.weights.current_pass import setting
+from bayesconv.utils.context import setting
+from bayesconv.weights.spec import Moments
 from tests.helpers import assert_same, assert_within_errors, normal
 
 B, L, ops = bc.layers, keras.layers, keras.ops

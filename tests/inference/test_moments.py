@@ -8,9 +8,9 @@ import tensorflow as tf
 from scipy import stats
 
 import bayesconv as bc
-from bayesconv.inference.propagation import corrections
-from bayesconv.predictors.moments import readout, rules
-from bayesconv.predictors.moments.gaussian import Moments
+from bayesconv.inference.propagation import corrections, readouts
+from bayesconv.predictors.moments import rules
+from bayesconv.weights.spec import Moments
 from tests.engine.test_functions import Subclassed
 from tests.helpers import assert_same, cnn, images, normal, served, unet
 
@@ -76,8 +76,8 @@ def test_it_agrees_with_many_draws(name):
 def test_a_variance_that_grows_with_the_mean_is_found_and_none_is_made_up(slope):
     mean, noise = normal(16, 50, 2), normal(2, 8, 16, 50, 2, seed=1)
     pairs = mean + noise * np.sqrt(1 + slope * np.maximum(mean, 0))
-    sample = readout.Sample(pairs, Moments(mean, np.ones_like(mean)), None)
-    made = readout.fit(bc.likelihoods.Gaussian(1.0), tf.TensorSpec([None, 2]), sample, 0)
+    sample = readouts.Sample(pairs, Moments(mean, np.ones_like(mean)), None)
+    made = readouts.fit(bc.likelihoods.Gaussian(1.0), tf.TensorSpec([None, 2]), sample, 0)
     found = np.var(made(Moments(tf.constant([[-2.0, 2.0]]), tf.ones([1, 2])), -1), 0)
     # 6,400 squares for each channel give a fitted end a standard error of about 6%.
     np.testing.assert_allclose(found, [[1, 1 + 2 * slope]], 0.2 if slope else 1e-5)
@@ -85,7 +85,7 @@ def test_a_variance_that_grows_with_the_mean_is_found_and_none_is_made_up(slope)
 
 def test_without_its_corrections_it_warns(monkeypatch):
     monkeypatch.setattr(corrections, "_shrunk", lambda errors: np.zeros(errors.shape[1]))
-    monkeypatch.setattr(readout, "_is_clearly_positive", lambda *_: False)
+    monkeypatch.setattr(readouts, "_is_clearly_positive", lambda *_: False)
     with pytest.warns(UserWarning, match="agree badly"):
         fast = bc.inference.moments(net := pooled(), varied(net), 0, likelihood="categorical")
     assert fast.diagnostics["epistemic_ratio"] < 0.5

@@ -178,7 +178,7 @@ def test_chunks_keep_a_small_variance_beside_a_large_mean():
     values = 1e9 + np.float64(normal(7, 2, 1))
     summary = Accumulator(likelihood, 7, 2, False)
     for draws in (slice(0, 3), slice(3, 4), slice(4, 7)):
-        summary.add(draws, slice(0, 2), likelihood.parameters(tf.constant(values[draws])))
+        summary.add(draws.start, slice(0, 2), likelihood.parameters(tf.constant(values[draws])))
     p = bc.Prediction(likelihood, 7, *summary.finish())
     assert_same(p.epistemic_variance, values.var(0))
     with pytest.raises(ValueError, match="keep_draws=True"):
@@ -193,7 +193,7 @@ def test_chunks_and_blocks_of_pixels_merge_exactly():
     summary = Accumulator(likelihood, 5, 3, False)
     for draws in (slice(0, 2), slice(2, 5)):
         for rows in (slice(0, 1), slice(1, 3)):
-            summary.add(draws, rows, tf.constant(logits[draws, rows]))
+            summary.add(draws.start, rows, tf.constant(logits[draws, rows]))
     p, logs = bc.Prediction(likelihood, 5, *summary.finish()), special.log_softmax(logits, -1)
     assert_same(p.class_log_probs, special.logsumexp(logs, 0) - np.log(5), 1e-10)
     assert_same(p.epistemic_variance, np.exp(logs).var(0), 1e-10)

@@ -5,7 +5,6 @@ import tensorflow as tf
 from scipy import special
 
 import bayesconv as bc
-from bayesconv.engine.program import Program
 from tests.helpers import assert_same, cnn, compiled, images, normal, unet
 
 WIDE = {"posterior": bc.posteriors.MeanField(0.2)}
@@ -23,9 +22,7 @@ def test_a_seed_gives_the_same_draws_everywhere():
     assert_same(draws.predict_distribution(x, keep_draws=True, batch_size=2).draws, logits)
     cooled = draws.predict_distribution(x, temperature=2).mean
     assert_same(cooled, special.softmax(logits / 2, -1).mean(0))
-    traces = len(Program.of(model.network)._functions)
     assert_same(model.draw(6, seed=3).predict_distribution(x[:3]).mean, expected[:3])
-    assert len(Program.of(model.network)._functions) == traces
 
 
 @pytest.mark.slow

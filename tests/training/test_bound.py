@@ -135,5 +135,5 @@ def test_the_gains_are_saved(tmp_path):
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert_same(scales(loaded.network), np.exp(2 * np.ravel(raw)))
     assert_same(loaded.likelihood.scale, np.exp(3 * model.likelihood.log_scale.numpy()))
-    assert bc.posteriors.get(None).get_config()["gain"] == 1.3
+    assert bc.posteriors.MeanField().get_config()["gain"] == 1.3
     assert bc.likelihoods.StudentT().get_config()["gain"] == 5

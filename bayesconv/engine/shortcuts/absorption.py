@@ -12,10 +12,11 @@ import tensorflow as tf
 
 from bayesconv import layers
 from bayesconv.engine.shortcuts import safety
+from bayesconv.layers.normalization import as_affine, weight_names
 from bayesconv.ops.compiled.lowering import LARGEST_WINDOW, Ending
 from bayesconv.ops.convolution import fused
 from bayesconv.ops.geometry import Window
-from bayesconv.weights.current_pass import Pass, current_pass
+from bayesconv.weights.current_pass import current_pass
 from bayesconv.weights.spec import Params
 
 # Exact classes, since a subclass may compute something else.
@@ -114,21 +115,11 @@ def extended(chain: Any, step: Any) -> Chain | None:
 
 
 def _absorbed(weights: Params, norm: keras.Layer, current: Any) -> Params:
-    gamma, beta, mean, variance = (
-        tf.cast(tf.convert_to_tensor(value), weights["kernel"].dtype)
-        for value in _values(norm, current)
-    )
-    scale = gamma * tf.math.rsqrt(variance + norm.epsilon)
+    is_ours = isinstance(norm, layers.BatchNormalization)
+    own = norm.weights_in(current) if is_ours else {n: getattr(norm, n) for n in weight_names(norm)}
+    own = {n: tf.cast(tf.convert_to_tensor(v), weights["kernel"].dtype) for n, v in own.items()}
+    factor, offset = as_affine(own, norm.epsilon)
     return {
-        "kernel": weights["kernel"] * scale,
-        "bias": (weights.get("bias", 0.0) - mean) * scale + beta,
+        "kernel": weights["kernel"] * factor,
+        "bias": weights.get("bias", 0.0) * factor + offset,
     }
-
-
-def _values(norm: keras.Layer, current: Pass) -> list[Any]:
-    neutral = {"gamma": 1.0, "beta": 0.0, "moving_mean": 0.0, "moving_variance": 1.0}
-    if isinstance(norm, layers.BatchNormalization):
-        found = norm.weights_in(current)
-    else:
-        found = {name: getattr(norm, name) for name in neutral}
-    return [value if found.get(name) is None else found[name] for name, value in neutral.items()]

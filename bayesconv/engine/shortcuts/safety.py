@@ -6,14 +6,17 @@ it runs one draw at a time.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import keras
 import numpy as np
 
 from bayesconv import layers
+from bayesconv.interop.internals import is_rematerialized, op_name
+from bayesconv.interop.patching import has_own_call
 from bayesconv.network import graph, structure
-from bayesconv.network.graph import Step
+from bayesconv.network.graph import Graph, Step
+from bayesconv.utils.types import Network
 
 
 def stock(names: str) -> set[type]:
@@ -43,14 +46,6 @@ _SAME_RANK_OPS = (
 _REDUCTIONS = ("Mean", "Sum", "Max", "Min")
 
 
-def op_name(operation: Any) -> str | None:
-    """The name of an operation of `keras.ops`, whose classes are not public."""
-    is_op = type(operation).__module__.startswith("keras.") and not isinstance(
-        operation, keras.Layer
-    )
-    return type(operation).__name__ if is_op else None
-
-
 def is_listed(step: Step) -> bool:
     kind = type(step.operation)
     return (
@@ -62,9 +57,8 @@ def is_listed(step: Step) -> bool:
 
 def has_stock_behaviour(step: Step) -> bool:
     """No method is replaced, and any activation is one of Keras's own."""
-    own = vars(step.operation)
-    activation = getattr(own.get("activation"), "__module__", "keras.activations")
-    return "call" not in own and activation.startswith("keras.") and "activations" in activation
+    home = getattr(getattr(step.operation, "activation", None), "__module__", "keras.activations")
+    return not has_own_call(step.operation) and home.startswith("keras.") and "activations" in home
 
 
 def keeps_the_batch_axis(step: Step) -> bool:
@@ -124,16 +118,32 @@ CONDITIONS: list[Callable[[Step], bool]] = [
 ]
 
 
-def safe_steps(steps: list[Step]) -> list[Step] | None:
-    """`steps` and those of the models among them, if each is safe at inference; else None."""
-    found = list(steps)
-    for step in steps:
+class Safe(NamedTuple):
+    """The graph of a safe network, and its steps with those of the models among them."""
+
+    net: Network
+    graph: Graph
+    steps: list[Step]
+
+    @property
+    def needs_no_trace(self) -> bool:
+        """Whether it runs right without `Overrides`, and has no output that could feed another."""
+        layers = [self.net, *(step.operation for step in self.steps)]
+        return len(self.graph.model.outputs) == 1 and not any(map(is_rematerialized, layers))
+
+
+def read(net: Network) -> Safe | None:
+    """None unless `net` is a graph model, each of whose steps is safe at inference."""
+    if not structure.is_graph(net) or has_own_call(net):
+        return None
+    steps = list((found := graph.read(net)).steps)
+    for step in found.steps:
         nested = structure.is_graph(step.operation)
         skipped = (is_listed, broadcasts_per_example) if nested else ()
         if not all(condition(step) for condition in CONDITIONS if condition not in skipped):
             return None
-        inner = safe_steps(graph.read(step.operation).steps) if nested else []
-        if inner is None:
-            return None
-        found += inner
-    return found
+        if nested:
+            if (inner := read(step.operation)) is None:
+                return None
+            steps += inner.steps
+    return Safe(net, found, steps)

@@ -12,12 +12,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.engine import passes
+from bayesconv.engine import live
 from bayesconv.engine.program import Program
 from bayesconv.engine.weight_source import DEFAULT_BUDGET
-from bayesconv.likelihoods.outputs import Outputs, widen
+from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import table
 from bayesconv.utils import checks, data
+from bayesconv.utils.arrays import widen
 from bayesconv.utils.types import Tensors
 from bayesconv.weights.random_weight import Table
 from bayesconv.weights.spec import Params
@@ -55,20 +56,6 @@ class Summand(Protocol):
 
     def finish(self) -> dict[str, Block]:
         """The blocks, under names that address their noise."""
-
-
-def graphed(function: Callable[..., list[tf.Tensor]]) -> Callable[..., list[tf.Tensor]]:
-    """`function` as one graph for each shape of its arguments.
-
-    A plain `tf.function` would warn of retracing once a few approximations had each traced it.
-    """
-    traced = tf.function(function, autograph=False)
-
-    def call(*arguments: Tensors) -> list[tf.Tensor]:
-        tensors = keras.tree.map_structure(tf.convert_to_tensor, arguments)
-        return traced.get_concrete_function(*tensors)(*tensors)
-
-    return call
 
 
 class Probes:
@@ -139,7 +126,7 @@ class PerExample:
         self._entries = program.table_for(free)
         self._size = max(1, DEFAULT_BUDGET // (32 * table.bytes_per_draw(self._entries.values())))
         self._probes, self._totals = Probes(seed, exact=full, many=full), Totals()
-        self._terms = graphed(self._products)
+        self._terms = program.graphed(self._products)
 
     def _products(self, x: Tensors, units: list[tf.Tensor]) -> list[tf.Tensor]:
         n, means = data.count(x), table.means(self._entries)
@@ -148,7 +135,7 @@ class PerExample:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(free)
             own = keras.tree.map_structure(lambda a: a[:, None], x)
-            y = passes.run(self._program, self._entries, own, copies, n, per_draw=True)
+            y = live.run(self._program, self._entries, own, copies, n, per_draw=True)
             flat = [widen(output[:, 0]) for output in self._outputs.flat(y)]
         gradients = tape.gradient(flat, free, along(self._outputs, flat, units), "zero")
         gradients = list(map(tf.convert_to_tensor, gradients))

@@ -6,19 +6,21 @@ outputs. This is exact where those gradients do not depend on the patch or on ot
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from bayesconv.engine.program import Program
-from bayesconv.inference.curvature import gauss_newton, linear_views
-from bayesconv.inference.curvature.gauss_newton import Block, Examples, Probes, Totals, graphed
+from bayesconv.inference.curvature import gauss_newton
+from bayesconv.inference.curvature.gauss_newton import Block, Examples, Probes, Totals
 from bayesconv.inference.curvature.linear_views import LinearView
-from bayesconv.likelihoods import Categorical, Likelihood, targets
-from bayesconv.likelihoods.outputs import Outputs, widen
-from bayesconv.utils.cache import TRACING
+from bayesconv.interop.patching import patched
+from bayesconv.likelihoods import Likelihood, targets
+from bayesconv.likelihoods.outputs import Outputs
+from bayesconv.network.links import IN_PLACE, source_of
+from bayesconv.utils import data
+from bayesconv.utils.arrays import widen
 from bayesconv.utils.types import Tensors
 
 # A factor with more rows than the first is worked out in float32; than the second, as a diagonal.
@@ -88,12 +90,11 @@ class Layers:
         self.keys = [key for view in views for key in view.keys]
         self._program, self._outputs, self._views = program, outputs, views
         self._probes, self._totals = Probes(seed, exact=True), (Totals(), Totals())
-        self._of_patches = graphed(self._patch_terms)
-        self._of_gradients = graphed(self._gradient_terms)
+        self._of_patches = program.graphed(self._patch_terms)
+        self._of_gradients = program.graphed(self._gradient_terms)
 
     def _patch_terms(self, x: Tensors, weights: list[tf.Tensor]) -> list[tf.Tensor]:
-        with TRACING:
-            calls = linear_views.run(self._program, x)[1]
+        _, calls = self._program.calls(x)
         terms: list[tf.Tensor] = []
         for view in self._views:
             own = (call.inputs for call in calls if call.layer is view.layer)
@@ -104,10 +105,10 @@ class Layers:
     def _gradient_terms(self, x: Tensors, units: list[tf.Tensor]) -> list[tf.Tensor]:
         before: list[list[tf.Tensor]] = [[] for _ in self._views]
         tape = tf.GradientTape(watch_accessed_variables=False)
-        with TRACING, tape, contextlib.ExitStack() as stack:
+        with tape, contextlib.ExitStack() as stack:
             for view, noted in zip(self._views, before, strict=True):
                 stack.enter_context(_noting_activations(view.layer, tape, noted))
-            flat = list(map(widen, self._outputs.flat(linear_views.run(self._program, x)[0])))
+            flat = list(map(widen, self._outputs.flat(self._program.calls(x)[0])))
         gradients = tape.gradient(
             flat, before, gauss_newton.along(self._outputs, flat, units), "zero"
         )
@@ -127,23 +128,18 @@ class Layers:
         return {view.keys[0]: _block(view, a, float(weight), g) for view, a, weight, g in factors}
 
 
-@contextlib.contextmanager
 def _noting_activations(
     layer: keras.Layer, tape: tf.GradientTape, noted: list[tf.Tensor]
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[None]:
     """Watches what the layer hands to its activation, which no call of a layer shows."""
-    activation: Callable[[tf.Tensor], tf.Tensor] = layer.activation
+    activation = layer.activation
 
     def noting(values: tf.Tensor) -> tf.Tensor:
         noted.append(tf.identity(values))
         tape.watch(noted[-1])
         return activation(noted[-1])
 
-    vars(layer)["activation"] = noting
-    try:
-        yield
-    finally:
-        vars(layer)["activation"] = activation
+    return patched(layer, "activation", noting)
 
 
 class OutputLayer:
@@ -154,11 +150,10 @@ class OutputLayer:
         self._program, self._outputs, self._totals = program, outputs, Totals()
         if full:
             gauss_newton.check_full(view.shape[1] * view.shape[2])
-        self._terms = graphed(self._products)
+        self._terms = program.graphed(self._products)
 
     def _products(self, x: Tensors, weights: list[tf.Tensor]) -> list[tf.Tensor]:
-        with TRACING:
-            y, calls = linear_views.run(self._program, x)
+        y, calls = self._program.calls(x)
         (likelihood,), (y,), view = self._outputs.likelihoods, self._outputs.flat(y), self._view
         (inputs,) = (call.inputs for call in calls if call.layer is view.layer)
         d, u = likelihood.fisher(tf.cast(y, tf.float64))
@@ -197,23 +192,20 @@ def is_output(program: Program, outputs: Outputs, view: LinearView, x: Tensors) 
 
     Equal values would not show it, since an activation may be linear on these inputs alone.
     """
-    likelihood, verdict = outputs.likelihoods[0], []
+    likelihood = outputs.likelihoods[0]
+    # `Logits` gives log-probabilities, which differ from the layer's by a constant per row.
+    passing = [
+        *IN_PLACE,
+        *["LogSoftmax"] * (likelihood.link_op == "Softmax" and likelihood.axis == -1),
+    ]
 
-    def look(x: Tensors) -> None:
+    def look(x: Tensors) -> bool:
         noted: list[tf.Tensor] = []
         with tf.GradientTape() as tape, _noting_activations(view.layer, tape, noted):
-            (y,) = outputs.flat(linear_views.run(program, x)[0])
-        # `Logits` gives log-probabilities, which differ from the layer's by a constant per row.
-        passing = ["Identity", "Cast"]
-        if isinstance(likelihood, Categorical) and likelihood.axis == -1:
-            passing.append("LogSoftmax")
-        while y is not noted[0] and y.op.type in passing:
-            y = y.op.inputs[0]
-        verdict.append(len(noted) == 1 and y is noted[0])
+            (y,) = outputs.flat(program.calls(x)[0])
+        return len(noted) == 1 and source_of(y, passing) is source_of(noted[0], passing)
 
-    with TRACING:
-        tf.function(look, autograph=False).get_concrete_function(
-            keras.tree.map_structure(tf.convert_to_tensor, x)
-        )
     axis = 1 if view.is_channels_first else -1
-    return verdict[0] and view.shape[0] == 1 and axis == likelihood.axis
+    return (
+        view.shape[0] == 1 and axis == likelihood.axis and program.inspect(look, x, data.count(x))
+    )

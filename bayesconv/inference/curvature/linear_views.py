@@ -3,20 +3,17 @@
 import math
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from bayesconv.engine import passes, tracing
 from bayesconv.engine.program import Program
 from bayesconv.layers import namesakes
 from bayesconv.layers.depthwise import DepthwiseConv
 from bayesconv.layers.linear import LinearLayer
 from bayesconv.likelihoods import targets
-from bayesconv.network import structure, table
+from bayesconv.network import structure
 from bayesconv.ops.axes import shape_of
-from bayesconv.utils.cache import TRACING
+from bayesconv.utils import data
 from bayesconv.utils.types import Arrays, Network, Tensors
-from bayesconv.weights.current_pass import Call, Pass
 from bayesconv.weights.spec import Params
 
 LINEAR = (LinearLayer, *namesakes.LINEAR)
@@ -64,13 +61,6 @@ class LinearView:
         return dict(zip(self.keys, [kernel, joined[:, -1]], strict=False))
 
 
-def run(program: Program, x: Tensors) -> tuple[Tensors, list[Call]]:
-    """The network's outputs at the means of its weights, and the calls that made them."""
-    calls: list[Call] = []
-    current = Pass(passes.by_weight(program.own, table.means(program.own)), calls=calls)
-    return passes.one_draw(program.net, x, current, seed=tf.zeros(2, tf.int64)), calls
-
-
 def find(original: Network, program: Program, x: Arrays) -> dict[str, LinearView | None]:
     """The linear layers by place, in the order of their last calls on inputs like `x`.
 
@@ -80,16 +70,14 @@ def find(original: Network, program: Program, x: Arrays) -> dict[str, LinearView
     shapes: dict[Network, Any] = {}
 
     def look(x: Tensors) -> None:
-        for call in run(program, x)[1]:
+        for call in program.calls(x)[1]:
             if isinstance(call.layer, LINEAR):
                 shapes.pop(call.layer, None)
                 shapes[call.layer] = getattr(call.inputs, "shape", None)
                 if getattr(call.inputs, "graph", None) is not tf.compat.v1.get_default_graph():
                     looped.add(call.layer)
 
-    with TRACING:
-        specs = keras.tree.map_structure(lambda a: tracing.spec_of(a, a.shape[:1]), x)
-        tf.function(look, autograph=False).get_concrete_function(specs)
+    program.inspect(look, x, data.count(x))
     originals = {place: layer for layer, place in reversed(structure.walk(original).items())}
 
     def view(layer: Network) -> LinearView | None:

@@ -1,5 +1,6 @@
 """Chooses the precision of the Laplace approximation's prior."""
 
+import functools
 import math
 from collections.abc import Callable, Collection
 
@@ -9,7 +10,6 @@ import tensorflow as tf
 from bayesconv.calibration import fitting
 from bayesconv.calibration.fitting import Fit
 from bayesconv.likelihoods import Likelihood
-from bayesconv.likelihoods.classification import Classification
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.utils.types import Arrays
 
@@ -47,7 +47,7 @@ def _excess(likelihood: Likelihood, y: np.ndarray) -> float:
     axis = likelihood.axis + (likelihood.axis > 0)
     d, u = likelihood.fisher(tf.constant(centre))
     d, allowed = np.asarray(d)[None], _NOISE_SHARE * centre.size
-    if isinstance(likelihood, Classification):
+    if likelihood.has_classes:
         d = d + _LEAST_DOUBT
         # The chance that two labels drawn for one element differ.
         doubt = 2 * d
@@ -68,21 +68,20 @@ def harmless(least: float, outputs: Outputs, run: Callable[[float], Arrays]) -> 
     has next to none. `run(precision)` gives the outputs of some draws on some training inputs.
     """
 
+    from scipy.optimize import brentq
+
+    @functools.cache
     def log_excess(log_precision: float) -> float:
         pairs = zip(outputs.likelihoods, outputs.flat(run(math.exp(log_precision))), strict=True)
-        return math.log(max(*(_excess(*pair) for pair in pairs), 1e-30))
+        return math.log(max(*(_excess(one, np.asarray(y)) for one, y in pairs), 1e-30))
 
-    at, slope = math.log(least), -1.0
-    if (over := log_excess(at)) <= 0:
-        return least
-    # The secant method. The variance falls as the precision rises, and at most in proportion.
+    low = high = math.log(least)
+    # The variance falls as the precision rises, and at most in proportion.
     for _ in range(_STEPS):
-        step = max(-over / slope, math.log(least) - at)
-        at, before = at + step, over
-        if abs(over := log_excess(at)) < 0.1:
-            break
-        slope = min(max((over - before) / step, -1), -0.2)
-    return math.exp(at)
+        if (over := log_excess(high)) <= 0:
+            return least if low == high else math.exp(brentq(log_excess, low, high, xtol=0.1))
+        low, high = high, high + 2 * over + 0.1
+    return math.exp(high)
 
 
 def of_least_nll(start: float, fit: Callable[[float], list[Fit]]) -> tuple[float, list[Fit]]:

@@ -9,9 +9,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.engine import passes, tracing
+from bayesconv.engine import tracing
 from bayesconv.engine.program import Program
-from bayesconv.inference.curvature import linear_views
+from bayesconv.engine.snapshot import Snapshot
 from bayesconv.inference.curvature.gauss_newton import Examples
 from bayesconv.likelihoods import Likelihood, targets
 from bayesconv.likelihoods.outputs import Outputs, check_sample_weight, checked
@@ -49,7 +49,7 @@ class TrainingData:
 
     def examples(self, program: Program, outputs: Outputs, size: int) -> Iterator[Examples]:
         """Batches of at most `size`, weighted as training weights them."""
-        first = self.first
+        first, plain = self.first, Snapshot.at_means(program)
         by_label = outputs.ignores_labels or any(
             getattr(likelihood, "class_weights", None) for likelihood in outputs.likelihoods
         )
@@ -61,7 +61,7 @@ class TrainingData:
             )
         shapes: dict[str, list[tuple[int, ...]]] = {}
         for block in self.batches():
-            outputs.check(trace := program.trace(block.x))
+            outputs.check((trace := program.trace(block.x)).heads)
             if (signature := tracing.signature(block.x)) not in shapes:
                 shapes[signature] = _output_shapes(program, outputs, block.x)
             if signature == tracing.signature(first.x):
@@ -69,12 +69,10 @@ class TrainingData:
                 self._sample.add(block.x, np.clip(_SAMPLE_NUMBERS // numbers, 1, _SAMPLE_EXAMPLES))
             # A dataset's labels may be of any kind where nothing needs them.
             block = block if by_label or self._given[1] is not None else block._replace(y=None)
-            for batch in block.split(
-                max(1, min(size, _ACTIVATION_BYTES // trace.activation_bytes))
-            ):
+            for batch in block.split(program.batch_size(trace, _ACTIVATION_BYTES, size)):
                 n = data.count(batch.x)
                 labels = outputs.flat(batch.y, "the targets `y`")
-                masks = passes.output_masks(program, batch.x)
+                masks = plain.masks(batch.x)
                 given = outputs.flat(
                     outputs.under_masks(batch.sample_weight, masks), "sample_weight"
                 )
@@ -94,7 +92,7 @@ def _output_shapes(program: Program, outputs: Outputs, x: Arrays) -> list[tuple[
     if any(None in spec.shape[1:] for spec in found):
         with TRACING:
             one = keras.tree.map_structure(lambda a: tf.constant(a[:1]), x)
-            found = outputs.flat(linear_views.run(program, one)[0])
+            found = outputs.flat(program.calls(one)[0])
     return [tuple(each.shape[1:]) for each in found]
 
 

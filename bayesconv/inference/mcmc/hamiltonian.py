@@ -1,24 +1,22 @@
-"""Hamiltonian Monte Carlo and NUTS on the whole data, through `tfp.mcmc`."""
+"""Hamiltonian Monte Carlo and NUTS on the whole data, through TFP's kernels."""
 
-import logging
-import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
+from bayesconv.inference.mcmc.chains import LEAST_DRAWS, Sampler, State, run_chains
 from bayesconv.inference.mcmc.log_posterior import LogPosterior
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.predictors.draws import Draws
 from bayesconv.utils import checks, lazy, limits
-from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Network
-from bayesconv.weights.noise import as_seed
 
 _DRAWS, _CHAINS, _WARMUP, _TARGET_ACCEPT = 250, 4, 300, 0.8
 _WINDOWS = 3
-_R_HAT_LIMIT = 1.05
+# What dual averaging has learned of the step size.
+_AVERAGES = ("step", "error_sum", "log_averaging_step")
 
 
 def hmc(model: Network, x: Arrays, y: Arrays, *, leapfrog_steps: int = 32, **options: Any) -> Draws:
@@ -27,19 +25,8 @@ def hmc(model: Network, x: Arrays, y: Arrays, *, leapfrog_steps: int = 32, **opt
     Each trajectory has a random length of up to `leapfrog_steps`, since a fixed one can resonate.
     """
     longest = checks.integer(leapfrog_steps, "leapfrog_steps")
-
-    def kernel(log_prob: Any, step_size: tf.Tensor) -> Any:
-        return lazy.tfp().mcmc.HamiltonianMonteCarlo(
-            log_prob, step_size, longest, store_parameters_in_results=True
-        )
-
-    def vary(results: Any, seed: tf.Tensor) -> Any:
-        length = tf.random.stateless_uniform([], seed, 1, longest + 1, tf.int32)
-        return results._replace(
-            accepted_results=results.accepted_results._replace(num_leapfrog_steps=length)
-        )
-
-    return _sample(model, x, y, kernel, vary, **options)
+    kernel = lazy.tfp().experimental.mcmc.PreconditionedHamiltonianMonteCarlo
+    return _sample(model, x, y, partial(kernel, num_leapfrog_steps=longest), longest, **options)
 
 
 def nuts(
@@ -73,32 +60,91 @@ def nuts(
         verbose: Show a progress bar on long runs.
     """
     depth = checks.integer(max_tree_depth, "max_tree_depth")
-
-    def kernel(log_prob: Any, step_size: tf.Tensor) -> Any:
-        return lazy.tfp().mcmc.NoUTurnSampler(log_prob, step_size, depth)
-
-    return _sample(
-        model,
-        x,
-        y,
-        kernel,
-        lambda results, seed: results,
-        likelihood=likelihood,
-        draws=draws,
-        chains=chains,
-        warmup=warmup,
-        target_accept=target_accept,
-        seed=seed,
-        verbose=verbose,
+    kernel = partial(
+        lazy.tfp().experimental.mcmc.PreconditionedNoUTurnSampler, max_tree_depth=depth
     )
+    sizes: Any = {
+        "draws": draws,
+        "chains": chains,
+        "warmup": warmup,
+        "target_accept": target_accept,
+    }
+    return _sample(model, x, y, kernel, likelihood=likelihood, seed=seed, verbose=verbose, **sizes)
+
+
+class _Hamiltonian(Sampler):
+    """A kernel of TFP's, whose step size and diagonal mass are tuned in windows of the warm-up.
+
+    Each window tunes the step size anew. Its later half then sets the mass, except in the last.
+    Beside TFP's results, the state sums the steps, their chances of acceptance and the divergences.
+    """
+
+    jitter = 0.1
+    if_unmixed = "Raise `warmup` and `draws`; for divergences, `target_accept`."
+
+    def __init__(
+        self, kernel: Callable[..., Any], window: int, accept: float, longest: int | None
+    ) -> None:
+        self._make, self._window, self._accept, self._longest = kernel, window, accept, longest
+        ends = range(window, _WINDOWS * window + 1, window)
+        self.pauses = {*ends, *(end + window // 2 - window for end in ends[:-1])}
+
+    def _variance(self, positions: tf.Tensor) -> Any:
+        """A new estimate, which is not quite zero for an entry that never moves."""
+        running = lazy.tfp().experimental.stats.RunningVariance
+        return running.from_stats(
+            1.0, positions, tf.fill(positions.shape, tf.constant(1e-10, positions.dtype))
+        )
+
+    def init(self, target: LogPosterior, positions: tf.Tensor) -> State:
+        tfp, window = lazy.tfp(), self._window
+        kernel = self._make(target, tf.constant(0.01, positions.dtype))
+        tuned = tfp.mcmc.DualAveragingStepSizeAdaptation(kernel, window, self._accept)
+        adaptation = tfp.experimental.mcmc.DiagonalMassMatrixAdaptation
+        self._kernel = adaptation(tuned, self._variance(positions), window - window // 2)
+        results = self._kernel.bootstrap_results(positions)
+        # The mass is estimated only once `retune` has set this count back.
+        return positions, (results._replace(step=results.num_estimation_steps), tf.zeros(3))
+
+    def step(self, target: LogPosterior, state: State, index: tf.Tensor, seed: tf.Tensor) -> State:
+        positions, (results, sums) = state
+        seeds = tf.random.stateless_uniform([2, 2], [seed, index], 0, 2**31 - 1, tf.int32)
+        nested = lazy.tfp().experimental.unnest
+        if self._longest:
+            length = tf.random.stateless_uniform([], seeds[0], 1, self._longest + 1, tf.int32)
+            results = nested.replace_innermost(results, num_leapfrog_steps=length)
+        positions, results = self._kernel.one_step(positions, results, seed=seeds[1])
+        log_ratio = tf.cast(nested.get_innermost(results, "log_accept_ratio"), tf.float32)
+        diverged = nested.get_innermost(results, "has_divergence", ~(log_ratio > -1000))
+        chance = tf.where(tf.math.is_nan(log_ratio), 0.0, tf.exp(tf.minimum(log_ratio, 0)))
+        added = [1.0, tf.reduce_mean(chance), tf.math.count_nonzero(diverged, dtype=tf.float32)]
+        return positions, (results, sums + added)
+
+    def retune(self, state: State, done: int) -> State:
+        positions, (results, sums) = state
+        if done % self._window:
+            results = results._replace(
+                step=0 * results.step, running_variance=[self._variance(positions)]
+            )
+        elif done < _WINDOWS * self._window:
+            old = results.inner_results
+            zeros = {
+                name: tf.nest.map_structure(tf.zeros_like, getattr(old, name)) for name in _AVERAGES
+            }
+            results = results._replace(inner_results=old._replace(**zeros))
+        return positions, (results, 0 * sums)
+
+    def diagnostics(self, state: State) -> dict[str, float]:
+        steps, accepted, divergences = state[1][1].numpy().tolist()
+        return {"accept_rate": accepted / steps, "divergences": divergences}
 
 
 def _sample(
     model: Network,
     x: Arrays,
     y: Arrays,
-    make_kernel: Callable[[Any, tf.Tensor], Any],
-    vary: Callable[[Any, tf.Tensor], Any],
+    kernel: Callable[..., Any],
+    longest: int | None = None,
     *,
     likelihood: LikelihoodArgument | None = None,
     draws: int = _DRAWS,
@@ -108,87 +154,10 @@ def _sample(
     seed: int | None = None,
     verbose: bool = True,
 ) -> Draws:
-    draws = limits.draws(draws, minimum=8)
-    chains = limits.chains(chains, draws)
-    target, base_seed = LogPosterior(model, x, y, likelihood=likelihood), as_seed(seed)
+    chains = limits.chains(chains, draws := limits.draws(draws, minimum=LEAST_DRAWS))
     window = checks.integer(warmup, "warmup", 30) // _WINDOWS
-    state = target.initial_states(chains, base_seed, jitter=0.1)
-    # Sampling `state / scale` is the same as using a diagonal mass matrix.
-    scale = tf.Variable(tf.ones_like(state[0]), trainable=False)
-    kernel = lazy.tfp().mcmc.DualAveragingStepSizeAdaptation(
-        make_kernel(lambda z: target(z * scale), tf.constant(0.01, state.dtype)),
-        num_adaptation_steps=window,
-        target_accept_prob=checks.fraction(target_accept, "target_accept"),
+    sampler = _Hamiltonian(kernel, window, checks.fraction(target_accept, "target_accept"), longest)
+    kept = range(_WINDOWS * window + 1, _WINDOWS * window + draws + 1)
+    return run_chains(
+        LogPosterior(model, x, y, likelihood=likelihood), sampler, kept, chains, seed, verbose
     )
-    bootstrap = tf.function(kernel.bootstrap_results, autograph=False)
-
-    @tf.function(autograph=False)
-    def step(z: tf.Tensor, results: Any, seeds: tf.Tensor) -> Any:
-        results = results._replace(inner_results=vary(results.inner_results, seeds[0]))
-        return kernel.one_step(z, results, seed=seeds[1])
-
-    random = np.random.default_rng(int(base_seed))
-    with progress(_WINDOWS * window + draws, "Sampling", verbose) as bar:
-        for number in range(1, _WINDOWS + 1):
-            # A window tunes the step size. Its later half then sets the mass matrix, except in the
-            # last one, which runs on for the draws.
-            last = number == _WINDOWS
-            dropped, kept = (window, draws) if last else (window // 2, window - window // 2)
-            z, visited, outcomes = state / scale, [], []
-            results = bootstrap(z)
-            for index in range(dropped + kept):
-                z, results = step(z, results, random.integers(2**31, size=(2, 2), dtype="int32"))
-                state = z * scale
-                if index >= dropped:
-                    visited.append(np.asarray(state))
-                    outcomes.append(_outcome(results.inner_results))
-                bar.update()
-            if not last:
-                variance = np.var(visited, 0).mean(0)
-                scale.assign(np.sqrt(variance + 1e-3 * np.median(variance) + 1e-12))
-    states = np.stack(visited)
-    result = target.draws(states)
-    predictions = target.predictions(result).reshape(draws, chains, -1)
-    accepted, divergences = np.sum(outcomes, (0, 2))
-    result.diagnostics = _diagnose(predictions) | {
-        "r_hat_weights": _diagnose(states)["r_hat"],
-        "accept_rate": float(accepted / (draws * chains)),
-        "divergences": float(divergences),
-    }
-    if not result.diagnostics["r_hat"] <= _R_HAT_LIMIT or divergences > 0.01 * draws * chains:
-        warnings.warn(
-            f"The chains have not mixed, so these draws may misstate the posterior: "
-            f"{result.diagnostics}. Raise `warmup` and `draws`; for divergences, `target_accept`.",
-            stacklevel=3,
-        )
-    return result
-
-
-def _outcome(results: Any) -> list[Any]:
-    """Each chain's chance of accepting a step, and whether the step diverged."""
-    diverged = getattr(results, "has_divergence", ~(results.log_accept_ratio > -1000))
-    return [np.exp(np.fmin(results.log_accept_ratio, 0)), diverged]
-
-
-def _not_about_casts(record: logging.LogRecord) -> bool:
-    """TFP drops the zero imaginary part of an autocorrelation, and TensorFlow warns of it."""
-    return "discard the imaginary part" not in record.getMessage()
-
-
-def _diagnose(values: np.ndarray) -> dict[str, float]:
-    """The worst split R-hat and effective sample size over `[draws, chains, quantities]`."""
-    moving = values[..., values.std((0, 1)) > 0].astype("float64")
-    if not moving.size:
-        return {"r_hat": float("inf"), "ess": 0.0}
-    mcmc = lazy.tfp().mcmc
-    # TFP returns the ratio of variances, of which R-hat is the root.
-    ratio = mcmc.potential_scale_reduction(moving, split_chains=True)
-    across = 1 if values.shape[1] > 1 else None
-    tf.get_logger().addFilter(_not_about_casts)
-    try:
-        ess = mcmc.effective_sample_size(
-            moving, filter_beyond_positive_pairs=True, cross_chain_dims=across
-        )
-    finally:
-        tf.get_logger().removeFilter(_not_about_casts)
-    return {"r_hat": float(np.sqrt(np.max(ratio))), "ess": float(np.min(ess))}

@@ -8,19 +8,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.engine import passes
+from bayesconv.engine import live
 from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.engine.weight_source import WeightSource
 from bayesconv.inference import noise_scale, subjects
 from bayesconv.likelihoods import LikelihoodArgument, Likelihoods
-from bayesconv.likelihoods.regression import lacks_scale
 from bayesconv.network import stateful, table
 from bayesconv.ops.axes import product, shape_of
 from bayesconv.predictors.draws import Draws
 from bayesconv.utils import arrays, checks, data, limits
 from bayesconv.utils.types import Array, Arrays, Network
 from bayesconv.weights.noise import Noise, as_seed
+from bayesconv.weights.priors import Normal
 from bayesconv.weights.random_weight import check_weights
 from bayesconv.weights.spec import Params
 
@@ -52,28 +52,30 @@ class LogPosterior:
         x, y = data.as_arrays(x), data.to_numpy(y)
         self.examples = data.count([x, y], "x` and `y")
         subject = subjects.prepare(model, likelihood, subjects.with_normalizations, x)
-        self.network, self._program = subject.network, Program.of(subject.network)
+        self.network, self._program = subject.network, Program(subject.network)
         stateful.refuse(self.network, "a sampler")
         self._unfitted, self._batch = subject.outputs, data.Batch(x, y)
-        self._unfitted.check(trace := self._program.trace(x))
-        masks = self._unfitted.under_masks(None, passes.output_masks(self._program, x))
-        self._unfitted.check_targets(trace, y, masks)
+        self._unfitted.check(heads := self._program.trace(x).heads)
+        plain = Snapshot.at_means(self._program)
+        masks = self._unfitted.under_masks(None, plain.masks(x))
+        self._unfitted.check_targets(heads, y, masks)
         if noise_scale.is_missing(self._unfitted):
-            plain = Snapshot.at_means(self._program)
             fitted = noise_scale.fitted(plain, self._unfitted, [self._batch])
             subject = subject._replace(likelihood=fitted)
         self.likelihood, self._outputs = subject.likelihood, subject.outputs
-        self._outputs.check(trace)
+        self._outputs.check(heads)
         self._data = arrays.map_arrays(tf.convert_to_tensor, {"x": x, "y": y, "masks": masks})
         self._free = subjects.trained(self._program)
         self._table = self._program.table_for(self._free)
+        defaults = {key: Normal() for key, weight in self._free.items() if weight.prior is None}
+        self._priors = table.priors_from(table.with_priors(self._free, defaults))
         self._means = table.means(self._table)
         self._sizes = [math.prod(weight.spec.shape) for weight in self._free.values()]
         self.size = sum(self._sizes)
 
     def _fitted_scales(self, fitted: Likelihoods) -> list[float]:
         pairs = zip(self._unfitted.likelihoods, self._unfitted.flat(fitted), strict=True)
-        return [float(s) for old, new in pairs if lacks_scale(old) for s in np.ravel(new.scale)]
+        return [float(s) for old, new in pairs if old.lacks_scale for s in np.ravel(new.scale)]
 
     def flatten(self, weights: Mapping[str, Array]) -> tf.Tensor:
         """A dict of weights, `shape + weight shape`, as states `shape + [size]`.
@@ -82,11 +84,8 @@ class LogPosterior:
         """
         given = {key: value for key, value in weights.items() if key in self._table}
         given, batch = check_weights(given, {key: self._table[key] for key in given} or self._free)
-        if missing := [
-            k
-            for k, w in self._free.items()
-            if k not in given and w.prior is not None and k in self._program.own
-        ]:
+        random = table.priors_from(self._program.own)
+        if missing := [key for key in self._free if key in random and key not in given]:
             raise checks.refuse("weights", f"have the keys {missing} too", sorted(weights))
         parts = [
             tf.reshape(given[key], [*batch, size])
@@ -135,12 +134,12 @@ class LogPosterior:
         if rows is not None:
             taken = arrays.map_arrays(lambda a: tf.gather(a, rows), taken)
         x, y, masks = taken["x"], taken["y"], taken["masks"]
-        outputs = passes.run(self._program, self._table, x, weights, product(batch))
+        outputs = live.run(self._program, self._table, x, weights, product(batch))
         params = self._outputs.parameters(outputs)
         terms = self._outputs.log_likelihood(params, self._outputs.observe(params, y, masks))
         total = tf.cast(tf.reduce_mean(terms, 1) * self.examples, states.dtype)
-        for key, weight in self._free.items():
-            total += table.prior_of(weight).total_log_prob(weights[key])
+        for key, prior in self._priors.items():
+            total += prior.total_log_prob(weights[key])
         return tf.reshape(total, batch)
 
     def draws(self, states: Array) -> Draws:

@@ -1,20 +1,49 @@
 """Stochastic-gradient MCMC with a cyclical step size (Zhang et al. 2020)."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.inference.mcmc.chains import Sampler, State, run_chains
 from bayesconv.inference.mcmc.log_posterior import LogPosterior, least_fitted_scale
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.predictors.draws import Draws
 from bayesconv.utils import checks, limits
-from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Network
-from bayesconv.weights.noise import Noise, as_seed
+from bayesconv.weights.noise import Noise
 
-_STEPS_PER_CALL = 100
+
+@dataclass
+class _Stochastic(Sampler):
+    """SGD with momentum and noise. `cycle` is the number of steps of one, or None."""
+
+    rate: float
+    momentum: float
+    temperature: float
+    batch_size: int
+    cycle: int | None
+    if_diverged: str
+
+    def init(self, target: LogPosterior, positions: tf.Tensor) -> State:
+        return positions, tf.zeros_like(positions)
+
+    def step(self, target: LogPosterior, state: State, index: tf.Tensor, seed: tf.Tensor) -> State:
+        (positions, velocity), n, rows = state, target.examples, None
+        if self.batch_size < n:
+            rows = tf.random.stateless_uniform([self.batch_size], [seed, index], 0, n, tf.int64)
+        with tf.GradientTape() as tape:
+            tape.watch(positions)
+            value = target(positions, rows)
+        (chains, size), rate = positions.shape, tf.constant(self.rate, positions.dtype)
+        if self.cycle:
+            rate *= (tf.cos(math.pi * tf.cast(index % self.cycle, rate.dtype) / self.cycle) + 1) / 2
+        noise = Noise(seed, "sgmcmc", index * chains, chains, positions.dtype).normal([size])
+        velocity = self.momentum * velocity + rate / n * tape.gradient(value, positions)
+        velocity += tf.sqrt(2 * (1 - self.momentum) * self.temperature / n * rate) * noise
+        return positions + velocity, velocity
 
 
 def sghmc(
@@ -57,7 +86,7 @@ def sghmc(
     """
     chains = limits.chains(chains, draws := limits.draws(draws))
     target = LogPosterior(model, x, y, likelihood=likelihood)
-    n, base_seed = target.examples, as_seed(seed)
+    n = target.examples
     batch = min(checks.integer(batch_size, "batch_size"), n)
     rounds = max(checks.integer(cycles, "cycles", 0), 1)
     length = math.ceil(checks.positive(epochs, "epochs") * n / batch / rounds)
@@ -65,49 +94,20 @@ def sghmc(
     peak = checks.positive(learning_rate, "learning_rate") * least_fitted_scale(target) ** 2
     if checks.positive(momentum, "momentum", or_zero=True) >= 1:
         raise checks.refuse("momentum", "be below 1", momentum)
-    heat = 2 * (1 - momentum) * checks.positive(temperature, "temperature", or_zero=True) / n
+    temperature = checks.positive(temperature, "temperature", or_zero=True)
     steps = np.arange(rounds * length)
     eligible = steps[steps % length >= checks.fraction(burn_in, "burn_in") * length] + 1
     if len(eligible) < draws:
         raise checks.refuse(
             "epochs", f"leave a step after burn-in for each of {draws} draws", epochs
         )
-    kept = set(eligible[np.arange(1, draws + 1) * len(eligible) // draws - 1].tolist())
-
-    def step(index: tf.Tensor, state: tf.Tensor, velocity: tf.Tensor) -> Any:
-        rows = None
-        if batch < n:
-            rows = tf.random.stateless_uniform([batch], [base_seed, index], 0, n, tf.int64)
-        with tf.GradientTape() as tape:
-            tape.watch(state)
-            value = target(state, rows)
-        phase = tf.cast(index % length, state.dtype) / length
-        rate = peak * (tf.cos(math.pi * phase) + 1) / 2 if cycles else tf.cast(peak, state.dtype)
-        noise = Noise(base_seed, "sgmcmc", index * chains, chains, state.dtype).normal(
-            [target.size]
-        )
-        velocity = momentum * velocity + rate / n * tape.gradient(value, state)
-        velocity += tf.sqrt(heat * rate) * noise
-        return index + 1, state + velocity, velocity
-
-    @tf.function(autograph=False)
-    def advance(index: tf.Tensor, stop: tf.Tensor, state: tf.Tensor, velocity: tf.Tensor) -> Any:
-        return tf.while_loop(lambda i, *_: i < stop, step, (index, state, velocity))
-
-    state = target.initial_states(chains, base_seed)
-    index, velocity, states = tf.constant(0, tf.int64), tf.zeros_like(state), []
-    with progress(len(steps), "Sampling", verbose) as bar:
-        for stop in sorted(kept | set(range(_STEPS_PER_CALL, len(steps), _STEPS_PER_CALL))):
-            bar.update(stop - int(index))
-            index, state, velocity = advance(index, tf.constant(stop, tf.int64), state, velocity)
-            if not np.isfinite(state).all():
-                raise FloatingPointError(
-                    f"The chains diverged before step {stop}. Likely cause: `learning_rate` is too "
-                    f"high for this posterior. Received: learning_rate={learning_rate}"
-                )
-            if stop in kept:
-                states.append(state)
-    return target.draws(tf.stack(states))
+    kept = eligible[np.arange(1, draws + 1) * len(eligible) // draws - 1].tolist()
+    cause = (
+        "Likely cause: `learning_rate` is too high for this posterior. "
+        f"Received: learning_rate={learning_rate}"
+    )
+    sampler = _Stochastic(peak, momentum, temperature, batch, length if cycles else None, cause)
+    return run_chains(target, sampler, kept, chains, seed, verbose)
 
 
 def sgld(

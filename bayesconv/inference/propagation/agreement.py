@@ -11,7 +11,7 @@ _ROUNDING = 1e-5
 
 
 def figures(fast: Prediction, drawn: Prediction) -> dict[str, float]:
-    from scipy.stats import rankdata
+    from scipy.stats import spearmanr
 
     gaps = np.asarray(fast.mean, "float64") - drawn.mean
     variance = np.mean(drawn.epistemic_variance, dtype=float)
@@ -20,14 +20,13 @@ def figures(fast: Prediction, drawn: Prediction) -> dict[str, float]:
     squared = np.mean(gaps**2) - variance / drawn.num_draws - floor
     ours, theirs = (np.asarray(p.epistemic, float).ravel() for p in (fast, drawn))
     least = np.mean(drawn.total) * _ROUNDING**2 + floor
-    ranks = [rankdata(each) for each in (ours, theirs)]
-    is_ranked = all(each.std() > 0 for each in ranks)
+    is_ranked = np.ptp(ours) > 0 and np.ptp(theirs) > 0
     return {
         "mean_error": float(np.abs(gaps).mean()),
         "equivalent_draws": float(min(variance / squared, DRAWS) if squared > 0 else DRAWS),
         "epistemic_ratio": float((ours.mean() + least) / (theirs.mean() + least)),
         "epistemic_error": float(np.abs(ours - theirs).mean() / (theirs.mean() + least)),
-        "rank_correlation": float(np.corrcoef(ranks)[0, 1]) if is_ranked else float("nan"),
+        "rank_correlation": float(spearmanr(ours, theirs)[0]) if is_ranked else float("nan"),
     }
 
 

@@ -13,14 +13,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.inference.propagation.readouts import Sample
 from bayesconv.likelihoods import targets
-from bayesconv.predictors.moments.gaussian import Moments
 from bayesconv.predictors.moments.nodes import Corrected, Node
 from bayesconv.predictors.moments.plan import Plan
-from bayesconv.predictors.moments.readout import Sample
 from bayesconv.utils import data
 from bayesconv.utils.types import Arrays
 from bayesconv.weights.noise import Noise
+from bayesconv.weights.spec import Moments
 
 # The examples are dealt into batches. In each round one batch meets two new draws and their mirror
 # images, so that the errors of the draws average out over the rounds.

@@ -5,17 +5,16 @@ import warnings
 import keras
 import numpy as np
 
-from bayesconv import likelihoods
-from bayesconv.engine.functions import posterior_snapshot
 from bayesconv.engine.program import Program
-from bayesconv.engine.weight_source import DEFAULT_BUDGET
-from bayesconv.inference.propagation import agreement, corrections
+from bayesconv.engine.snapshot import Snapshot
+from bayesconv.inference import subjects
+from bayesconv.inference.propagation import agreement, corrections, readouts
 from bayesconv.interop.copying import Copier
 from bayesconv.likelihoods import LikelihoodArgument
+from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import stateful, structure, table
 from bayesconv.predictors.draws import Draws
-from bayesconv.predictors.moments import readout
-from bayesconv.predictors.moments.moment_network import MomentNetwork
+from bayesconv.predictors.moments.plan import Plan
 from bayesconv.predictors.moments.predictor import MomentPredictor
 from bayesconv.utils import checks, data
 from bayesconv.utils.cache import TRACING
@@ -52,18 +51,15 @@ def moments(
     if isinstance(model, Draws):
         rule = "be the model itself, not its draws; the result has a `calibrate` of its own"
         raise checks.refuse("model", rule, model)
-    if likelihood is None:
-        if not isinstance(model, structure.NetworkWrapper):
-            raise checks.refuse("likelihood", "be given unless `model` is a BayesianModel", None)
-        likelihood = model.likelihood
+    found = subjects.likelihood_of(model, likelihood)
     seed, net = int(as_seed(seed)), structure.unwrap(model)
     table.require_owners(net)
     stateful.refuse(net, "`moments`")
     with TRACING:
-        made = MomentNetwork(Copier()(net), Copier()(likelihoods.get(likelihood)))
-    program, outputs = made.program, made.outputs
+        (plan := Plan(Copier()(net))).add_corrections(found)
+    program, outputs = Program(net), Outputs(net, found)
     sample = _sample(program, x)
-    outputs.check(trace := program.trace(sample))
+    outputs.check((trace := program.trace(sample)).heads)
     if trace.is_random:
         rule = "have no randomness beside its weights, such as dropout that stays on; use `draw`"
         raise checks.refuse("model", rule, net.name)
@@ -72,11 +68,24 @@ def moments(
     cut = max(data.count(sample) // 4, 1)
     held, fitted = data.take(sample, slice(cut)), data.take(sample, slice(cut, None))
     with TRACING, progress(None, "Fitting moments", verbose) as bar:
-        samples = corrections.fit(made.plan, fitted, seed, bar.update)
+        samples = corrections.fit(plan, fitted, seed, bar.update)
     specs = keras.tree.flatten(trace.outputs)
     each = outputs.like_leaves(outputs.likelihoods, trace.outputs), specs, samples
-    made.readouts = [readout.fit(*parts, seed) for parts in zip(*each, strict=True)]
-    return _checked(made, held, seed, verbose)
+    fast = MomentPredictor(
+        plan, found, [readouts.fit(*parts, seed) for parts in zip(*each, strict=True)]
+    )
+    both = fast, Draws(net, Snapshot.of_posterior(program, agreement.DRAWS, seed), found)
+    predictions = (p.predict_distribution(held, keep_draws=False, verbose=verbose) for p in both)
+    figures = list(map(agreement.figures, *map(outputs.unpack, predictions)))
+    fast.diagnostics = outputs.named(figures)
+    if any(map(agreement.is_bad, figures)):
+        shown = {name: round(value, 3) for name, value in fast.diagnostics.items()}
+        warnings.warn(
+            f"The moments agree badly with real draws of this network: {shown}. Predict from "
+            "`model.draw()` instead.",
+            stacklevel=2,
+        )
+    return fast
 
 
 def _sample(program: Program, x: Data) -> Arrays:
@@ -85,25 +94,8 @@ def _sample(program: Program, x: Data) -> Arrays:
     for block in data.blocks(x):
         found = [np.shape(a)[1:] for a in keras.tree.flatten(block)]
         if found == (shapes := shapes or found):
-            most = _ACTIVATION_BYTES // program.trace(block).activation_bytes
-            sample.add(block, min(max(most, _LEAST_EXAMPLES), _EXAMPLES))
+            most = program.batch_size(program.trace(block), _ACTIVATION_BYTES, _EXAMPLES)
+            sample.add(block, max(most, _LEAST_EXAMPLES))
     if data.count(sample.rows) < 2:
         raise checks.refuse("x", "hold an example to fit and one to check", "1 example")
     return sample.rows
-
-
-def _checked(made: MomentNetwork, x: Arrays, seed: int, verbose: bool) -> MomentPredictor:
-    """The predictor, with its agreement with real draws on `x`."""
-    snapshot = posterior_snapshot(made.program, agreement.DRAWS, seed, DEFAULT_BUDGET)
-    both = (fast := MomentPredictor(made)), Draws(made.network, snapshot, made.likelihood)
-    predictions = (each.predict_distribution(x, keep_draws=False, verbose=verbose) for each in both)
-    found = list(map(agreement.figures, *map(made.outputs.unpack, predictions)))
-    fast.diagnostics = made.outputs.named(found)
-    if any(map(agreement.is_bad, found)):
-        shown = {name: round(value, 3) for name, value in fast.diagnostics.items()}
-        warnings.warn(
-            f"The moments agree badly with real draws of this network: {shown}. Predict from "
-            "`model.draw()` instead.",
-            stacklevel=3,
-        )
-    return fast

@@ -1,40 +1,32 @@
 """Tells the graphs that may hold the compiled ops from those that might be exported or use XLA."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
 
+from bayesconv.utils.context import setting
+
 _private: ContextVar[tf.Graph | None] = ContextVar("private", default=None)
 
 
-@contextlib.contextmanager
-def private(is_so: bool = True) -> Iterator[None]:
+def private(is_so: bool = True) -> contextlib.AbstractContextManager[None]:
     """Promises that the graph being traced runs only in this process, and not under XLA."""
-    token = _private.set(tf.compat.v1.get_default_graph() if is_so else None)
-    try:
-        yield
-    finally:
-        _private.reset(token)
+    return setting(_private, tf.compat.v1.get_default_graph() if is_so else None)
 
 
-def private_function(function: Callable[..., Any]) -> Any:
-    """A `tf.function` whose graphs are `private`."""
+def handing_on(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, to be traced into a graph of its own that is as private as the present one."""
+    is_so = is_private()
 
     def marked(*arguments: Any) -> Any:
-        with private():
+        with private(is_so):
             return function(*arguments)
 
-    return tf.function(marked, autograph=False)
+    return marked
 
 
 def is_private() -> bool:
-    """That holds for its loops and branches too, but not for a function that it calls."""
-    if tf.executing_eagerly():
-        return True
-    graph = tf.compat.v1.get_default_graph()
-    while graph is not _private.get() and getattr(graph, "is_control_flow_graph", False):
-        graph = graph.outer_graph
-    return graph is _private.get()
+    return tf.executing_eagerly() or tf.compat.v1.get_default_graph() is _private.get()

@@ -2,25 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from bayesconv.engine import fusion
+from bayesconv.weights.spec import Moments
 
 # Keeps a ratio finite at zero variance.
 _TINY = 1e-30
 # Beyond so many deviations from its kink, a rectifier is linear to float32's precision.
 _REACH = 5.5
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
-
-
-class Moments(NamedTuple):
-    """Of each entry of a tensor. `variance` is None for one that is not random."""
-
-    mean: tf.Tensor
-    variance: Any = None
 
 
 def _erf(x: tf.Tensor) -> tf.Tensor:

@@ -12,8 +12,8 @@ from bayesconv.layers import masks
 from bayesconv.layers.linear import LinearLayer
 from bayesconv.likelihoods import targets
 from bayesconv.ops.compiled.lowering import Ending
-from bayesconv.predictors.moments.gaussian import Moments
 from bayesconv.predictors.moments.rules import Call, Rule
+from bayesconv.weights.spec import Moments
 
 # Gives standard normal numbers of a shape.
 Normal = Callable[[tuple[int, ...]], tf.Tensor]

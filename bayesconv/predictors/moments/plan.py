@@ -13,20 +13,24 @@ from bayesconv.engine.shortcuts import absorption
 from bayesconv.layers import namesakes
 from bayesconv.layers.base import RandomLayer
 from bayesconv.layers.linear import LinearLayer
+from bayesconv.layers.normalization import as_affine, weight_names
+from bayesconv.likelihoods import Likelihoods
+from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import graph, structure, table
 from bayesconv.predictors.moments import rules
-from bayesconv.predictors.moments.gaussian import Moments
 from bayesconv.predictors.moments.nodes import Corrected, Fixed, Linear, Node, Ruled, Scale, Widen
 from bayesconv.predictors.moments.rules import Call, Input
 from bayesconv.utils import arrays, checks
 from bayesconv.utils.types import Network, Tensors
 from bayesconv.weights.random_weight import RandomWeight
+from bayesconv.weights.spec import Moments
 
 
 class Plan:
     """The nodes of a network that nothing will change.
 
     Attributes:
+        axes: Once there are corrections, the axis of each output's channels.
         nodes: In the order in which they run.
         inputs: The numbers of the network's input tensors.
         outputs: Those of its outputs, in their structure.
@@ -46,7 +50,7 @@ class Plan:
         self.dtype = (
             "float64" if any(w.spec.dtype == "float64" for w in entries.values()) else "float32"
         )
-        self.nodes: list[Node] = []
+        self.network, self.nodes, self.axes = net, list[Node](), list[int]()
         self.random: set[int] = set()
         self._numbers = itertools.count()
         if not structure.is_graph(base := structure.innermost(net)):
@@ -154,16 +158,11 @@ class Plan:
         return self._activation(layer.activation, number)
 
     def _normalization(self, layer: Network, number: int) -> int:
-        names = (
-            ["moving_mean", "moving_variance"] + ["gamma"] * layer.scale + ["beta"] * layer.center
-        )
-        found = {name: self._weight(layer, name) for name in names}
-        values = {"gamma": 1, "beta": 0} | {name: each.mean for name, each in found.items()}
-        factor = values["gamma"] / np.sqrt(values["moving_variance"] + layer.epsilon)
+        found = {name: self._weight(layer, name) for name in weight_names(layer)}
         if any(each.variance.any() for each in found.values()):
             raise rules.missing(f"the BatchNormalization '{layer.name}', with random weights")
-        offset = values["beta"] - values["moving_mean"] * factor
-        return self._add(Scale, [number], layer.axis, factor, offset)
+        means = {name: each.mean for name, each in found.items()}
+        return self._add(Scale, [number], layer.axis, *as_affine(means, layer.epsilon))
 
     def _merge(self, rewrite: Callable[[Node, Node], list[Node] | None]) -> None:
         """Offers `rewrite` each node with the one before it whose output it alone reads."""
@@ -203,8 +202,10 @@ class Plan:
         )
         return [first, second]
 
-    def add_corrections(self, axes: list[int]) -> None:
-        """Puts one after each pooling, and at each random output, with its channels on `axes`."""
+    def add_corrections(self, likelihood: Likelihoods) -> None:
+        """Puts one after each pooling, and at each random output."""
+        outputs = Outputs(self.network, likelihood)
+        self.axes = outputs.like_leaves([each.axis for each in outputs.likelihoods], self.outputs)
         for node in list(self.nodes):
             if isinstance(node, Ruled) and rules.is_pooling(operation := node.call.operation):
                 keeps_channels_first = getattr(operation, "data_format", None) == "channels_first"
@@ -214,7 +215,7 @@ class Plan:
                 self.nodes.insert(index + 1, added)
         numbers = [
             self._add(Corrected, [number], axis) if number in self.random else number
-            for number, axis in zip(keras.tree.flatten(self.outputs), axes, strict=True)
+            for number, axis in zip(keras.tree.flatten(self.outputs), self.axes, strict=True)
         ]
         self.outputs = keras.tree.pack_sequence_as(self.outputs, numbers)
 
@@ -243,14 +244,6 @@ class Plan:
             return given if node in done else node.moments(given)
 
         return self.run(inputs, step)
-
-    def constants(self) -> list[tuple[keras.Variable, tf.Tensor]]:
-        """The values of the variables that `Fixed` nodes read, so that a graph needs none."""
-        layers = [node.call.operation for node in self.nodes if isinstance(node, Fixed)]
-        variables = [each for layer in layers for each in getattr(layer, "weights", [])]
-        with tf.init_scope():
-            values = [each.numpy() for each in variables]
-        return list(zip(variables, map(tf.constant, values), strict=True))
 
     def in_order(self, x: Tensors) -> list[tf.Tensor]:
         """A user's inputs as the network's own: in its order, and of its ranks and types."""

@@ -12,10 +12,12 @@ import keras
 import tensorflow as tf
 
 from bayesconv.engine.shortcuts import safety
+from bayesconv.interop.internals import op_name
+from bayesconv.interop.patching import has_own_call
 from bayesconv.predictors.moments import gaussian
-from bayesconv.predictors.moments.gaussian import Moments
 from bayesconv.utils import checks
 from bayesconv.utils.types import Tensors
+from bayesconv.weights.spec import Moments
 
 
 class Call(NamedTuple):
@@ -169,7 +171,7 @@ _IDLE = safety.stock(
 
 def _kind(operation: Any) -> Any:
     is_function = not isinstance(operation, keras.Operation)
-    return operation if is_function else safety.op_name(operation) or type(operation)
+    return operation if is_function else op_name(operation) or type(operation)
 
 
 def is_idle(operation: Any) -> bool:
@@ -200,7 +202,7 @@ def missing(what: str) -> ValueError:
 
 
 def rule_for(operation: Any) -> Rule:
-    if (kind := _kind(operation)) not in _RULES or "call" in getattr(operation, "__dict__", ()):
+    if (kind := _kind(operation)) not in _RULES or has_own_call(operation):
         name = getattr(operation, "name", None)
         label = getattr(kind, "__name__", str(kind))
         raise missing(f"the {label} '{name}'" if name else f"the activation '{label}'")

@@ -1,0 +1,169 @@
+"""The outputs of a network under some draws, in pieces that fit the memory."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+from tqdm import tqdm
+
+from bayesconv.engine import fusion, tracing
+from bayesconv.engine.program import Program
+from bayesconv.engine.recorder import Recorder
+from bayesconv.interop.copying import Copier
+from bayesconv.utils import data
+from bayesconv.utils.cache import TRACING
+from bayesconv.utils.progress import progress
+from bayesconv.utils.types import Arrays, Data, Network, Tensors
+
+# For an export: all the numbers that a run needs, and the run as a function of inputs and those.
+Portable = tuple[list[tf.Tensor], Callable[[Tensors, list[tf.Tensor]], Tensors]]
+
+# The largest activation of one call. Moments pass over it many times, so it stays in the cache.
+_ACTIVATION_BYTES, _MAX_BATCH = 2**22, 1024
+
+
+class Piece(NamedTuple):
+    """The outputs `[draws, examples, ...]` of the draws from `first` on, for some examples."""
+
+    first: int
+    rows: slice
+    outputs: Tensors
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Gives a network's outputs, before any likelihood reads them. No later change reaches it.
+
+    Attributes:
+        values: Each variable of the program, with the value that it had.
+    """
+
+    program: Program
+    values: list[tuple[keras.Variable, tf.Tensor]] = field(repr=False)
+
+    @property
+    def size(self) -> int:
+        """The number of draws, or 1 if they can only be made all at once."""
+        return 1
+
+    @property
+    def plain(self) -> "Runner | None":
+        """The network as it was trained, as a single draw, where that is known."""
+        return None
+
+    def trace(self, x: Arrays) -> tracing.Trace:
+        raise NotImplementedError
+
+    def plan(self, x: Arrays, batch_size: int | None) -> tuple[int, int]:
+        """How many draws and how many examples go into one call."""
+        raise NotImplementedError
+
+    def under(self, start: int, count: int) -> Callable[[Arrays], Tensors]:
+        """The function from a batch to its outputs under draws `start` to `start + count`."""
+        raise NotImplementedError
+
+    def portable(self) -> Portable:
+        raise NotImplementedError
+
+    def masks(self, x: Arrays) -> Arrays | None:
+        """The mask of each output, or None for it; just None if no output has one."""
+        return None
+
+    def numbers(self) -> Any:
+        """Enough of its values to tell it from a runner of other weights."""
+        return [value for _, value in self.values]
+
+    def network(self) -> Network:
+        """A new network, equal to the one that was given."""
+        with TRACING:
+            return Copier(values=self.values)(self.program.net)
+
+    def blocks(self, blocks: Iterable[Any]) -> Iterable[Any]:
+        """A stateful network gets all the blocks as one, since it carries its state along."""
+        return [data.concatenate(list(blocks))] if self.program.states else blocks
+
+    def bar(self, x: Data, verbose: bool) -> tqdm:
+        """A progress bar over draws × examples."""
+        known = None if data.is_stream(x) else data.length(x)
+        return progress(known and known * self.size, "Predicting", verbose)
+
+    def pieces(
+        self, x: Arrays, batch_size: int | None = None, bar: tqdm | None = None
+    ) -> Iterator[Piece]:
+        """The outputs for `x`, piece by piece. Each draw is made once."""
+        if not tf.executing_eagerly():
+            yield Piece(0, slice(0, None), self.under(0, self.size)(x))
+            return
+        (draws, examples), total = self.plan(x, batch_size), data.count(x)
+        for start, count in data.spans(self.size, draws):
+            run = self.under(start, count)
+            for first, size in data.spans(total, examples):
+                rows = slice(first, first + size)
+                yield Piece(start, rows, run(x if size == total else data.take(x, rows)))
+                if bar is not None:
+                    bar.update(count * size)
+
+    def __call__(
+        self, x: Arrays, batch_size: int | None = None, bar: tqdm | None = None
+    ) -> Tensors:
+        """All the outputs, `[draws, n, ...]`. They are differentiable if `x` holds tensors."""
+        return joined(self.pieces(x, batch_size, bar))
+
+
+@dataclass(frozen=True)
+class OneCall(Runner):
+    """A function of the network and its inputs that gives all its draws at once."""
+
+    _recorder: Recorder
+    _forward: Callable[[Tensors], Tensors]
+
+    @classmethod
+    def of(cls, net: Network, forward: Callable[[Network, Tensors], Tensors]) -> "OneCall":
+        program = Program(net)
+        recorder = Recorder(program.net, program.own, lambda x, training: forward(program.net, x))
+        recorder.freeze(None)
+        return cls(program, program.values(), recorder, recorder.at_means())
+
+    def trace(self, x: Arrays) -> tracing.Trace:
+        found = self._recorder.trace(x)
+        specs = keras.tree.map_structure(
+            lambda a: tf.TensorSpec([None, *a.shape[2:]], a.dtype), found.outputs
+        )
+        return found._replace(heads=found.heads._replace(specs=specs))
+
+    def plan(self, x: Arrays, batch_size: int | None) -> tuple[int, int]:
+        return 1, batch_size or self.program.batch_size(
+            self._recorder.trace(x), _ACTIVATION_BYTES, _MAX_BATCH
+        )
+
+    def under(self, start: int, count: int) -> Callable[[Arrays], Tensors]:
+        def run(x: Arrays) -> Tensors:
+            # With its size known, one example's graph has no shapes to work out.
+            is_single = keras.tree.flatten(x)[0].shape[0] == 1
+            size = 1 if is_single else self._recorder.trace(x).batch_size
+            return self.program.compiled("forward", self._forward, x, [size])(x)
+
+        return run
+
+    def portable(self) -> Portable:
+        return [], lambda x, _: fusion.guarded(lambda: self._forward(x))
+
+
+def joined(pieces: Iterable[Piece]) -> Tensors:
+    """The pieces put together, `[draws, n, ...]`. Those of the same draws follow one another."""
+    chunks = itertools.groupby(pieces, lambda piece: piece.first)
+    return data.concatenate([data.concatenate([p.outputs for p in each], 1) for _, each in chunks])
+
+
+def mean_over_draws(pieces: Iterable[Piece]) -> Tensors:
+    """The mean of what `joined` gives, without holding all of that."""
+    sums: dict[int, list[tf.Tensor]] = {}
+    for first, rows, y in pieces:
+        leaves = keras.tree.flatten(y)
+        new = [tf.reduce_sum(tf.cast(each, tf.float64), 0) for each in leaves]
+        sums[rows.start] = list(map(tf.add, sums[rows.start], new)) if first else new
+    each = zip(data.concatenate(list(sums.values())), leaves, strict=True)
+    return keras.tree.pack_sequence_as(y, [total / (first + last.shape[0]) for total, last in each])

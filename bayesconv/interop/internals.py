@@ -1,0 +1,79 @@
+"""Reads what Keras and TensorFlow know, and have no public way to tell."""
+
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bayesconv.utils.types import Network
+
+
+@functools.cache
+def _bookkeeping() -> frozenset[str]:
+    return frozenset(vars(keras.Model(name="empty")))
+
+
+def attributes(layer: Any) -> dict[str, Any]:
+    """What a layer holds beside the bookkeeping of Keras and TensorFlow."""
+    skipped, own = _bookkeeping(), vars(layer).items()
+    return {name: v for name, v in own if name not in skipped and not name.startswith("_self_")}
+
+
+def input_shapes(net: Network) -> Any:
+    """The shapes of the inputs for which a subclassed model was built, or None."""
+    built_for = net.get_build_config() or {}
+    # After loading, Keras nests the shapes of a model's first argument once more.
+    while isinstance(built_for, Mapping) and {"input_shape", "shapes_dict"} & set(built_for):
+        built_for = built_for.get("input_shape") or next(iter(built_for["shapes_dict"].values()))
+    return built_for or None
+
+
+def op_name(operation: Any) -> str | None:
+    """The name of an operation of `keras.ops`, whose classes are not public."""
+    is_op = type(operation).__module__.startswith("keras.") and not isinstance(
+        operation, keras.Layer
+    )
+    return type(operation).__name__ if is_op else None
+
+
+def is_rematerialized(layer: Network) -> bool:
+    """Whether it was made under a `keras.RematScope`."""
+    return getattr(layer, "_remat_mode", None) is not None
+
+
+def variable_index(optimizer: keras.Optimizer, variable: Any) -> int:
+    """Its place among the optimiser's variables, also in the form that `update_step` is given."""
+    return optimizer._get_variable_index(variable)
+
+
+def shared_config(config: dict[str, Any], source: Any) -> dict[str, Any]:
+    """A config whose copies in one file load as one object. Keras marks only layers so."""
+    return config | {"shared_object_id": id(source)}
+
+
+def callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def is_inside_custom_gradient() -> bool:
+    """Whether a `tf.custom_gradient`, on which `keras.remat` is built, is among the callers."""
+    return any(f.f_globals.get("__name__") == tf.custom_gradient.__module__ for f in callers())
+
+
+def has_custom_gradient(node: tf.compat.v1.NodeDef) -> bool:
+    return "_gradient_op_type" in node.attr
+
+
+def flex_ops(model: bytes) -> list[str]:
+    """Those of TensorFlow's ops that a TFLite file has taken over."""
+    from tensorflow.lite.python import schema_py_generated as schema
+
+    root = schema.Model.GetRootAs(model)
+    codes = (root.OperatorCodes(i).CustomCode() for i in range(root.OperatorCodesLength()))
+    return sorted(code.decode().removeprefix("Flex") for code in codes if code)

@@ -1,0 +1,68 @@
+"""Replaces a method on one Keras object, where Keras offers no hook."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+TracedFunction = tf.types.experimental.PolymorphicFunction
+
+
+class Patch:
+    """A function in the place of a method. A copy of its object goes without it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__wrapped__ = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+
+def patch(target: Any, name: str, function: Callable[..., Any]) -> None:
+    # Not `setattr`, through which Keras would track and save the function.
+    vars(target)[name] = Patch(function)
+
+
+@contextlib.contextmanager
+def patched(target: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """`patch`, for the length of a block."""
+    before = vars(target).get(name)
+    patch(target, name, function)
+    try:
+        yield
+    finally:
+        del vars(target)[name]
+        vars(target).update({name: before} if before else {})
+
+
+def has_own_call(operation: Any) -> bool:
+    """Whether `call` has been replaced on this one object."""
+    return "call" in getattr(operation, "__dict__", ())
+
+
+def traced_methods(layer: keras.Layer) -> dict[str, Callable[..., Any]]:
+    """The Python functions behind a layer's `tf.function`s, by attribute."""
+    found = {}
+    for holder in [*reversed(type(layer).__mro__), layer]:
+        for name, value in vars(holder).items():
+            if isinstance(value, TracedFunction):
+                function = value.python_function
+                found[name] = function if holder is layer else types.MethodType(function, layer)
+            else:
+                found.pop(name, None)
+    return found
+
+
+def around_next_step(model: keras.Model, block: contextlib.AbstractContextManager[Any]) -> None:
+    """Runs the next step of a `fit` inside `block`. An interrupted `fit` tells no callback."""
+    step = model.train_function
+
+    def once(*args: Any) -> Any:
+        model.train_function = step
+        with block:
+            return step(*args)
+
+    model.train_function = once

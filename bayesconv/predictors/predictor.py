@@ -1,0 +1,340 @@
+"""What every predictor offers, written once."""
+
+import copy
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import keras
+import tensorflow as tf
+
+from bayesconv import likelihoods
+from bayesconv.calibration import fitting
+from bayesconv.calibration.adjustment import Adjustment, Adjustments, Run
+from bayesconv.engine import runner as runners
+from bayesconv.engine.runner import OneCall, Runner
+from bayesconv.engine.weight_source import DEFAULT_BUDGET
+from bayesconv.interop.copying import Copier
+from bayesconv.likelihoods import LikelihoodArgument, Likelihoods
+from bayesconv.likelihoods.outputs import Outputs
+from bayesconv.metrics.tally import Tally
+from bayesconv.network import stateful, structure
+from bayesconv.novelty.novelty import Novelty
+from bayesconv.ops.args import Ints
+from bayesconv.prediction.accumulator import Accumulator
+from bayesconv.prediction.prediction import Prediction, Predictions, joined
+from bayesconv.predictors import sharding, tiling
+from bayesconv.predictors.export import export
+from bayesconv.predictors.receptive_field import Shapes
+from bayesconv.storage import container
+from bayesconv.utils import checks, data
+from bayesconv.utils.cache import TraceCache
+from bayesconv.utils.progress import progress
+from bayesconv.utils.types import Arrays, Data, FilePath, Network, Strategy, Tensors
+
+P = TypeVar("P", bound="Predictor")
+
+# How many numbers of the inputs `evaluate` predicts and scores at once.
+_NUMBERS = 2**23
+
+
+class Predictor:
+    """A network with a likelihood, which answers with a `Prediction`.
+
+    No later training or change of the network reaches it. It can be pickled, and any number of
+    threads may predict from it at once.
+
+    A subclass needs only `forward`, which is traced when this constructor runs. To save more than
+    its network and its likelihood, it adds `_write` and `_read`.
+
+    Attributes:
+        diagnostics: Numbers that the method reports.
+    """
+
+    # Whether each draw is one whole function, and so tells how elements vary together.
+    is_joint = True
+    # The kind of its files; by default the name of its class.
+    _kind = ""
+
+    def __init__(
+        self, network: Network, likelihood: LikelihoodArgument, runner: Runner | None = None
+    ) -> None:
+        self._runner = runner or OneCall.of(structure.unwrap(network), self.forward)
+        outputs = Outputs(self._runner.program.net, Copier()(likelihoods.get(likelihood)))
+        self._adjustments = Adjustments(outputs, [Adjustment()] * len(outputs.likelihoods))
+        self._receptive_fields = TraceCache()
+        self.diagnostics: dict[str, float] = {}
+
+    def forward(self, network: Network, x: Tensors) -> Tensors:
+        """The outputs of all the draws for one batch, `[draws, n, ...]`, in TensorFlow's ops."""
+        raise NotImplementedError(f"{type(self).__name__} must implement `forward`.")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of '{self._runner.program.net.name}'>"
+
+    @property
+    def _outputs(self) -> Outputs:
+        return self._adjustments.outputs
+
+    @property
+    def likelihood(self) -> Likelihoods:
+        """A copy of the one that was given, with any noise scale as calibrated."""
+        return self._outputs.pack(self._outputs.likelihoods)
+
+    def _run(
+        self,
+        x: Arrays,
+        batch_size: int | None = None,
+        tile: Ints | None = None,
+        margin: Ints | None = None,
+        temperature: float = 1.0,
+    ) -> tuple[Run, tiling.Tiling | None]:
+        """The one way from a block of inputs to adjusted outputs, and any tiles that it takes."""
+        runner, size, tiles = self._runner, checks.optional_integer(batch_size, "batch_size"), None
+        if tile is not None:
+            shapes = Shapes(x, self._outputs.likelihoods[0].axis)
+            tiles = tiling.choose(runner, shapes, tile, margin, self._receptive_fields)
+        self._outputs.check(runner.trace(tiles.piece if tiles else x).heads)
+        run: Run = (
+            partial(tiles.pieces, x) if tiles else lambda part, bar: part.pieces(x, size, bar)
+        )
+        return self._adjustments.at(temperature).applying(runner, run), tiles
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, x: Data, *, batch_size: int | None = None) -> Tensors:
+        """The outputs that `predict_distribution` summarises, `[draws, n, ...]`.
+
+        They are differentiable in `x`, and any linearisation and calibration is in them.
+        """
+        blocks = self._runner.blocks(data.tensor_blocks(x))
+        found = (self._run(block, batch_size)[0](self._runner, None) for block in blocks)
+        return data.concatenate(list(map(runners.joined, found)), axis=1)
+
+    def predict_distribution(
+        self,
+        x: Data,
+        *,
+        batch_size: int | None = None,
+        keep_draws: bool | None = None,
+        temperature: float = 1.0,
+        tile: Ints | None = None,
+        margin: Ints | None = None,
+        strategy: Strategy | None = None,
+        verbose: bool = True,
+    ) -> Predictions:
+        """The `Prediction` for `x`; a dict of them for a dict of likelihoods.
+
+        Args:
+            x: An array, a dict or list of arrays, or a batched `tf.data.Dataset`.
+            batch_size: Examples per chunk; by default chosen for the device.
+            keep_draws: Keep each draw's result. By default only regression does, whose intervals
+                and scores need the mixture.
+            temperature: Divides every draw's logits; see `calibration.fit_temperature`.
+            tile: Predict in tiles of about this spatial shape, all under the same draws. The result
+                is that of one pass over `x`, padded with zeros at its far ends to a multiple of the
+                network's stride. A tile that is too small for its margins is enlarged.
+            margin: How much of each tile's edge to discard; by default as far as the network sees.
+            strategy: A `tf.distribute` strategy, whose replicas share the examples. Every worker
+                must make the call, with the same draws and the same `x`, and gets the whole result.
+            verbose: Show a progress bar once a run has taken two seconds.
+        """
+        each, runner = self._outputs.likelihoods, self._runner
+        if sharding.is_needed(strategy):
+            stateful.refuse(runner.program.net, "a `strategy`")
+            options: Any = {"batch_size": batch_size, "keep_draws": keep_draws, "verbose": False}
+            options |= {"temperature": temperature, "tile": tile, "margin": margin}
+            here = partial(self.predict_distribution, **options)
+            numbers = self._numbers(), self._adjustments.each, temperature
+            return sharding.predict(strategy, here, self._outputs, numbers, x, verbose)
+        done = []
+        with runner.bar(x, verbose) as bar:
+            for block in runner.blocks(data.blocks(x)):
+                run, tiles = self._run(block, batch_size, tile, margin, temperature)
+                sums = [
+                    Accumulator(one, runner.size, data.count(block), keep_draws) for one in each
+                ]
+                for first, rows, y in run(runner, bar):
+                    for total, params in zip(sums, self._outputs.parameters(y), strict=True):
+                        total.add(first, rows, params)
+                masks = self._outputs.flat(None if tiles else runner.masks(block))
+                done.append(list(map(Accumulator.finish, sums, masks)))
+        found = zip(each, sums, zip(*done, strict=True), strict=True)
+        return self._outputs.pack(
+            [
+                Prediction(one, total.draws, *joined(parts), self.is_joint)
+                for one, total, parts in found
+            ]
+        )
+
+    def _numbers(self) -> Any:
+        """Enough of its values to tell it from another, as the workers of a strategy must."""
+        return self._runner.numbers()
+
+    def evaluate(
+        self,
+        x: Data,
+        y: Arrays | None = None,
+        *,
+        mask: Arrays | None = None,
+        verbose: bool = True,
+        **options: Any,
+    ) -> Any:
+        """The scores of `metrics.report` on labelled data; one dict for each of several outputs.
+
+        A dataset is read once, and each batch is scored against the labels that come with it. So
+        it may shuffle, its batches may differ in shape, and memory does not grow with it.
+
+        Args:
+            x: Arrays, or a dataset that yields inputs and targets, and perhaps a mask.
+            y: The targets of arrays.
+            mask: Zero, per example or per element, where a target is to be ignored.
+            verbose: Show a progress bar on long runs.
+            **options: Those of `predict_distribution`, such as `tile`.
+        """
+        outputs, tallies = self._outputs, [Tally() for _ in self._outputs.likelihoods]
+        with progress(None, "Evaluating", verbose) as bar:
+            for batch in self._in_pieces(data.labelled(x, y, mask)):
+                if batch.y is None:
+                    raise checks.refuse(
+                        "y", "hold the targets, unless a dataset `x` yields them", None
+                    )
+                found = outputs.unpack(self.predict_distribution(batch.x, verbose=False, **options))
+                given = (
+                    outputs.flat(batch.y, "the targets `y`"),
+                    outputs.flat(batch.sample_weight, "sample_weight"),
+                )
+                for tally, *each in zip(tallies, found, *given, strict=True):
+                    tally.add(*each)
+                bar.update(data.count(batch.x))
+        return outputs.pack([tally.result() for tally in tallies])
+
+    def _in_pieces(self, batches: Iterator[data.Batch]) -> Iterator[data.Batch]:
+        """The same examples, in batches whose predictions take little memory."""
+        for batch in self._runner.blocks(batches):
+            numbers = sum(math.prod(a.shape[1:]) for a in keras.tree.flatten(batch.x))
+            yield from (
+                [batch] if self._runner.program.states else batch.split(max(_NUMBERS // numbers, 1))
+            )
+
+    def calibrate(
+        self,
+        x: Data,
+        y: Arrays | None = None,
+        *,
+        sample_weight: Arrays | None = None,
+        verbose: bool = True,
+    ) -> Self:
+        """A new predictor whose spread, and temperature or noise scale, give the least NLL on `x`.
+
+        The draws' outputs move towards their centre or away from it. The centre is their mean or
+        the plain network's output, whichever does better. No spread at all is among the choices,
+        so on these examples the result does not lose to the plain network. The fitted values are
+        in `diagnostics`, and replace those of an earlier call.
+
+        Args:
+            x: Inputs that training never saw: arrays, or a dataset that yields their targets too.
+            y: The targets of arrays.
+            sample_weight: As in `fit`.
+            verbose: Show a progress bar on long runs.
+        """
+        runner, batches = self._runner, data.labelled(x, y, sample_weight)
+        both = [runner, runner.plain] if runner.plain else [runner]
+        found = fitting.collect(both, self._outputs, batches, verbose)
+        return adjusted(self, [fitting.fit_spread(rows, has_plain=len(both) > 1) for rows in found])
+
+    def _write(self, file: container.Writer) -> None:
+        """Adds what `_read` needs beside the network and the likelihood."""
+
+    @classmethod
+    def _read(
+        cls, file: container.Reader, network: Network, likelihood: Likelihoods, budget: int
+    ) -> Self:
+        return cls(network, likelihood)
+
+    def save(self, path: FilePath) -> None:
+        """Writes one HDF5 file. An existing file is replaced only once the new one is whole."""
+        with container.writing(
+            path, self._kind or type(self).__name__, self._runner.network()
+        ) as file:
+            file.likelihood(self.likelihood)
+            file.json("diagnostics", self.diagnostics)
+            file.json("calibration", [one._asdict() for one in self._adjustments.each])
+            self._write(file)
+
+    @classmethod
+    def load(
+        cls,
+        path: FilePath,
+        *,
+        custom_objects: dict[str, Any] | None = None,
+        memory_budget: int = DEFAULT_BUDGET,
+        safe_mode: bool = True,
+    ) -> Self:
+        """Reads what `save` wrote. Weights beyond the budget stay in the file until needed.
+
+        `custom_objects` and `safe_mode` are Keras's. Turn the latter off only for a file that you
+        trust, since a `Lambda` layer in it can then run any code.
+        """
+        file = container.Reader(path, cls._kind or cls.__name__)
+        net = file.network(custom_objects, safe_mode)
+        new = cls._read(file, net, file.likelihood(custom_objects), memory_budget)
+        with file.reading():
+            # The versions before 4 have no calibration.
+            saved = file.json("calibration") if "calibration" in file.shapes else []
+            each = [Adjustment(**one) for one in saved]
+        new = adjusted(new, each) if any(one != Adjustment() for one in each) else new
+        new.diagnostics = file.json("diagnostics")
+        return new
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        custom = structure.custom_objects([self._runner.program.net, *self._outputs.likelihoods])
+        budget = getattr(self._runner, "budget", DEFAULT_BUDGET)
+        # A pickle can run any code as it is, so safe mode would guard nothing.
+        load = partial(self.load, custom_objects=custom, memory_budget=budget, safe_mode=False)
+        return load, (container.packed(self.save),)
+
+    def __copy__(self) -> Self:
+        new = object.__new__(type(self))
+        vars(new).update(vars(self), diagnostics=dict(self.diagnostics))
+        return new
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # All but the diagnostics never changes, so the two can share it.
+        return copy.copy(self)
+
+    def export(
+        self,
+        path: FilePath,
+        input_signature: Tensors | None = None,
+        *,
+        format: str | None = None,
+        temperature: float = 1.0,
+        novelty: Novelty | None = None,
+    ) -> None:
+        """Writes a model that runs without this library.
+
+        It returns `mean`, `total`, `aleatoric` and `epistemic`, as in a `Prediction`. A SavedModel
+        does so from its function `serve(x)`, which is also its default signature.
+
+        Args:
+            path: The directory of a SavedModel, or the file of another format.
+            input_signature: `TensorSpec`s in the structure of `x`; by default the network's inputs.
+            format: `"saved_model"`; `"tflite"` or `"litert"`, which are one; or `"onnx"`, which
+                needs the extra `bayesconv[onnx]`. By default the suffix `.tflite` or `.onnx` picks
+                its format, and any other path is a SavedModel.
+            temperature: As for `predict_distribution`.
+            novelty: Adds its score as `novelty`, and once it is calibrated, `p_value`. If it was
+                calibrated beside a prediction, both are joined with this predictor's `epistemic`.
+        """
+        export(
+            path, format, self._runner, self._adjustments.at(temperature), input_signature, novelty
+        )
+
+
+def adjusted(predictor: P, each: list[Adjustment]) -> P:
+    """A copy of `predictor` under other adjustments."""
+    new = copy.copy(predictor)
+    new._adjustments, figures = predictor._adjustments.under(each)
+    new.diagnostics |= figures
+    return new

@@ -1,0 +1,40 @@
+"""The files that the releases wrote stay as they are, and keep opening."""
+
+import hashlib
+
+import keras
+import numpy as np
+import pytest
+
+import bayesconv as bc
+from tests.fixtures import make_methods
+from tests.helpers import ROOT, assert_same
+
+FIXTURES = ROOT / "tests/fixtures"
+METHODS = FIXTURES / "v1/methods"
+
+
+def test_released_fixtures_are_never_rewritten():
+    rows = [row.split() for row in (FIXTURES / "releases/SHA256SUMS").read_text().splitlines()]
+    assert len(rows) >= 10
+    for digest, name in rows:
+        assert hashlib.sha256((FIXTURES / name).read_bytes()).hexdigest() == digest, name
+
+
+def assert_as_released(predictions, name):
+    assert_same(make_methods.results(predictions), np.load(METHODS / "expected.npz")[name], 1e-4)
+
+
+@pytest.mark.parametrize("name", ["laplace", "sghmc"])
+def test_released_draws_open(name):
+    draws = bc.Draws.load(METHODS / f"{name}.h5")
+    assert_as_released(draws.predict_distribution(make_methods.data()[0]), name)
+
+
+def test_a_released_ensemble_opens():
+    rebuilt = make_methods.ensemble(make_methods.stock())
+    rebuilt.compile("sgd")
+    rebuilt.optimizer.build(rebuilt.trainable_weights)
+    rebuilt.load_weights(METHODS / "ensemble.weights.h5")
+    for model in (rebuilt, keras.saving.load_model(METHODS / "ensemble.keras")):
+        assert_as_released(model.predict_distribution(make_methods.data()[0], 4, 0), "ensemble")
