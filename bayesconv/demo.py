@@ -21,18 +21,16 @@ _SETTINGS = {
 
 
 def _network(shape: Sequence[int]) -> keras.Sequential:
-    return keras.Sequential(
-        [
-            keras.Input(shape),
-            bc.layers.Conv2D(32, 3, padding="same", activation="relu"),
-            keras.layers.MaxPooling2D(),
-            bc.layers.Conv2D(64, 3, padding="same", activation="relu"),
-            keras.layers.MaxPooling2D(),
-            keras.layers.Flatten(),
-            bc.layers.Dense(128, activation="relu"),
-            bc.layers.Dense(KNOWN_CLASSES),
-        ]
-    )
+    layers = [
+        bc.layers.Conv2D(32, 3, padding="same", activation="relu"),
+        keras.layers.MaxPooling2D(),
+        bc.layers.Conv2D(64, 3, padding="same", activation="relu"),
+        keras.layers.MaxPooling2D(),
+        keras.layers.Flatten(),
+        bc.layers.Dense(128, activation="relu"),
+        bc.layers.Dense(KNOWN_CLASSES),
+    ]
+    return keras.Sequential([keras.Input(shape), *layers])
 
 
 def _save_picture(path: Path, x: np.ndarray, y: np.ndarray, p: bc.Prediction) -> None:

@@ -8,7 +8,7 @@ another, so per-pixel sets and intervals are approximate; `ConformalMasks` count
 
 from bayesconv.calibration.adaptive_intervals import AdaptiveIntervals
 from bayesconv.calibration.conformal import ConformalIntervals, ConformalMasks, ConformalSets
-from bayesconv.calibration.temperature import fit_temperature
+from bayesconv.calibration.fitting import fit_temperature
 
 __all__ = [
     "AdaptiveIntervals",

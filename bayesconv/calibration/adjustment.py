@@ -6,17 +6,17 @@ from typing import Any, NamedTuple, cast
 
 import keras
 import tensorflow as tf
-from tqdm import tqdm
 
 from bayesconv.engine.runner import Piece, Runner, mean_over_draws
 from bayesconv.layers.base import fold, unfold
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.utils import checks, data
 from bayesconv.utils.arrays import widen
+from bayesconv.utils.progress import SILENT, Bar
 from bayesconv.utils.types import Arrays, Tensors
 
 # Runs any runner on inputs that are already chosen.
-Run = Callable[[Runner, tqdm | None], Iterator[Piece]]
+Run = Callable[[Runner, Bar], Iterator[Piece]]
 
 
 class Adjustment(NamedTuple):
@@ -52,7 +52,7 @@ class Adjustments(NamedTuple):
             # A factor on a likelihood's own noise scale has gone into that scale.
             kept.append(one._replace(breadth=1.0) if new.has_given_scale else one)
             figures.append({"spread": one.spread} | new.figures(one.breadth))
-        outputs = self.outputs.with_likelihoods(likelihoods)
+        outputs = Outputs(self.outputs.net, self.outputs.pack(likelihoods))
         return Adjustments(outputs, kept), outputs.named(figures)
 
     def at(self, temperature: float) -> "Adjustments":
@@ -61,10 +61,8 @@ class Adjustments(NamedTuple):
             return self
         if not any(logits := [one.has_classes for one in self.outputs.likelihoods]):
             raise checks.refuse("temperature", "be 1 without logits to scale", temperature)
-        pairs = zip(self.each, logits, strict=True)
-        return self._replace(
-            each=[one._replace(breadth=one.breadth * temperature**is_so) for one, is_so in pairs]
-        )
+        pairs = zip(self.each, (temperature if is_so else 1 for is_so in logits), strict=True)
+        return self._replace(each=[one._replace(breadth=one.breadth * t) for one, t in pairs])
 
     def apply(self, y: Arrays, centre: Callable[[bool], Arrays]) -> Tensors:
         """Outputs `[draws, n, ...]` at their spread about `centre(about_plain)`, and tempered."""
@@ -91,7 +89,7 @@ class Adjustments(NamedTuple):
                     return mean_of(y)
                 return data.take(centres(about_plain), rows)
 
-            return Piece(first, rows, self.apply(y, centre))
+            return first, rows, self.apply(y, centre)
 
         return lambda part, bar: (adjusted(*piece) for piece in run(part, bar))
 
@@ -101,16 +99,14 @@ class Adjustments(NamedTuple):
         def centre(about_plain: bool) -> Tensors:
             flat = keras.tree.map_structure(fold, x) if own_inputs else x
             found = _centre(runner, lambda each, _: each.pieces(flat), about_plain)
-            draws = keras.tree.flatten(y)[0].shape[0]
-            return (
-                keras.tree.map_structure(lambda a: unfold(a, draws), found) if own_inputs else found
-            )
+            draws = keras.tree.flatten(x)[0].shape[0] if own_inputs else 1
+            return keras.tree.map_structure(lambda a: unfold(a, draws), found)
 
         return self.apply(y, centre)
 
 
 def _centre(runner: Runner, run: Run, about_plain: bool) -> Tensors:
-    return mean_over_draws(run(cast(Runner, runner.plain) if about_plain else runner, None))
+    return mean_over_draws(run(cast(Runner, runner.plain) if about_plain else runner, SILENT))
 
 
 def mean_of(y: Arrays) -> Tensors:

@@ -7,17 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from tqdm import tqdm
+from numpy.typing import ArrayLike
 
 from bayesconv.calibration.adjustment import Adjustment
 from bayesconv.engine.runner import Runner
 from bayesconv.layers.base import fold, unfold
 from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.outputs import Outputs, checked
+from bayesconv.metrics.scores import scored
 from bayesconv.network import stateful
+from bayesconv.prediction.prediction import Prediction
 from bayesconv.utils import data
 from bayesconv.utils.arrays import widen
-from bayesconv.utils.progress import progress
+from bayesconv.utils.progress import Bar, progress
 from bayesconv.utils.reservoir import Reservoir
 
 # A fit reads at most so many outputs, from rows chosen at random, but never fewer rows than this.
@@ -101,13 +103,11 @@ def collect(
     stateful.refuse(runners[0].program.net, "a fit to targets")
     draws, samples = sum(each.size for each in runners), [Reservoir() for _ in outputs.likelihoods]
 
-    def add(batch: data.Batch, bar: tqdm) -> None:
+    def add(batch: data.Batch, bar: Bar) -> None:
         found = data.concatenate([each(batch.x, None, bar) for each in runners])
         weights = outputs.under_masks(batch.sample_weight, runners[0].masks(batch.x))
-        given = outputs.flat(batch.y, "the targets `y`"), outputs.flat(weights, "sample_weight")
-        for sample, *parts in zip(
-            samples, outputs.likelihoods, outputs.flat(found), *given, strict=True
-        ):
+        each = outputs.likelihoods, outputs.flat(found), *outputs.targets(batch.y, weights)
+        for sample, *parts in zip(samples, *each, strict=True):
             if len((rows := _as_rows(*parts))[0]):
                 sample.add(rows, max(_NUMBERS // rows[0][0].size, _LEAST_ROWS))
 
@@ -210,3 +210,22 @@ def fit_spread(rows: Rows, *, has_plain: bool) -> Adjustment:
     least = min(fits).score
     equals = (fit.adjustment for fit in fits if fit.score <= least + TIE)
     return min(equals, key=lambda one: abs(math.log(one.spread)) if one.spread else math.inf)
+
+
+def fit_temperature(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
+    """The divisor of every draw's logits that minimises the mixture's NLL on held-out data.
+
+    `p` needs `keep_draws=True`. Pass the result as `temperature=` to `predict_distribution`.
+    """
+    from scipy.optimize import minimize_scalar
+    from scipy.special import logsumexp
+
+    rows, counted = scored(p, y, mask, classes=True)
+    likelihood, rows = p.likelihood, rows[counted]
+    logits = likelihood.precise(p.draws[:, counted])
+
+    def nll(log_temperature: float) -> float:
+        logs = likelihood.class_log_probs(likelihood.broaden(logits, math.exp(log_temperature)))
+        return -(rows * logsumexp(logs, 0)).sum(-1).mean()
+
+    return math.exp(minimize_scalar(nll, bounds=(-5, 5), method="bounded").x)

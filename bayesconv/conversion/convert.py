@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import keras
 
@@ -18,13 +18,6 @@ from bayesconv.utils.types import Network
 from bayesconv.weights import posteriors, priors
 from bayesconv.weights.posteriors import PosteriorArgument
 from bayesconv.weights.priors import PriorArgument
-
-
-class Converted(NamedTuple):
-    """A new network, and for each of its keys the key of the variable that it came from."""
-
-    network: Network
-    sources: dict[str, str]
 
 
 def convert(
@@ -106,7 +99,7 @@ def built(model: Network) -> Network:
     if specs is None or structure.is_graph(model) or all(x.built for x in structure.walk(model)):
         return model
     copy = Copier()(model)
-    structure.ensure_built(copy, specs)
+    structure.built_for(copy, specs)
     return model if len(copy.weights) == len(model.weights) else copy
 
 
@@ -116,15 +109,12 @@ def carry_out(
     options: dict[str, Any],
     logits: bool,
     finish: Callable[[Network], Network] | None = None,
-) -> Converted:
+) -> tuple[Network, dict[str, str]]:
     """A copy of `model` in which `choice` is random. The layers that were replaced start afresh.
 
-    Args:
-        model: A built model.
-        choice: What is to be random.
-        options: The arguments of our layers.
-        logits: Drop a link that is the last step of the graph.
-        finish: Applied to the copy before its variables are taken over.
+    It also returns, for each key of the copy, the key of the variable that it came from. `options`
+    are our layers' arguments, and `logits` drops a link that is the graph's last step. `finish` is
+    applied to the copy before its variables are taken over.
     """
     copier = Copier()
 
@@ -150,13 +140,11 @@ def carry_out(
             sources[places[copier(old)] + name] = old_keys[id(variable)]
             weight.set_trainable(variable.trainable)
     if choice.variables or choice.statistics:
-        drawn, split = (
-            [new_keys[id(copier(v))] for v in each]
-            for each in (choice.variables, choice.statistics)
-        )
+        drawn = [new_keys[id(copier(variable))] for variable in choice.variables]
+        split = [new_keys[id(copier(variable))] for variable in choice.statistics]
         shared = {name: value for name, value in options.items() if name != "estimator"}
         net = RandomVariables(net, drawn, split, **shared)
-    return Converted(net, sources)
+    return net, sources
 
 
 def copy_values(net: Network, sources: dict[str, str], models: list[Network]) -> None:
@@ -171,11 +159,8 @@ def _start_afresh(net: Network, sources: dict[str, str], model: Network, choice:
     """Gives new values to what was chosen, and the old ones to all else."""
     old, fresh = table.stock_variables(model), {id(variable) for variable in choice.variables}
     # Under layers that keep their weights, the stored statistics are still right.
-    restarts = [
-        x
-        for x in choice.layers
-        if isinstance(x, namesakes.LINEAR) or (choice.is_everything and x.trainable)
-    ]
+    restarts = [x for x in choice.layers if isinstance(x, namesakes.LINEAR)]
+    restarts += [x for x in choice.layers if choice.is_everything and x.trainable]
     fresh |= {id(variable) for layer in restarts for variable in layer.weights}
     fresh |= {id(variable) for variable in choice.statistics if choice.is_everything}
     entries = {k: w for k, w in table.entries(table.owners(net)).items() if k in sources}
@@ -203,7 +188,7 @@ def _untrained(model: Network) -> Network:
             f"give its classes a `get_config`. Received: keep_weights=False for '{model.name}'"
         ) from error
     if (specs := structure.input_specs(model)) is not None:
-        structure.ensure_built(twin, specs)
+        structure.built_for(twin, specs)
     return twin
 
 

@@ -12,9 +12,8 @@ from bayesconv.interop.copying import Copier
 from bayesconv.layers.linear import LinearLayer
 from bayesconv.network import structure, table
 from bayesconv.utils import checks
-from bayesconv.utils.types import Network
+from bayesconv.utils.types import Network, Params
 from bayesconv.weights.posteriors import MeanField, Pruned
-from bayesconv.weights.spec import Params
 
 # Ratios that differ by less than this share count as equal.
 _TIE = 1e-4

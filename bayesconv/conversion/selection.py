@@ -94,10 +94,10 @@ def batch_normalizations(model: Network) -> list[Network]:
     return [x for x in found if type(x) is _stock.BatchNormalization and namesakes.has_namesake(x)]
 
 
-def statistics(model: Network, skipped: Collection[Network] = ()) -> list[keras.Variable]:
+def statistics(model: Network) -> list[keras.Variable]:
     """The moving statistics of the stock batch normalisations that train."""
     layers = (x for x in structure.walk(model) if isinstance(x, _stock.BatchNormalization))
-    trained = (x for x in layers if x.built and x.trainable and x not in skipped)
+    trained = (x for x in layers if x.built and x.trainable)
     return [variable for x in trained for variable in (x.moving_mean, x.moving_variance)]
 
 
@@ -125,11 +125,8 @@ def stock_layers(model: Network, selection: Selection, last: int | None, split: 
     usable = [layer for layer in chosen if layer in linear]
     missed = [layer for layer in chosen if layer not in usable]
     if selection is None and last is None:
-        missed += [
-            layer
-            for layer in _variables_by_layer(model)
-            if layer not in chosen and not isinstance(layer, (*_NORMALIZATIONS, WeightOwner))
-        ]
+        others = (layer for layer in _variables_by_layer(model) if layer not in chosen)
+        missed += [x for x in others if not isinstance(x, (*_NORMALIZATIONS, WeightOwner))]
     _report(model, usable, missed)
     norms = batch_normalizations(model) if split else []
     return Choice(usable + norms, [], [], len(chosen) == len(offered))

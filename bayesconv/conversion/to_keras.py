@@ -12,9 +12,8 @@ from bayesconv.layers import namesakes
 from bayesconv.layers.base import RandomLayer
 from bayesconv.layers.owner import Penalty
 from bayesconv.network import structure, table
-from bayesconv.utils.types import Network
+from bayesconv.utils.types import Network, Params
 from bayesconv.weights.random_weight import check_weights
-from bayesconv.weights.spec import Params
 
 
 def to_keras(net: Network, weights: Params | None = None) -> Network:

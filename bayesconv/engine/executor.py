@@ -1,9 +1,10 @@
 """Runs a program under a chunk of draws, through graphs that are traced once."""
 
-import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -11,17 +12,16 @@ import tensorflow as tf
 from bayesconv.engine import fusion, passes, tracing
 from bayesconv.engine.linearization import linearized
 from bayesconv.engine.program import Program
-from bayesconv.engine.recording import Values
+from bayesconv.engine.recording import SEED, Values
 from bayesconv.engine.scope import Substitution
 from bayesconv.engine.shortcuts import hoisting
 from bayesconv.ops import support
 from bayesconv.ops.axes import shape_of
 from bayesconv.ops.compiled import graphs
 from bayesconv.utils import data
-from bayesconv.utils.types import Arrays, Tensors
+from bayesconv.utils.types import Arrays, Params, Tensors
 from bayesconv.weights.current_pass import RECOMPUTED, Pass
 from bayesconv.weights.random_weight import Table
-from bayesconv.weights.spec import Params
 
 # A CPU gains from a fold only where a loop's overhead would outweigh its work: for one example
 # whose folded activations stay in the cache, or where each example's are tiny.
@@ -32,12 +32,7 @@ DRAWS_PER_STEP = 2
 
 
 class State(NamedTuple):
-    """What all the draws of a run share.
-
-    Attributes:
-        stock: The values of `Executor.stock`.
-        centre: Unless empty, the network is linearised about these weights.
-    """
+    """What all draws share: `Executor.stock`'s values, and any weights to linearise about."""
 
     stock: list[tf.Tensor]
     centre: Params
@@ -55,9 +50,6 @@ class Executor:
 
     Each draw goes through the network on its own, in a loop inside one graph, after the trunk has
     run once. Where the network allows it and the device gains, the draws are folded instead.
-
-    Attributes:
-        stock: The variables that a call reads, and that are not drawn.
     """
 
     def __init__(self, program: Program, table: Table) -> None:
@@ -74,9 +66,8 @@ class Executor:
 
     def always_folds(self, trace: tracing.Trace) -> bool:
         # A last layer alone reads its one input for all the draws, and has no activation to spill.
-        if self._split is not None and self._split.is_one_step:
-            return True
-        return self._can_fold and self.folded_bytes(trace) <= FOLD_BYTES[support.default_device()]
+        is_small = self.folded_bytes(trace) <= FOLD_BYTES[support.default_device()]
+        return self._can_fold and (is_small or bool(self._split and self._split.is_one_step))
 
     def _pairs(self, state: State) -> list[tuple[keras.Variable, tf.Tensor]]:
         return list(zip(self.stock, state.stock, strict=True))
@@ -90,9 +81,8 @@ class Executor:
         def function(weights: Params) -> Tensors:
             if net is None:
                 return self._recorder(x, self._values(state, weights, draw.seeds)).outputs
-            current = Pass(
-                passes.by_weight(self.table, weights), needs_gradients=bool(state.centre)
-            )
+            own = passes.by_weight(self.table, weights)
+            current = Pass(own, needs_gradients=bool(state.centre))
             return passes.one_draw(net, x, current, self._pairs(state), draw.seeds)
 
         if not state.centre:
@@ -117,85 +107,64 @@ class Executor:
         whole = graphs.handing_on(lambda both, draw: self._one(None, both[0], both[1], draw))
         specs = keras.tree.map_structure(tf.TensorSpec.from_tensor, (x, state))
         weights = {key: tf.TensorSpec(w.spec.shape, w.spec.dtype) for key, w in self.table.items()}
-        own = Chunk(weights, tf.TensorSpec([2], tf.int64))
-        start = hoisting.hoist(whole, specs, own) if hoists else None
+        start = hoisting.hoist(whole, specs, Chunk(weights, SEED)) if hoists else None
         return (lambda draw: whole((x, state), draw)) if start is None else start((x, state))
 
-    def forward(
-        self,
-        x: Tensors,
-        state: State,
-        chunk: Chunk,
-        own_inputs: bool,
-        step: int | None,
-        hoists: bool,
-    ) -> Tensors:
-        """`[draws, n, ...]`. With `own_inputs`, `x` is `[draws, n, ...]` too.
+    def _folded(self, own_inputs: bool, x: Tensors, state: State, chunk: Chunk) -> Tensors:
+        net, x = (self.program.net, x) if own_inputs else self._after_trunk(x, state)
+        weights = passes.by_weight(self.table, chunk.weights)
+        current = Pass(weights, chunk.seeds.shape[0], needs_gradients=False)
+        with Substitution(self._pairs(state)):
+            return passes.folded(net, x, current, own_inputs, training=False)
 
-        Each step of the loop takes `step` draws, which must divide their number. None folds them.
-        """
-        draws = shape_of(chunk.seeds)[0]
-        if step is None:
-            net, x = (self.program.net, x) if own_inputs else self._after_trunk(x, state)
-            current = Pass(
-                passes.by_weight(self.table, chunk.weights), draws, needs_gradients=False
-            )
-            with Substitution(self._pairs(state)):
-                return passes.folded(net, x, current, own_inputs, training=False)
-        trace = self.trace(data.take(x, 0) if own_inputs else x)
+    def _looped(
+        self, how: tuple[bool, int, bool], x: Tensors, state: State, chunk: Chunk
+    ) -> Tensors:
+        own_inputs, step, hoists = how
+        draws, trace = shape_of(chunk.seeds)[0], self.trace(data.take(x, 0) if own_inputs else x)
         shared = None if own_inputs else self.per_draw(x, state, hoists)
 
         def one(i: tf.Tensor) -> Tensors:
-            if shared is None:
-                return self._one(None, data.take(x, i), state, data.take(chunk, i))
-            return shared(data.take(chunk, i))
+            draw = data.take(chunk, i)
+            return shared(draw) if shared else self._one(None, data.take(x, i), state, draw)
 
         def several(i: tf.Tensor) -> Tensors:
             return passes.stack([one(i * step + offset) for offset in range(step)])
 
         def laid_out(y: tf.Tensor) -> tf.Tensor:
-            y = tf.reshape(y, [draws, *shape_of(y)[2:]])
-            return (
-                tf.raw_ops.PreventGradient(input=y, message=RECOMPUTED) if trace.recomputes else y
-            )
+            y = tf.raw_ops.PreventGradient(input=y, message=RECOMPUTED) if trace.recomputes else y
+            return tf.reshape(y, [draws, *shape_of(y)[2:]])
 
-        return keras.tree.map_structure(
-            laid_out, passes.looped(several, draws // step, trace.outputs)
-        )
+        outputs = passes.looped(several, draws // step, trace.outputs)
+        return keras.tree.map_structure(laid_out, outputs)
 
-    def recorded(self, x: Arrays, state: State, draw: Chunk, *names: str) -> list[Tensors]:
+    def recorded(self, x: Arrays, state: State, draw: Chunk, *fields: str) -> Any:
         """These fields of one draw's `Result`. What they do not need is left out of the graph."""
+        trace, values, pick = self.trace(x), self._values(state, *draw), attrgetter(*fields)
+        options = x, [trace.batch_size], lambda: [values], trace.identity
+        function = self.program.compiled(fields, lambda *a: pick(self._recorder(*a)), *options)
+        return function(x, values)
 
-        def function(x: Tensors, values: Values) -> list[Tensors]:
-            result = self._recorder(x, values)
-            return [getattr(result, name) for name in names]
+    def __call__(self, state: State, chunk: Chunk, own_inputs: bool, x: Arrays) -> Tensors:
+        """`[draws, n, ...]`, through one graph. With `own_inputs`, `x` is `[draws, n, ...]` too.
 
-        trace, values = self.trace(x), self._values(state, *draw)
-        options = [trace.batch_size], lambda: [values], trace.identity
-        return self.program.compiled(names, function, x, *options)(x, values)
-
-    def __call__(self, x: Arrays, state: State, chunk: Chunk, own_inputs: bool = False) -> Tensors:
-        """`forward` as a graph. It is differentiable if `x` holds tensors and not arrays."""
-        example = data.take(x, 0) if own_inputs else x
-        trace, draws, leaf = (
-            self.trace(example),
-            chunk.seeds.shape[0],
-            keras.tree.flatten(example)[0],
-        )
+        It is differentiable if `x` holds tensors and not arrays.
+        """
+        example, draws = data.take(x, 0) if own_inputs else x, chunk.seeds.shape[0]
+        trace, leaf = self.trace(example), keras.tree.flatten(example)[0]
         single = leaf.shape[0] == 1 and draws * self.folded_bytes(trace) <= _CACHE_BYTES
         folds = self._can_fold and not state.centre and (single or self.always_folds(trace))
-        # Two calls of one hoisted function might share their kernels.
-        step = None if folds else math.gcd(draws, DRAWS_PER_STEP if self._can_fold else 1)
         # A fold is one grouped convolution per layer only if its number of draws is static.
         sizes = (draws if folds else None, 1 if folds and single else trace.batch_size)
         # A gradient in Python is no part of a trace's identity, and does not survive hoisting.
         is_plain = not (tf.is_tensor(leaf) and trace.has_own_gradients)
-        function = self.program.compiled(
-            (tuple(self.table), bool(state.centre), step, sizes, is_plain),
-            functools.partial(self.forward, own_inputs=own_inputs, step=step, hoists=is_plain),
+        # Two calls of one hoisted function might share their kernels.
+        how = own_inputs, math.gcd(draws, DRAWS_PER_STEP if self._can_fold else 1), is_plain
+        return self.program.compiled(
+            (tuple(self.table), bool(state.centre), how, sizes),
+            partial(self._folded, own_inputs) if folds else partial(self._looped, how),
             example,
             sizes if own_inputs else sizes[1:],
             lambda: [state, tracing.specs_of(chunk, sizes[:1])],
             trace.identity if is_plain else None,
-        )
-        return function(x, state, chunk)
+        )(x, state, chunk)

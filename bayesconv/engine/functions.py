@@ -5,7 +5,6 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 import keras
 import tensorflow as tf
@@ -18,16 +17,15 @@ from bayesconv.layers.base import batch_shape
 from bayesconv.network import structure, table
 from bayesconv.ops.axes import product, shape_of, static
 from bayesconv.utils import checks, data, limits
-from bayesconv.utils.types import Arrays, Data, Network, Tensors
+from bayesconv.utils.types import Arrays, Data, Network, Params, Tensors
 from bayesconv.weights.noise import as_seed
 from bayesconv.weights.random_weight import Table, check_weights
-from bayesconv.weights.spec import Params
 
 no_autograph = tf.autograph.experimental.do_not_convert
 
-# For the `network` of some `Draws`, how they go from inputs and weights to outputs, where that is
-# more than a call: `function(x, weights, per_draw)`.
-READINGS = weakref.WeakKeyDictionary[Network, Callable[[Tensors, Params, bool], Tensors]]()
+# For the `network` of draws that are linearised or calibrated, the keys of their weights, and the
+# function from `(x, weights, per_draw)` to their outputs.
+READINGS = weakref.WeakKeyDictionary[Network, tuple[set[str], Callable[..., Tensors]]]()
 
 
 @no_autograph
@@ -105,22 +103,19 @@ def apply(
 
     x = keras.tree.map_structure(merge, x) if per_draw else x
     weights = keras.tree.map_structure(merge, weights)
-    run = partial(
-        live.run, program, entries, x, weights, draws, per_draw=per_draw, training=training
-    )
 
-    def laid_out(y: Tensors) -> Tensors:
+    keys, reading = READINGS.get(net, (None, None))
+
+    def run(noted: list[Tensors] | None = None) -> Tensors:
+        if keys == set(weights) and reading and not training:
+            y = reading(x, weights, per_draw)
+        else:
+            y = live.run(program, entries, x, weights, draws, per_draw, training, noted=noted)
         return keras.tree.map_structure(lambda a: tf.reshape(a, [*shape, *shape_of(a)[1:]]), y)
 
-    if net in READINGS and not training:
-        return laid_out(READINGS[net](x, weights, per_draw))
-    if program.net is not structure.unwrap(net) and isinstance(draws, int):
-        chain = program.trace(data.take(x, 0) if per_draw else x, entries).chain
-        if chain:
-            return live.chained(
-                lambda noted: laid_out(run(noted=noted)), (x, weights), chain, net.trainable_weights
-            )
-    return laid_out(run())
+    is_traced = program.net is not structure.unwrap(net) and not reading
+    chain = is_traced and program.trace(data.take(x, 0) if per_draw else x, entries).chain
+    return live.chained(run, (x, weights), chain, net.trainable_weights) if chain else run()
 
 
 @no_autograph
@@ -150,11 +145,10 @@ def sample_outputs(
     net = structure.unwrap(net)
     table.require_owners(net, built=False)
     batch_size, blocks = checks.optional_integer(batch_size, "batch_size"), data.tensor_blocks(x)
-    first = next(blocks)
+    structure.built_for(net, first := next(blocks))
     if not tf.executing_eagerly():
-        structure.ensure_built(net, first)
         return apply(net, first, draw_weights(net, limits.draws(draws), seed))
-    snapshot = Snapshot.of_posterior(Program.built_for(net, first), draws, seed, memory_budget)
+    snapshot = Snapshot.of_posterior(Program(net), draws, seed, memory_budget)
     if data.is_stream(x):
         snapshot = snapshot.kept()
     with snapshot.bar(x, verbose) as bar:

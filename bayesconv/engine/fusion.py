@@ -56,13 +56,9 @@ def guarded(function: Callable[[], T]) -> T:
     graph = tf.compat.v1.get_default_graph()
     before = len(graph.get_operations())
     outputs = function()
-    operands = [
-        tensor
-        for op in graph.get_operations()[before:]
-        if op.type in ("Add", "AddV2", "AddN") and all((t.shape.rank or 0) >= 4 for t in op.inputs)
-        for tensor in op.inputs
-        if tensor.dtype.is_floating
-    ]
+    sums = (op for op in graph.get_operations()[before:] if op.type in ("Add", "AddV2", "AddN"))
+    of_maps = (op for op in sums if all((t.shape.rank or 0) >= 4 for t in op.inputs))
+    operands = [tensor for op in of_maps for tensor in op.inputs if tensor.dtype.is_floating]
     if not operands:
         return outputs
     firsts = [tf.cast(tf.reshape(tensor, [-1])[:1], tf.float32) for tensor in operands]

@@ -6,8 +6,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from bayesconv.utils.types import Tensors
-from bayesconv.weights.spec import Params
+from bayesconv.utils.types import Params, Tensors
 
 # TensorFlow cannot differentiate the gradients of these. For the first it silently gives zero.
 _RESIZES = ("ResizeBilinear", "ResizeBicubic", "ResizeNearestNeighbor")
@@ -38,19 +37,14 @@ def linearized(function: Callable[[Params], Tensors], centre: Params, weights: P
     # product with a vector. Unlike forward mode, this works in every graph.
     seeds = [tf.zeros_like(output) for output in outputs]
     with graph.gradient_override_map(_own_gradients()):
-        gradients = tf.gradients(outputs, list(centre.values()), seeds)
+        gradients = dict(zip(centre, tf.gradients(outputs, [*centre.values()], seeds), strict=True))
     inner = {node.op for each in graph.as_graph_def().library.function for node in each.node_def}
     if hidden := inner & set(_own_gradients()):
         raise ValueError(
             "A network that is linearised must not resize images inside a loop, a branch or a "
             f"`tf.function`: TensorFlow would get that wrong. Received: one with {sorted(hidden)}"
         )
-    change = tf.add_n(
-        [
-            tf.reduce_sum(tf.convert_to_tensor(gradient) * (weights[key] - centre[key]))
-            for key, gradient in zip(centre, gradients, strict=True)
-            if gradient is not None
-        ]
-    )
+    used = {key: tf.convert_to_tensor(g) for key, g in gradients.items() if g is not None}
+    change = tf.add_n([tf.reduce_sum(g * (weights[key] - centre[key])) for key, g in used.items()])
     steps = tf.gradients(change, seeds, unconnected_gradients="zero")
     return keras.tree.pack_sequence_as(y, [a + b for a, b in zip(outputs, steps, strict=True)])

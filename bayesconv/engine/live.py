@@ -10,10 +10,9 @@ from bayesconv.engine import passes
 from bayesconv.engine.program import Program
 from bayesconv.ops.axes import Size
 from bayesconv.utils import data
-from bayesconv.utils.types import Tensors
+from bayesconv.utils.types import Params, Tensors
 from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.random_weight import RandomWeight, Table
-from bayesconv.weights.spec import Params
 
 
 def run(
@@ -22,7 +21,6 @@ def run(
     x: Tensors,
     weights: Params,
     draws: Size,
-    *,
     per_draw: bool = False,
     training: bool = False,
     seeds: dict[RandomWeight, tf.Tensor] | None = None,
@@ -30,17 +28,9 @@ def run(
 ) -> Tensors:
     """`[draws, n, ...]` under weights of shape `[draws] + shape`, with the variables as they are.
 
-    Args:
-        program: The network.
-        table: Its entries for `weights`.
-        x: The inputs; with `per_draw`, `[draws, n, ...]`.
-        weights: The draws.
-        draws: Their number.
-        per_draw: Whether each draw has inputs of its own.
-        training: Keras's flag.
-        seeds: Given in a step of `fit` or `evaluate`: the `Pass`'s. The call then moves the
-            network's statistics and metrics, and leaves its `losses`.
-        noted: Filled with the result of each call of the network, as `Pass.outputs` is.
+    With `per_draw`, `x` is `[draws, n, ...]`. `seeds` and `noted` are a `Pass`'s `seeds` and
+    `outputs`. The former are given in a step of `fit` or `evaluate`: the call then moves the
+    network's statistics and metrics, and leaves its `losses`.
     """
     example = keras.tree.map_structure(lambda a: a[0], x) if per_draw else x
     net, is_step = program.live(example, table), seeds is not None
@@ -59,10 +49,8 @@ def run(
     ):
         # Unlike a subscript, `unstack` has a gradient whose cost does not grow with the draws.
         apart = {key: tf.unstack(value, draws) for key, value in weights.items()}
-        each = [
-            Pass({w: apart[key][i] for key, w in table.items()}, index=i, **options)
-            for i in range(draws)
-        ]
+        own = (passes.by_weight(table, {k: v[i] for k, v in apart.items()}) for i in range(draws))
+        each = [Pass(values, index=i, **options) for i, values in enumerate(own)]
         return passes.unrolled(net, [inputs(i) for i in range(draws)], each, training, is_step)
 
     def step(i: tf.Tensor) -> Tensors:
@@ -80,15 +68,14 @@ def chained(
     Stacking the draws makes new tensors, on which no other output depends. Grad-CAM would find no
     gradient of the logits by the features.
 
-    Args:
-        function: Calls `run`.
-        inputs: The tensors that it reads.
-        order: The outputs' indices, in the order in which the network makes them.
-        variables: A tape that follows these follows the outputs too, as after a direct call.
+    `function` calls `run` on `inputs`, and `order` is `Trace.chain`. A tape that follows the
+    network's `variables` follows the outputs too, as it does after a direct call.
     """
     with tf.GradientTape(persistent=True) as tape:
         tape.watch([each for each in keras.tree.flatten(inputs) if each.dtype.is_floating])
         y = function(noted=(noted := list[Tensors]()))
+    if not noted:  # The draws ran in a loop, since their number is unknown.
+        return y
     stacked, parts = keras.tree.flatten(y), list(zip(*map(keras.tree.flatten, noted), strict=True))
     outputs, zeros = list(stacked), dict[int, tf.Tensor]()
     for index in (i for i in order if stacked[i].dtype.is_floating):
@@ -100,9 +87,7 @@ def chained(
                 for i, each in zip(earlier, found, strict=True)
             )
 
-        link = tf.custom_gradient(
-            lambda value, *_, gradient=gradient: (tf.identity(value), gradient)
-        )
+        link = tf.custom_gradient(lambda value, *_, back=gradient: (tf.identity(value), back))
         linked = link(stacked[index], *zeros.values()) if zeros else stacked[index]
         outputs[index] = tf.identity_n([linked, *variables[:1]])[0]
         # What a gradient gains through the one term it loses through the other, further on.

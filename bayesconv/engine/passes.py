@@ -14,10 +14,9 @@ from bayesconv.ops.axes import Size
 from bayesconv.ops.native import map_serially
 from bayesconv.utils import arrays
 from bayesconv.utils.context import setting
-from bayesconv.utils.types import Network, Tensors
+from bayesconv.utils.types import Network, Params, Tensors
 from bayesconv.weights.current_pass import Pass, current_pass
 from bayesconv.weights.random_weight import RandomWeight, Table
-from bayesconv.weights.spec import Params
 
 Callee = Callable[..., Tensors]
 

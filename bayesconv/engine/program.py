@@ -54,12 +54,9 @@ class Program(Shared):
     ) -> None:
         self._original, self.dropout, self.lasts = original, dropout, True
         self.like: Tensors | None = None
-        self._recorders: dict[tuple[str, ...], Recorder] = {}
+        self._recorders, self._own_graphs = dict[tuple[str, ...], Recorder](), TraceCache()
         with TRACING, setting(current_pass, None):
-            self._graphs, self._own_graphs = (
-                _COMPILED.setdefault(original, TraceCache()),
-                TraceCache(),
-            )
+            self._graphs = _COMPILED.setdefault(original, TraceCache())
             self.net, self._safe = original, safety.read(original) if is_brief else None
             if not (self._safe and self._safe.needs_no_trace):
                 self.net = Copier(share_variables=True)(original)
@@ -70,13 +67,6 @@ class Program(Shared):
         self.own = table.entries(self.owners)
         self.states = stateful.states(self.net)
         self.variables = [*self.net.weights, *self.states]
-
-    @classmethod
-    def built_for(cls, net: Network, x: Arrays) -> "Program":
-        """The program of `net`, which is first built for inputs like `x` if need be."""
-        with TRACING:
-            structure.ensure_built(net, x)
-        return cls(net)
 
     @cached_property
     def whole(self) -> dict[str, RandomWeight]:
@@ -91,11 +81,9 @@ class Program(Shared):
 
     def can_fold(self, weights: Table, training: bool = False) -> bool:
         """Whether all the draws of `weights` may share one pass. Only our layers take batches."""
-        return (
-            self._safe is not None
-            and all(weight.target is None for weight in weights.values())
-            and (not training or all(map(safety.trains_per_example, self._safe.steps)))
-        )
+        if self._safe is None or any(weight.target is not None for weight in weights.values()):
+            return False
+        return not training or all(map(safety.trains_per_example, self._safe.steps))
 
     @cached_property
     def split(self) -> splitting.Split | None:
@@ -141,29 +129,22 @@ class Program(Shared):
     ) -> Callable[..., T]:
         """`function(x, *others)` as a graph, which any number of threads may call at once.
 
-        Args:
-            key: Tells it from the program's other functions.
-            function: It may trace the copy.
-            x: Inputs like those to come.
-            leading: The sizes in the place of their first axis.
-            others: Gives the specs of any further arguments.
-            identity: That of a trace which settles all that `function` computes.
+        It takes inputs like `x`, with `leading` in the place of their first axis, and `others()`
+        gives the other specs. `key` tells it from the program's other functions. With the
+        `identity` of a trace that settles all that it computes, later programs share it.
         """
 
         def make() -> Callable[..., T]:
             traced = tf.function(graphs.handing_on(function), autograph=False)
-            return fusion.locked(
-                traced.get_concrete_function(tracing.specs_of(x, leading), *others())
-            )
+            specs = tracing.specs_of(x, leading), *others()
+            return fusion.locked(traced.get_concrete_function(*specs))
 
         use = tracing.signature(x), *leading, graphs.is_private(), fusion.exporting.get()
         return (self._graphs if identity else self._own_graphs).get((identity, key, use), make)
 
-    def graphed(self, function: Callable[..., T]) -> Callable[..., T]:
-        """`function`, whose arguments all hold examples, through one graph for each shape."""
-        return lambda *each: self.compiled(
-            function, lambda a: function(*a), each, [data.count(each)]
-        )(each)
+    def call(self, function: Callable[..., T], *each: Arrays) -> T:
+        """`function(*each)`, where all hold examples, through one graph for each shape."""
+        return self.compiled(function, lambda a: function(*a), each, [data.count(each)])(each)
 
     def inspect(self, function: Callable[[Tensors], T], x: Arrays, batch_size: int) -> T:
         """`function` of symbolic inputs like `x`, to learn from the graph that it makes."""

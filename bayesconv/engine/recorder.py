@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from bayesconv.engine import passes, tracing
-from bayesconv.engine.recording import Recording, Result, Values, attempt
+from bayesconv.engine.recording import SEED, Recording, Result, Values, attempt
 from bayesconv.layers import masks
 from bayesconv.network import stateful, structure
 from bayesconv.network.table import first_means
@@ -20,22 +20,17 @@ _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
 class Recorder:
-    """Records `callee`, which runs `net` or is `net`, under one draw of the weights in `table`.
+    """Records `callee`, which runs `net` or is `net`, under one draw of the weights in `table`."""
 
-    Attributes:
-        stock: The variables that a call reads, and that are not drawn.
-    """
-
-    def __init__(self, net: Network, table: Table, callee: passes.Callee) -> None:
-        self._net, self.table, self._callee = net, table, callee
+    def __init__(self, net: Network, table: Table, callee: passes.Callee, leading: int = 1) -> None:
+        self._net, self.table, self._callee, self._leading = net, table, callee, leading
         drawn = {id(v) for w in table.values() for v in (*w.own_variables(), w.target)}
         self._states = stateful.states(net)
+        # The variables that a call reads, and that are not drawn.
         self.stock = [v for v in (*net.weights, *self._states) if id(v) not in drawn]
-        self._specs = Values(
-            [tf.TensorSpec(w.spec.shape, w.spec.dtype) for w in table.values()],
-            [tf.TensorSpec(variable.shape, variable.dtype) for variable in self.stock],
-            tf.TensorSpec([2], tf.int64),
-        )
+        weights = [tf.TensorSpec(w.spec.shape, w.spec.dtype) for w in table.values()]
+        specs = Values(weights, tracing.specs_of(self.stock, (), 0), SEED)
+        self._afresh = partial(Recording, self._draw, specs)
         # Once frozen, the recording from which those for other shapes follow.
         self._frozen: Recording | None = None
         self._is_frozen = False
@@ -53,11 +48,7 @@ class Recorder:
     def _record(self, x: Arrays, batch_size: int | None) -> Recording:
         specs = tracing.specs_of(x, [batch_size])
         try:
-            made = (
-                self._frozen.at(specs)
-                if self._frozen
-                else Recording(self._draw, specs, self._specs)
-            )
+            made = self._frozen.at(specs) if self._frozen else self._afresh(specs)
         except ValueError as error:
             if (plainer := structure.misfit(self._net, x)) is None:
                 raise
@@ -67,10 +58,8 @@ class Recorder:
         return made
 
     def _of_any_batch(self, x: Arrays) -> Recording | None:
-        size = self._states[0].shape[0] if self._states else None
-        return self._recordings.get(
-            tracing.signature(x), lambda: attempt(lambda: self._record(x, size))
-        )
+        record = partial(self._record, x, self._states[0].shape[0] if self._states else None)
+        return self._recordings.get(tracing.signature(x), lambda: attempt(record))
 
     def freeze(self, like: Tensors | None) -> None:
         """Keeps the network as it is now, for all the shapes that it allows, such as `like`."""
@@ -97,18 +86,16 @@ class Recorder:
         # A `tf.function` ignores a draw if it holds the variable, or reads the draw only once.
         stored, unread = set(map(id, recording.variables)), set()
         if any(node.op in _CALLS for node in recording.nodes) and not recording.is_replayed:
-            again = attempt(lambda: Recording(self._draw, recording.x, self._specs))
+            again = attempt(lambda: self._afresh(recording.x))
             unread = recording.current.used - (again.current.used if again else set())
-        if ignored := [
-            k for k, w in self.table.items() if w in unread or id(w.home.value) in stored
-        ]:
+        unread |= {weight for weight in self.table.values() if id(weight.home.value) in stored}
+        if ignored := [key for key, weight in self.table.items() if weight in unread]:
             raise ValueError(
                 "`network` must not use a random weight inside a `tf.function` of its own, whose "
                 "trace would ignore later draws: remove the decorator, or make the function a "
                 f"method of a layer. Received: a network that does so with {ignored}"
             )
-        batch_size = keras.tree.flatten(recording.x)[0].shape[0]
-        return tracing.facts(recording, structure.walk(self._net), batch_size)
+        return tracing.Trace(recording, self._net, self._leading)
 
     def __call__(self, x: Tensors, values: Values) -> Result:
         """One draw, as it was recorded."""

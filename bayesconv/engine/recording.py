@@ -18,16 +18,11 @@ from bayesconv.utils.types import Tensors
 from bayesconv.weights.current_pass import Pass
 
 T = TypeVar("T")
+SEED = tf.TensorSpec([2], tf.int64)
 
 
 class Values(NamedTuple):
-    """All that one draw reads beside its inputs.
-
-    Attributes:
-        weights: One for each entry of the table.
-        stock: One for each variable that is not drawn.
-        seed: Two int64s, for any randomness in the network itself.
-    """
+    """What a draw reads: its weights, the other variables, and a seed for any other randomness."""
 
     weights: list[tf.Tensor]
     stock: list[tf.Tensor]
@@ -49,7 +44,7 @@ def attempt(make: Callable[[], T]) -> T | None:
     """`make()`; or None if the code that it traces cannot work with those shapes."""
     try:
         return make()
-    except (TypeError, ValueError, LookupError, AssertionError):
+    except (TypeError, ValueError, LookupError, AssertionError, NotImplementedError):
         return None
 
 
@@ -66,7 +61,7 @@ class Recording:
         current: The pass that made them.
     """
 
-    def __init__(self, draw: Draw, x: Tensors, specs: Values, source: Draw | None = None) -> None:
+    def __init__(self, draw: Draw, specs: Values, x: Tensors, source: Draw | None = None) -> None:
         self._draw, self.x, self._specs, self.is_replayed = draw, x, specs, source is not None
 
         def run(x: Tensors, values: Values) -> list[tf.Tensor]:
@@ -98,15 +93,13 @@ class Recording:
         return outside_traces(lambda: {k: tf.Variable(v, False) for k, v in self._held.items()})
 
     def _is_current(self) -> bool:
-        again = attempt(lambda: Recording(self._draw, self.x, self._specs))
+        again = attempt(lambda: Recording(self._draw, self._specs, self.x))
         return again is not None and again.identity == self.identity
 
     def _replay(self, x: Tensors, values: Values) -> tuple[Result, Pass]:
         """Adds the recorded ops to the graph in progress."""
         specs, leaves = keras.tree.flatten(self.x), keras.tree.flatten(x)
-        fitting = (
-            spec.shape.is_compatible_with(a.shape) for spec, a in zip(specs, leaves, strict=False)
-        )
+        fitting = (s.shape.is_compatible_with(a.shape) for s, a in zip(specs, leaves, strict=True))
         if len(specs) != len(leaves) or not all(fitting):
             raise ValueError(
                 f"`x` must have the shape {[tuple(spec.shape) for spec in specs]}, since the "
@@ -123,13 +116,12 @@ class Recording:
         fed = {place.name: tf.identity(tensor) for place, tensor in pairs}
         names = [tensor.name for tensor in _tensors(self.result)]
         made = iter(tf.graph_util.import_graph_def(self.graph.as_graph_def(), fed, names))
-        return keras.tree.map_structure(
-            lambda t: t if t is None else next(made), self.result
-        ), self.current
+        result = keras.tree.map_structure(lambda t: t if t is None else next(made), self.result)
+        return result, self.current
 
     def at(self, x: Tensors) -> "Recording":
         """The same computation on inputs of other specs."""
-        return Recording(self._draw, x, self._specs, None if self._is_current() else self._replay)
+        return Recording(self._draw, self._specs, x, None if self._is_current() else self._replay)
 
     def __call__(self, x: Tensors, values: Values) -> Result:
         """The recorded computation, in a graph. Unchanged code runs itself, for its fast paths."""

@@ -3,45 +3,36 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
-from tqdm import tqdm
 
 from bayesconv.engine import fusion, tracing
 from bayesconv.engine.program import Program
 from bayesconv.engine.recorder import Recorder
 from bayesconv.interop.copying import Copier
 from bayesconv.utils import data
-from bayesconv.utils.cache import TRACING
-from bayesconv.utils.progress import progress
+from bayesconv.utils.progress import SILENT, Bar, progress
 from bayesconv.utils.types import Arrays, Data, Network, Tensors
 
 # For an export: all the numbers that a run needs, and the run as a function of inputs and those.
 Portable = tuple[list[tf.Tensor], Callable[[Tensors, list[tf.Tensor]], Tensors]]
 
 # The largest activation of one call. Moments pass over it many times, so it stays in the cache.
-_ACTIVATION_BYTES, _MAX_BATCH = 2**22, 1024
+_ROOM, _MAX_BATCH = 2**22, 1024
 
 
-class Piece(NamedTuple):
-    """The outputs `[draws, examples, ...]` of the draws from `first` on, for some examples."""
-
-    first: int
-    rows: slice
-    outputs: Tensors
+# The number of a first draw, some examples, and their outputs `[draws, examples, ...]`.
+Piece = tuple[int, slice, Tensors]
 
 
 @dataclass(frozen=True)
 class Runner:
-    """Gives a network's outputs, before any likelihood reads them. No later change reaches it.
-
-    Attributes:
-        values: Each variable of the program, with the value that it had.
-    """
+    """Gives a network's outputs, before any likelihood reads them. No later change reaches it."""
 
     program: Program
+    # Each variable of the program, with the value that it had.
     values: list[tuple[keras.Variable, tf.Tensor]] = field(repr=False)
 
     @property
@@ -78,37 +69,33 @@ class Runner:
 
     def network(self) -> Network:
         """A new network, equal to the one that was given."""
-        with TRACING:
-            return Copier(values=self.values)(self.program.net)
+        return Copier(values=self.values)(self.program.net)
 
     def blocks(self, blocks: Iterable[Any]) -> Iterable[Any]:
         """A stateful network gets all the blocks as one, since it carries its state along."""
         return [data.concatenate(list(blocks))] if self.program.states else blocks
 
-    def bar(self, x: Data, verbose: bool) -> tqdm:
+    def bar(self, x: Data, verbose: bool) -> Bar:
         """A progress bar over draws × examples."""
         known = None if data.is_stream(x) else data.length(x)
         return progress(known and known * self.size, "Predicting", verbose)
 
     def pieces(
-        self, x: Arrays, batch_size: int | None = None, bar: tqdm | None = None
+        self, x: Arrays, batch_size: int | None = None, bar: Bar = SILENT
     ) -> Iterator[Piece]:
         """The outputs for `x`, piece by piece. Each draw is made once."""
         if not tf.executing_eagerly():
-            yield Piece(0, slice(0, None), self.under(0, self.size)(x))
+            yield 0, slice(0, None), self.under(0, self.size)(x)
             return
         (draws, examples), total = self.plan(x, batch_size), data.count(x)
         for start, count in data.spans(self.size, draws):
             run = self.under(start, count)
             for first, size in data.spans(total, examples):
                 rows = slice(first, first + size)
-                yield Piece(start, rows, run(x if size == total else data.take(x, rows)))
-                if bar is not None:
-                    bar.update(count * size)
+                yield start, rows, run(x if size == total else data.take(x, rows))
+                bar.update(count * size)
 
-    def __call__(
-        self, x: Arrays, batch_size: int | None = None, bar: tqdm | None = None
-    ) -> Tensors:
+    def __call__(self, x: Arrays, batch_size: int | None = None, bar: Bar = SILENT) -> Tensors:
         """All the outputs, `[draws, n, ...]`. They are differentiable if `x` holds tensors."""
         return joined(self.pieces(x, batch_size, bar))
 
@@ -123,27 +110,21 @@ class OneCall(Runner):
     @classmethod
     def of(cls, net: Network, forward: Callable[[Network, Tensors], Tensors]) -> "OneCall":
         program = Program(net)
-        recorder = Recorder(program.net, program.own, lambda x, training: forward(program.net, x))
+        recorder = Recorder(program.net, program.own, lambda x, **_: forward(program.net, x), 2)
         recorder.freeze(None)
         return cls(program, program.values(), recorder, recorder.at_means())
 
     def trace(self, x: Arrays) -> tracing.Trace:
-        found = self._recorder.trace(x)
-        specs = keras.tree.map_structure(
-            lambda a: tf.TensorSpec([None, *a.shape[2:]], a.dtype), found.outputs
-        )
-        return found._replace(heads=found.heads._replace(specs=specs))
+        return self._recorder.trace(x)
 
     def plan(self, x: Arrays, batch_size: int | None) -> tuple[int, int]:
-        return 1, batch_size or self.program.batch_size(
-            self._recorder.trace(x), _ACTIVATION_BYTES, _MAX_BATCH
-        )
+        return 1, batch_size or self.program.batch_size(self.trace(x), _ROOM, _MAX_BATCH)
 
     def under(self, start: int, count: int) -> Callable[[Arrays], Tensors]:
         def run(x: Arrays) -> Tensors:
             # With its size known, one example's graph has no shapes to work out.
             is_single = keras.tree.flatten(x)[0].shape[0] == 1
-            size = 1 if is_single else self._recorder.trace(x).batch_size
+            size = 1 if is_single else self.trace(x).batch_size
             return self.program.compiled("forward", self._forward, x, [size])(x)
 
         return run
@@ -154,8 +135,8 @@ class OneCall(Runner):
 
 def joined(pieces: Iterable[Piece]) -> Tensors:
     """The pieces put together, `[draws, n, ...]`. Those of the same draws follow one another."""
-    chunks = itertools.groupby(pieces, lambda piece: piece.first)
-    return data.concatenate([data.concatenate([p.outputs for p in each], 1) for _, each in chunks])
+    chunks = itertools.groupby(pieces, lambda piece: piece[0])
+    return data.concatenate([data.concatenate([y for *_, y in each], 1) for _, each in chunks])
 
 
 def mean_over_draws(pieces: Iterable[Piece]) -> Tensors:

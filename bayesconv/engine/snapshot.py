@@ -9,7 +9,6 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tqdm import tqdm
 
 from bayesconv.engine import executor, passes, tracing
 from bayesconv.engine.executor import Chunk, Executor, State
@@ -20,13 +19,13 @@ from bayesconv.engine.weight_source import DEFAULT_BUDGET, WeightSource
 from bayesconv.network import stateful, table
 from bayesconv.ops import support
 from bayesconv.utils import checks, data, limits
-from bayesconv.utils.types import Arrays, Tensors
+from bayesconv.utils.progress import SILENT, Bar
+from bayesconv.utils.types import Arrays, Params, Tensors
 from bayesconv.weights.noise import as_seed
-from bayesconv.weights.spec import Params
 
 # The largest activation of a batch: enough to spread the cost of reading each draw's weights.
-_ACTIVATION_BYTES = {"CPU": 2**25, "GPU": 2**27}
-_LEAST_ACTIVATION_BYTES, _MAX_BATCH = 2**20, 4096
+_ROOM = {"CPU": 2**25, "GPU": 2**27}
+_LEAST_ROOM, _MAX_BATCH = 2**20, 4096
 # Summarising takes float64 copies of a piece's outputs, so pieces stay well under budget.
 _OUTPUT_SHARE = 128
 
@@ -54,7 +53,6 @@ class Snapshot(Runner):
         cls,
         program: Program,
         source: WeightSource,
-        *,
         budget: int = DEFAULT_BUDGET,
         centre: Params | None = None,
         seed: int = 0,
@@ -112,17 +110,10 @@ class Snapshot(Runner):
     def masks(self, x: Arrays) -> Arrays | None:
         if not (trace := self.trace(x)).is_masked:
             return None
-        draw, size = (
-            self._draw(0),
-            self.program.batch_size(trace, _ACTIVATION_BYTES["CPU"], _MAX_BATCH),
-        )
-        found = [
-            self.executor.recorded(part.x, self.state, draw, "masks")
-            for part in data.Batch(x).split(size)
-        ]
-        return keras.tree.map_structure(
-            lambda a: a if a is None else a.numpy(), data.concatenate(found)[0]
-        )
+        parts = data.Batch(x).split(self.program.batch_size(trace, _ROOM["CPU"], _MAX_BATCH))
+        how = self.state, self._draw(0), "masks"
+        found = data.concatenate([self.executor.recorded(part.x, *how) for part in parts])
+        return keras.tree.map_structure(lambda a: a if a is None else a.numpy(), found)
 
     def kept(self) -> "Snapshot":
         """The same snapshot, with its weights in memory if they fit."""
@@ -146,9 +137,7 @@ class Snapshot(Runner):
         """With `own_inputs`, the function takes `[draws, n, ...]`."""
         if self.program.states:
             stateful.refuse(self.program.net, "tiles and rollouts")
-        return partial(
-            self.executor, state=self.state, chunk=self._chunk(start, count), own_inputs=own_inputs
-        )
+        return partial(self.executor, self.state, self._chunk(start, count), own_inputs)
 
     def portable(self) -> Portable:
         """Its graph has one branch per draw and no loop, which lets TFLite freeze it."""
@@ -166,14 +155,12 @@ class Snapshot(Runner):
 
     def plan(self, x: Arrays, batch_size: int | None) -> tuple[int, int]:
         trace = self.trace(x)
-        room = min(_ACTIVATION_BYTES[support.default_device()], self.budget // 16)
+        room = min(_ROOM[support.default_device()], self.budget // 16)
         draws = min(self.size, self.source.chunk_size(self.budget))
         outputs = self.budget // (_OUTPUT_SHARE * trace.output_bytes)
         # Examples are cut before draws, since any trunk runs again for each chunk of draws.
-        least = math.ceil(_LEAST_ACTIVATION_BYTES / trace.activation_bytes)
-        fitting = min(
-            self.program.batch_size(trace, room, _MAX_BATCH), max(outputs // draws, least)
-        )
+        enough = max(outputs // draws, math.ceil(_LEAST_ROOM / trace.activation_bytes))
+        fitting = self.program.batch_size(trace, room, min(enough, _MAX_BATCH))
         examples = min(batch_size or fitting, data.count(x))
         draws = min(draws, outputs // examples)
         if self.executor.always_folds(trace):
@@ -183,7 +170,7 @@ class Snapshot(Runner):
         return max(1, draws), examples
 
     def pieces(
-        self, x: Arrays, batch_size: int | None = None, bar: tqdm | None = None
+        self, x: Arrays, batch_size: int | None = None, bar: Bar = SILENT
     ) -> Iterator[Piece]:
         if not self.program.states:
             yield from super().pieces(x, batch_size, bar)
@@ -196,11 +183,8 @@ class Snapshot(Runner):
         for index in range(self.size):
             draw, state = self._draw(index), self.state
             for first in range(0, total, size):
-                rows = slice(first, first + size)
-                y, moved = self.executor.recorded(
-                    data.take(x, rows), state, draw, "outputs", "states"
-                )
+                batch = data.take(x, rows := slice(first, first + size))
+                y, moved = self.executor.recorded(batch, state, draw, "outputs", "states")
                 state = state._replace(stock=[moved.get(i, v) for i, v in enumerate(state.stock)])
-                yield Piece(index, rows, data.take(y, None))
-                if bar is not None:
-                    bar.update(size)
+                yield index, rows, data.take(y, None)
+                bar.update(size)

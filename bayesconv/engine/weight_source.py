@@ -8,9 +8,9 @@ import tensorflow as tf
 from bayesconv.network.table import bytes_per_draw, first_means
 from bayesconv.utils import data
 from bayesconv.utils.arrays import example_bytes
+from bayesconv.utils.types import Params
 from bayesconv.weights.noise import as_seed
 from bayesconv.weights.random_weight import Table
-from bayesconv.weights.spec import Params
 
 DEFAULT_BUDGET = 2**30
 

@@ -11,9 +11,9 @@ import tensorflow as tf
 from bayesconv.engine.weight_source import WeightSource
 from bayesconv.network import table
 from bayesconv.utils import data, limits
+from bayesconv.utils.types import Params
 from bayesconv.weights.noise import Noise, as_seed
 from bayesconv.weights.random_weight import Table
-from bayesconv.weights.spec import Params
 
 
 def _pairing(draws: int, start: int, count: int) -> tuple[int, np.ndarray]:
@@ -36,7 +36,6 @@ def gaussian_draws(
     deviations: Callable[[Callable[[str], Noise]], Params],
     draws: int,
     seed: int | None,
-    *,
     paired: bool = False,
 ) -> WeightSource:
     """Draws that are `means` plus `deviations(noise_of)`; keys that it leaves out stay fixed.
@@ -60,12 +59,8 @@ def gaussian_draws(
 
     def take(start: int, count: int) -> Params:
         found = shifts(start, count)
-        return {
-            key: mean + tf.cast(found[key], mean.dtype)
-            if key in found
-            else tf.broadcast_to(mean, [count, *mean.shape])
-            for key, mean in means.items()
-        }
+        drawn = {k: m + tf.cast(found[k], m.dtype) if k in found else m for k, m in means.items()}
+        return {key: tf.broadcast_to(w, [count, *means[key].shape]) for key, w in drawn.items()}
 
     size = table.bytes_per_draw(entries.values())
     return WeightSource(tuple(entries), limits.draws(draws), take, size)

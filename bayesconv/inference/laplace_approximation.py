@@ -22,9 +22,8 @@ from bayesconv.predictors.draws import Draws
 from bayesconv.predictors.predictor import adjusted
 from bayesconv.utils import checks, data, limits
 from bayesconv.utils.progress import progress
-from bayesconv.utils.types import Arrays, Data, Network
+from bayesconv.utils.types import Arrays, Data, Network, Params
 from bayesconv.weights.noise import Noise, as_seed
-from bayesconv.weights.spec import Params
 
 # How many draws show whether a prior is too wide.
 _TRIAL_DRAWS = 8
@@ -100,11 +99,8 @@ def laplace(
     gaussian = _Gaussian(program, summands, factor, is_linear, seed)
 
     if (precision := prior_precision) is None:
-        precision = precisions.harmless(
-            gaussian.precision_of_most_evidence(),
-            outputs,
-            lambda value: gaussian.snapshot(value, _TRIAL_DRAWS)(training.sample()),
-        )
+        least, sample = gaussian.precision_of_most_evidence(), training.sample.rows
+        precision = precisions.harmless(least, outputs, lambda at: gaussian.snapshot(at)(sample))
 
     def fit(value: float) -> list[fitting.Fit]:
         found = fitting.collect([gaussian.snapshot(value, draws)], outputs, held_out, verbose)
@@ -137,9 +133,8 @@ def _replaced(subset: str, curvature: str) -> Callable[[Network], list[Network]]
     """The stock layers that ours replace, so that examples or draws can share a pass."""
     if subset == "last":
         return lambda model: selection.linear_layers(model)[-1:]
-    kinds = (
-        selection.batch_normalizations if curvature == "kronecker" else subjects.with_normalizations
-    )
+    is_factored = curvature == "kronecker"
+    kinds = selection.batch_normalizations if is_factored else subjects.with_normalizations
     return lambda model: [layer for layer in kinds(model) if layer.trainable_weights]
 
 
@@ -211,7 +206,7 @@ class _Gaussian:
         norm = sum(np.square(np.asarray(self._means[key], "float64")).sum() for key in self._keys)
         return precisions.of_most_evidence([b.eigenvalues for b in self._blocks.values()], norm)
 
-    def snapshot(self, precision: float, draws: int) -> Snapshot:
+    def snapshot(self, precision: float, draws: int = _TRIAL_DRAWS) -> Snapshot:
         parts = [
             (name, tf.constant(np.float32((block.eigenvalues + precision) ** -0.5)), block.rotate)
             for name, block in self._blocks.items()
@@ -221,7 +216,5 @@ class _Gaussian:
             each = (rotate(s * noise_of(name).normal(list(s.shape))) for name, s, rotate in parts)
             return {key: value for part in each for key, value in part.items()}
 
-        source = gaussian_draws(
-            self._entries, self._means, deviations, draws, self._seed, paired=True
-        )
+        source = gaussian_draws(self._entries, self._means, deviations, draws, self._seed, True)
         return Snapshot.take(self._program, source, centre=None if self._is_linear else self._means)

@@ -22,11 +22,10 @@ from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import structure, table
 from bayesconv.predictors.draws import Draws
 from bayesconv.utils import checks, data
-from bayesconv.utils.types import Arrays, Data, Network, Tensors
+from bayesconv.utils.types import Arrays, Data, Network, Params, Tensors
 from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.random_weight import Table
-from bayesconv.weights.spec import Params
 
 
 def _iterate(model: Network) -> dict[str, np.ndarray]:
@@ -162,15 +161,10 @@ class SWAG(keras.callbacks.Callback):
 
 def _momenta(program: Program) -> dict[str, float]:
     """The momentum of each batch statistic that training moves, by key."""
-    return {
-        place + name: layer.momentum
-        for layer, place in structure.walk(program.net).items()
-        if isinstance(layer, BatchNormalization | keras.layers.BatchNormalization)
-        and layer.built
-        and layer.trainable
-        and layer.momentum < 1
-        for name in STATISTICS
-    }
+    places = structure.walk(program.net)
+    kinds = BatchNormalization | keras.layers.BatchNormalization
+    norms = (x for x in places if isinstance(x, kinds) and x.built and x.trainable)
+    return {places[x] + name: x.momentum for x in norms if x.momentum < 1 for name in STATISTICS}
 
 
 def _with_statistics(
@@ -205,17 +199,9 @@ def _with_statistics(
     sizes = [count for _, count in spans]
     for index in range(source.size):
         weights = source.take(index, 1)
-        parts = [
-            measure(
-                data.take(x, slice(start, start + count)),
-                weights,
-                tf.constant([index, start], tf.int64),
-            )
-            for start, count in spans
-        ]
-        for place in {
-            key.removesuffix(STATISTICS[0]) for key in parts[0] if key.endswith(STATISTICS[0])
-        }:
+        seeds = (tf.constant([index, start], tf.int64) for start, _ in spans)
+        parts = [measure(part.x, weights, next(seeds)) for part in data.Batch(x).split(batch_size)]
+        for place in {key[: key.rfind("/") + 1] for key in parts[0]}:
             means, variances = (
                 np.stack([part[place + name] for part in parts]) for name in STATISTICS
             )

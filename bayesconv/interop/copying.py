@@ -20,6 +20,7 @@ import tensorflow as tf
 
 from bayesconv.interop.patching import Patch, TracedFunction
 from bayesconv.utils import versions
+from bayesconv.utils.cache import TRACING
 from bayesconv.utils.context import outside_traces
 from bayesconv.utils.types import Network
 
@@ -49,22 +50,14 @@ def _is_users(module: str | None) -> bool:
 
 
 def _is_record(value: Any) -> bool:
-    """Whether `value` is an object of the user's whose attributes say all about it."""
-    return isinstance(value, types.SimpleNamespace) or (
-        _is_users(type(value).__module__)
-        and type(value).__new__ is object.__new__
-        and hasattr(value, "__dict__")
-        and not hasattr(value, "__slots__")
-    )
-
-
-def _is_helper(value: Any) -> bool:
-    """Whether `value` is one of the objects in which Keras and we keep parts of a layer."""
-    return (
-        type(value).__module__.startswith(("keras.", "bayesconv."))
-        and hasattr(value, "__dict__")
-        and not isinstance(value, (keras.KerasTensor, Iterable, enum.Enum, *_TRAINING))
-    )
+    """Whether its attributes say all about an object: the user's, or a part of a layer."""
+    kind = type(value)
+    if kind.__module__.startswith(("keras.", "bayesconv.")):
+        is_plain = not isinstance(value, (keras.KerasTensor, Iterable, enum.Enum, *_TRAINING))
+    else:
+        is_plain = _is_users(kind.__module__) and kind.__new__ is object.__new__
+        is_plain &= not hasattr(value, "__slots__")
+    return is_plain and hasattr(value, "__dict__")
 
 
 def _refers_to_parts(value: Any, depth: int = 4) -> bool:
@@ -144,13 +137,14 @@ class Copier:
             return old
         if old in self:
             return self._copies[id(old)][1]
-        self._depth += 1
-        new = self.register(old, self._copy(old))
-        # A penalty leads from a variable back to its layers, so it waits until those are whole.
-        while self._depth == 1 and self._penalised:
-            variable, penalty = self._penalised.pop()
-            variable.regularizer = self(penalty)
-        self._depth -= 1
+        with TRACING:
+            self._depth += 1
+            new = self.register(old, self._copy(old))
+            # A penalty leads from a variable back to its layers, so it waits until those are whole.
+            while self._depth == 1 and self._penalised:
+                variable, penalty = self._penalised.pop()
+                variable.regularizer = self(penalty)
+            self._depth -= 1
         return new
 
     def _copy(self, old: Any) -> Any:
@@ -162,10 +156,8 @@ class Copier:
             return self._variable(old)
         if isinstance(old, tf.Variable):
             settings = {"synchronization": old.synchronization, "aggregation": old.aggregation}
-            name = old.name.partition(":")[0]
-            return outside_traces(
-                lambda: tf.Variable(old.read_value(), old.trainable, name=name, **settings)
-            )
+            settings["name"] = old.name.partition(":")[0]
+            return outside_traces(lambda: tf.Variable(old.read_value(), old.trainable, **settings))
         if isinstance(old, np.ndarray):
             return old.copy()
         if isinstance(old, tuple | list | dict | set):
@@ -180,9 +172,8 @@ class Copier:
             return self._function(old) if _refers_to_parts(old) else old
         if isinstance(old, types.SimpleNamespace):
             return self._fill(old, types.SimpleNamespace())
-        if _is_record(old) or _is_helper(old):
-            new = self._fill(old, object.__new__(type(old)))
-            return _tracked(old, new)
+        if _is_record(old):
+            return _tracked(old, self._fill(old, object.__new__(type(old))))
         return old
 
     def _fill(self, old: Any, new: T, skipped: Collection[str] = ()) -> T:
@@ -196,9 +187,7 @@ class Copier:
         return new
 
     def _variable(self, old: keras.Variable) -> keras.Variable:
-        penalties = [
-            name for name, value in vars(old).items() if value is old.regularizer is not None
-        ]
+        penalties = [name for name, v in vars(old).items() if v is old.regularizer is not None]
         new = self._fill(old, object.__new__(type(old)), penalties)
         if penalties:
             new.regularizer = None

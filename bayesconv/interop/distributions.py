@@ -38,14 +38,8 @@ class WeightDistribution(tfd.Distribution):  # type: ignore[name-defined]
     def _batch_shape(self) -> tf.TensorShape:
         return tf.TensorShape(self._batch)
 
-    def _batch_shape_tensor(self) -> tf.Tensor:
-        return tf.constant(self._batch, tf.int32)
-
     def _event_shape(self) -> tf.TensorShape:
         return tf.TensorShape(self._event)
-
-    def _event_shape_tensor(self) -> tf.Tensor:
-        return tf.constant(self._event, tf.int32)
 
     def _sample_n(self, n: Any, seed: Any = None) -> tf.Tensor:
         seed = tf.bitcast(lazy.tfp().random.sanitize_seed(seed), tf.int64)

@@ -10,13 +10,13 @@ import tensorflow as tf
 from bayesconv.layers.owner import WeightOwner
 from bayesconv.ops.axes import Size, shape_of
 from bayesconv.utils import arrays, checks, limits, versions
-from bayesconv.utils.types import Distribution
+from bayesconv.utils.types import Distribution, Params
 from bayesconv.weights.current_pass import Pass, current_pass
 from bayesconv.weights.noise import as_seed
 from bayesconv.weights.posteriors import Posterior
 from bayesconv.weights.priors import Prior
 from bayesconv.weights.random_weight import RandomWeight, initial_values
-from bayesconv.weights.spec import Params, WeightSpec
+from bayesconv.weights.spec import WeightSpec
 
 # Keras's `<weight>_initializer`, `<weight>_regularizer` and `<weight>_constraint` arguments.
 _OPTIONS = {
@@ -41,13 +41,10 @@ class RandomLayer(WeightOwner):
     option_names: tuple[str, ...] = ()
 
     def __init__(self, **kwargs: Any) -> None:
-        options = {
-            name: _OPTIONS[name.rpartition("_")[2]].get(versions.readable(kwargs.pop(name)))
-            for name in self.option_names
-        }
+        options = {name: versions.readable(kwargs.pop(name)) for name in self.option_names}
         super().__init__(**kwargs)
         for name, value in options.items():
-            setattr(self, name, value)
+            setattr(self, name, _OPTIONS[name.rpartition("_")[2]].get(value))
 
     def option_prefix(self, name: str) -> str:
         """How the arguments that belong to weight `name` begin."""
@@ -160,10 +157,8 @@ class RandomLayer(WeightOwner):
         return swap(self.run(swap(x, rows, members), current, training), members, rows)[:n]
 
     def get_config(self) -> dict[str, Any]:
-        settings = {
-            name: _OPTIONS[name.rpartition("_")[2]].serialize(getattr(self, name))
-            for name in self.option_names
-        }
+        homes = {name: _OPTIONS[name.rpartition("_")[2]] for name in self.option_names}
+        settings = {name: home.serialize(getattr(self, name)) for name, home in homes.items()}
         return super().get_config() | settings | self.owner_config()
 
 

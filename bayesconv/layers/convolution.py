@@ -10,13 +10,13 @@ import tensorflow as tf
 from bayesconv import ops
 from bayesconv.layers.base import arguments, option_names
 from bayesconv.layers.linear import LinearLayer
-from bayesconv.ops.args import Ints, prepare_padding
+from bayesconv.ops.args import prepare_padding
 from bayesconv.ops.compiled.lowering import Ending
 from bayesconv.ops.convolution import convolve, fused
 from bayesconv.ops.geometry import Window
 from bayesconv.ops.operands import Operands
 from bayesconv.utils import checks, config
-from bayesconv.utils.types import Activation, Constraint, Initializer, Regularizer
+from bayesconv.utils.types import Activation, Constraint, Initializer, Ints, Regularizer
 
 
 class ConvLayer(LinearLayer):

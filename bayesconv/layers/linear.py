@@ -14,13 +14,13 @@ from bayesconv.ops.axes import shape_of
 from bayesconv.ops.compiled.lowering import Ending
 from bayesconv.ops.geometry import LAYOUTS
 from bayesconv.utils import checks
-from bayesconv.utils.types import Activation, Array, Distribution
+from bayesconv.utils.types import Activation, Array, Distribution, Params
 from bayesconv.weights import estimators, posteriors, priors
 from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.estimators import Drawn
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.random_weight import check_weights
-from bayesconv.weights.spec import Moments, Params
+from bayesconv.weights.spec import Moments
 
 
 class LinearLayer(RandomLayer):
@@ -104,15 +104,12 @@ class LinearLayer(RandomLayer):
     @property
     def kernel_posterior(self) -> Distribution:
         """The kernel's posterior now, as a TFP distribution whose event is the whole kernel."""
-        return self._of_kernel(self.posteriors)
+        return self.posteriors[self.kernel_names[-1]]
 
     @property
     def kernel_prior(self) -> Distribution:
         """The kernel's prior now, as a TFP distribution whose event is the whole kernel."""
-        return self._of_kernel(self.priors)
-
-    def _of_kernel(self, distributions: dict[str, Distribution]) -> Distribution:
-        return distributions[self.kernel_names[-1]]
+        return self.priors[self.kernel_names[-1]]
 
     def fused(
         self, x: tf.Tensor, kernel: tf.Tensor, layout: str, ending: Ending
@@ -172,14 +169,14 @@ class LinearLayer(RandomLayer):
         weight = self.random_weights[name]
         draw = current.read(weight)
         if not weight.posterior.factorized:
-            return Drawn(Moments(draw))
+            return Moments(draw), None
         params = weight.posterior.per_draw(weight.params(), current.index, current.draws or 1)
         leading = [] if current.draws is None else [current.draws if self.members else 1]
         mean, variance = (
             tf.reshape(moment(params), [*leading, *weight.spec.shape])
             for moment in (weight.posterior.mean, weight.posterior.variance)
         )
-        return Drawn(Moments(mean, variance), draw - mean)
+        return Moments(mean, variance), draw - mean
 
     def _decorrelated(self, x: tf.Tensor, current: Pass, seed: tf.Tensor) -> tf.Tensor:
         """`pre_activation`, with noise of its own for each example."""
@@ -188,7 +185,7 @@ class LinearLayer(RandomLayer):
         example_axes = 1 if current.draws is None else 2
         for name in self.kernel_names:
             biased = self.use_bias and name == self.kernel_names[-1]
-            bias = self._drawn("bias", current) if biased else Drawn()
+            bias = self._drawn("bias", current) if biased else (Moments(None), None)
             affine = functools.partial(self.affine, name, "BNHWC")
             x = estimator(affine, x, self._drawn(name, current), bias, noise, example_axes)
         return x

@@ -9,10 +9,9 @@ import tensorflow as tf
 from bayesconv.layers.base import RandomLayer, arguments, fold, option_names, refuse_options, unfold
 from bayesconv.ops.axes import Size, product, shape_of
 from bayesconv.utils import checks, config
-from bayesconv.utils.types import Constraint, Initializer, Regularizer
+from bayesconv.utils.types import Constraint, Initializer, Params, Regularizer
 from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.posteriors import Point
-from bayesconv.weights.spec import Params
 
 STATISTICS = ("moving_mean", "moving_variance")
 # A mean and a variance, each `[draws, channels]`.

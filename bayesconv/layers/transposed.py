@@ -9,11 +9,10 @@ import tensorflow as tf
 from bayesconv import ops
 from bayesconv.layers.base import arguments, option_names
 from bayesconv.layers.convolution import ConvLayer
-from bayesconv.ops.args import Ints
 from bayesconv.ops.axes import shape_of
 from bayesconv.ops.operands import Operands
 from bayesconv.utils import checks, config
-from bayesconv.utils.types import Activation, Constraint, Initializer, Regularizer
+from bayesconv.utils.types import Activation, Constraint, Initializer, Ints, Regularizer
 
 
 class ConvTranspose(ConvLayer):

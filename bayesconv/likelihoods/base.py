@@ -185,9 +185,8 @@ class Likelihood(keras.layers.Layer):
         if self.ignore_label is None:
             return Observed(y, tf.ones_like(y), valid)
         ignored = self.is_ignored(y)
-        return Observed(
-            tf.where(ignored, tf.zeros_like(y), y), tf.cast(~ignored, y.dtype), valid | ignored
-        )
+        values = tf.where(ignored, tf.zeros_like(y), y)
+        return Observed(values, tf.cast(~ignored, y.dtype), valid | ignored)
 
     def observe(
         self, y: TensorLike, params: tf.Tensor, sample_weight: TensorLike | None = None

@@ -97,9 +97,7 @@ class Categorical(Classification):
 
     def mean(self, params: tf.Tensor) -> tf.Tensor:
         # oneDNN's softmax takes at most five axes, and the draws of a volume have six.
-        return (
-            tf.nn.softmax(params) if params.shape.rank <= 5 else tf.exp(tf.nn.log_softmax(params))
-        )
+        return tf.exp(tf.nn.log_softmax(params)) if len(params.shape) > 5 else tf.nn.softmax(params)
 
     def in_output_layout(self, mean: Any) -> Any:
         return targets.move(mean, -1, self.axis)

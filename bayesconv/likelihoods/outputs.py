@@ -18,13 +18,7 @@ Label = tuple[Any, ...]
 
 
 class Heads(NamedTuple):
-    """What a trace shows of a network's outputs. Each field has their structure.
-
-    Attributes:
-        specs: The `TensorSpec` of each.
-        last_ops: The type of the op that makes each.
-        channels_first: Whether each is known to have its channels first.
-    """
+    """Each output's spec, the type of its last op, and whether its channels are first."""
 
     specs: Any
     last_ops: Any
@@ -35,7 +29,7 @@ class Outputs:
     """A network's likelihood, or its dict or list of them, seen as a flat list."""
 
     def __init__(self, net: Network | None, likelihood: Any) -> None:
-        self._net = net
+        self.net = net
         self.single = isinstance(likelihood, Likelihood)
         self._names = list(likelihood) if isinstance(likelihood, Mapping) else None
         self.likelihoods: list[Likelihood] = (
@@ -44,16 +38,12 @@ class Outputs:
         # The network's outputs, in their structure, once `check` has seen them.
         self._specs: Any = None
 
-    def with_likelihoods(self, each: list[Likelihood]) -> "Outputs":
-        """The same network's, under one other likelihood for each of these."""
-        return Outputs(self._net, self.pack(each))
-
     def _keys(self, likelihood: Any) -> Any:
         return self._names or range(len(likelihood))
 
     def _indices(self, labels: list[Label]) -> list[int] | None:
         """Which of the network's outputs each label names, by its key or by its layer's name."""
-        by_layer = [(name,) for name in getattr(self._net, "output_names", None) or []]
+        by_layer = [(name,) for name in getattr(self.net, "output_names", None) or []]
         for known in (_labels(self._specs), by_layer):
             if set(labels) <= set(known) and len(set(known)) == len(self.likelihoods):
                 return [known.index(label) for label in labels]
@@ -77,12 +67,16 @@ class Outputs:
             if theirs is not None and ours is not None:
                 return list(map(dict(zip(theirs, leaves, strict=True)).get, ours))
         known: Any = list(self._specs) if isinstance(self._specs, Mapping) else None
-        known = known or list(getattr(self._net, "output_names", None) or []) or "unnamed ones"
+        known = known or list(getattr(self.net, "output_names", None) or []) or "unnamed ones"
         raise ValueError(
             f"`likelihood` must have one entry for each of {name}, under the same names. Received: "
             f"likelihoods {self._names or count} for {list(values) if is_named else len(leaves)}, "
             f"where the network's outputs are {known}"
         )
+
+    def targets(self, y: Any, sample_weight: Any) -> tuple[list[Any], list[Any]]:
+        """Both in the order of `likelihoods`."""
+        return self.flat(y, "the targets `y`"), self.flat(sample_weight, "sample_weight")
 
     def like_outputs(self, values: list[Any]) -> Any:
         """One value per likelihood, in the structure of the network's outputs."""
@@ -150,15 +144,11 @@ class Outputs:
         """Each likelihood's targets."""
         if y is None:
             raise ValueError("`y` must hold the targets. Received: y=None")
-        given = self.flat(y, "the targets `y`"), self.flat(sample_weight, "sample_weight")
+        given = self.targets(y, sample_weight)
         return [
             likelihood.observe(target, p[0], weight)
             for likelihood, p, target, weight in zip(self.likelihoods, params, *given, strict=True)
         ]
-
-    @property
-    def ignores_labels(self) -> bool:
-        return any(likelihood.ignore_label is not None for likelihood in self.likelihoods)
 
     def log_likelihood(
         self,
@@ -189,7 +179,7 @@ class Outputs:
         self.check(heads)
         specs = self.flat(heads.specs)
         y, sample_weight = (None if a is None else data.to_numpy(a) for a in (y, sample_weight))
-        given = self.flat(y, "the targets `y`"), self.flat(sample_weight, "sample_weight")
+        given = self.targets(y, sample_weight)
         for likelihood, spec, target, weight in zip(self.likelihoods, specs, *given, strict=True):
             if None in spec.shape[1:]:
                 continue

@@ -20,6 +20,9 @@ class _LocationScale(Likelihood):
 
     has_closed_form = True
 
+    def mean(self, params: tf.Tensor) -> tf.Tensor:
+        return parameter(params, 0)
+
     def broaden(self, params: tf.Tensor, factor: float) -> tf.Tensor:
         return params * [1.0, factor]
 
@@ -31,9 +34,6 @@ class _Normal(_LocationScale):
     def log_prob(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         loc, scale = tf.unstack(params, 2, -1)
         return -0.5 * tf.square((y - loc) / scale) - tf.math.log(scale * math.sqrt(2 * math.pi))
-
-    def mean(self, params: tf.Tensor) -> tf.Tensor:
-        return parameter(params, 0)
 
     def variance(self, params: tf.Tensor) -> tf.Tensor:
         return tf.square(parameter(params, 1))
@@ -223,9 +223,6 @@ class StudentT(OneScale):
         constant = math.lgamma((df + 1) / 2) - math.lgamma(df / 2) - math.log(df * math.pi) / 2
         tail = tf.math.log1p(tf.square((y - loc) / scale) / df)
         return constant - tf.math.log(scale) - (df + 1) / 2 * tail
-
-    def mean(self, params: tf.Tensor) -> tf.Tensor:
-        return parameter(params, 0)
 
     def variance(self, params: tf.Tensor) -> tf.Tensor:
         return tf.square(parameter(params, 1)) * (self.df / (self.df - 2))

@@ -51,12 +51,8 @@ def last_op(output: tf.Tensor) -> str:
 
 def is_channels_first(output: tf.Tensor, calls: Iterable[Call]) -> bool:
     """Whether `output` still has the layout that a channels-first layer gave it."""
-    made = {
-        call.outputs.ref()
-        for call in calls
-        if getattr(call.layer, "data_format", None) == "channels_first"
-        and isinstance(call.outputs, tf.Tensor)
-    }
+    first = (c.outputs for c in calls if getattr(c.layer, "data_format", "") == "channels_first")
+    made = {tensor.ref() for tensor in first if isinstance(tensor, tf.Tensor)}
     waiting, seen = [output] if made and (output.shape.rank or 0) > 2 else [], set()
     while waiting:
         if (tensor := waiting.pop()).ref() in made:

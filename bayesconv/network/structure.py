@@ -14,6 +14,7 @@ import tensorflow as tf
 from bayesconv.interop.internals import attributes, input_shapes
 from bayesconv.layers.base import RandomLayer
 from bayesconv.utils import arrays, checks, versions
+from bayesconv.utils.cache import TRACING
 from bayesconv.utils.types import Network, Tensors
 
 
@@ -50,7 +51,7 @@ class Transparent(keras.Model):
             # Keras would put this off until the whole file is read.
             base.build_from_config(config["base"].get("build_config"))
         if (specs := input_specs(base)) is not None:
-            ensure_built(base, specs)
+            built_for(base, specs)
         return cls(**config | {"base": base})
 
 
@@ -68,15 +69,10 @@ def innermost(net: Network) -> Network:
 
 def is_graph(net: Network) -> bool:
     """Whether `net` is a built Sequential or Functional model that runs as Keras's own do."""
-    return (
-        isinstance(net, keras.Sequential | keras.Function)
-        and all(
-            getattr(type(net), method).__module__.startswith("keras.")
-            for method in ("call", "__call__")
-        )
-        # A Sequential model with a layer of unknown output shape has no graph to read.
-        and hasattr(net, "outputs")
-    )
+    # A Sequential model with a layer of unknown output shape has no graph to read.
+    has_graph = isinstance(net, keras.Sequential | keras.Function) and hasattr(net, "outputs")
+    methods = (getattr(type(net), name) for name in ("call", "__call__"))
+    return has_graph and all(method.__module__.startswith("keras.") for method in methods)
 
 
 def _held(layer: Network, kind: type) -> list[tuple[str, Any]]:
@@ -140,10 +136,7 @@ def direct_variables(layer: Network) -> dict[str, keras.Variable]:
 def custom_objects(nets: Iterable[Network]) -> dict[str, Any]:
     """The user's own classes and activations, by the names under which Keras saves them."""
     layers = [layer for net in nets for layer in walk(net)]
-    found: list[Any] = [
-        *map(type, layers),
-        *(attributes(layer).get("activation") for layer in layers),
-    ]
+    found: list[Any] = [*map(type, layers), *(attributes(x).get("activation") for x in layers)]
     return {
         keras.saving.get_registered_name(item): item
         for item in found
@@ -184,8 +177,8 @@ def misfit(net: Network, x: Tensors) -> ValueError | None:
     )
 
 
-def ensure_built(net: Network, x: Tensors) -> None:
-    """Builds `net` for inputs like `x`, without running it."""
+def built_for(net: Network, x: Tensors) -> Network:
+    """`net`, which is first built for inputs like `x` if need be, without running it."""
     # A subclass with a `build` of its own can count as built before its layers are.
     if not net.built or not (is_graph(net) or all(layer.built for layer in walk(net))):
 
@@ -193,5 +186,6 @@ def ensure_built(net: Network, x: Tensors) -> None:
             return keras.KerasTensor((None, *a.shape[1:]), tf.as_dtype(a.dtype).name)
 
         # Only in a graph, since `init_scope` also stops a layer's own gradient tapes.
-        with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
+        with TRACING, contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
             net(arrays.for_network(keras.tree.map_structure(symbolic, x)))
+    return net

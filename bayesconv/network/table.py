@@ -14,10 +14,10 @@ from bayesconv.layers.base import RandomLayer
 from bayesconv.layers.owner import WeightOwner
 from bayesconv.network import structure
 from bayesconv.utils import checks
-from bayesconv.utils.types import Network
+from bayesconv.utils.types import Network, Params
 from bayesconv.weights import posteriors, priors
 from bayesconv.weights.random_weight import RandomWeight, Table
-from bayesconv.weights.spec import Params, WeightSpec
+from bayesconv.weights.spec import WeightSpec
 
 Owners = list[tuple[str, WeightOwner]]
 
@@ -47,11 +47,7 @@ def require_owners(net: Network, built: bool = True) -> Owners:
 
 def entries(found: Owners) -> dict[str, RandomWeight]:
     """The owners' weights by key."""
-    return {
-        place + name: weight
-        for place, owner in found
-        for name, weight in owner.random_weights.items()
-    }
+    return {place + name: w for place, owner in found for name, w in owner.random_weights.items()}
 
 
 def members(found: Owners) -> int | None:

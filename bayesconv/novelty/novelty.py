@@ -19,7 +19,6 @@ from bayesconv.novelty.feature_distance import Cloud, CloudFit, log_distance
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.storage import container
 from bayesconv.utils import checks, data
-from bayesconv.utils.cache import TRACING
 from bayesconv.utils.types import Array, Arrays, Data, FilePath, Network, Tensors
 
 _KIND = "Novelty"
@@ -59,13 +58,9 @@ class Novelty:
         if not net.built:
             raise checks.refuse("model", "be built, and trained", net.name)
         stateful.refuse(net, "`Novelty`")
-        with TRACING:
-            self._network = Copier()(net)
-        program, names = (
-            Program.built_for(self._network, first.x),
-            [layers] if isinstance(layers, str) else layers,
-        )
-        self._start(program, taps.choose(program, first.x, names))
+        self._network = Copier()(net)
+        program = Program(structure.built_for(self._network, first.x))
+        self._start(program, taps.choose(program, first.x, layers))
         self._fit(itertools.chain([first], batches), _classes(first.y) is not None)
 
     def _start(self, program: Program, chosen: list[taps.Tap]) -> None:
@@ -186,28 +181,14 @@ class Novelty:
         Each depth's map is stretched over the input, so a fault is placed only as well as the
         network's stride and padding allow.
         """
-        from scipy import ndimage
-
         if not self._map_clouds:
             raise ValueError("`map` needs features with positions, and the layers read have none.")
         maps = []
         for batch in self._inputs(x):
-            logs, shape = (
-                self._run(self._log_maps, batch),
-                keras.tree.flatten(batch)[0].shape,
-            )
+            logs, shape = self._run(self._log_maps, batch), keras.tree.flatten(batch)[0].shape
             rank = min(logs[0].ndim, len(shape)) - 1
             sizes = shape[-rank:] if taps.is_channels_first(self._network) else shape[1 : rank + 1]
-            stretched = [
-                [
-                    ndimage.zoom(
-                        one, np.divide(sizes, one.shape), None, 1, "nearest", grid_mode=True
-                    )
-                    for one in each
-                ]
-                for each in logs
-                if each.ndim == rank + 1
-            ]
+            stretched = [_stretched(each, sizes) for each in logs if each.ndim == rank + 1]
             maps.append(np.exp(np.mean(stretched, 0)))
         return np.concatenate(maps)
 
@@ -234,11 +215,6 @@ class Novelty:
         new._map_clouds = _clouds_in(file, "positions")
         new._held_out = list(file.array("held_out"))
         return new
-
-
-def network_of(novelty: Novelty) -> Network:
-    """The layers that `served` calls."""
-    return novelty._program.net
 
 
 def served(novelty: Novelty, x: Tensors, epistemic: tf.Tensor | None) -> dict[str, tf.Tensor]:
@@ -295,3 +271,9 @@ def _tail(held_out: np.ndarray, scores: Array, is_new: bool = True) -> Array:
 def _joined(held_out: list[np.ndarray], signals: list[Array], is_new: bool = True) -> tf.Tensor:
     first, second = (_tail(*pair, is_new) for pair in zip(held_out, signals, strict=False))
     return -tf.math.log(tf.cast(first * second, tf.float32))
+
+
+def _stretched(maps: np.ndarray, sizes: tuple[int, ...]) -> list[np.ndarray]:
+    from scipy.ndimage import zoom
+
+    return [zoom(a, np.divide(sizes, a.shape), None, 1, "nearest", grid_mode=True) for a in maps]

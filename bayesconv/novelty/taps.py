@@ -54,6 +54,7 @@ def reading(net: Network, taps: Sequence[Tap]) -> Callable[..., list[tf.Tensor]]
 
 def choose(program: Program, x: Arrays, names: Sequence[str] | None) -> list[Tap]:
     """The outputs of the layers of these names. By default, taps at evenly spaced depths."""
+    names = [names] if isinstance(names, str) else names
     size, places = program.trace(x).batch_size or 3, structure.walk(program.net)
 
     def look(x: Tensors) -> list[tuple[Call, str]]:
@@ -112,11 +113,8 @@ def _by_depth(calls: list[Call], examples: int) -> list[tuple[Call, str]]:
         if _has_features(call, "inputs", examples):
             values = _tensor(call, "inputs")
             source = source_of(values).op
-            found[source] = (
-                flattened.get(source, call) if values.shape.rank == 2 else call,
-                "inputs",
-            )
-    taps = list(found.values())
+            found[source] = flattened.get(source, call) if values.shape.rank == 2 else call
+    taps = [(call, "inputs") for call in found.values()]
     # A model without a head ends in its best features, which are wide. Its own call is the first.
     whole = (calls[0], "outputs")
     if _has_features(*whole, examples) and (

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.utils import checks
+from bayesconv.utils.types import Ints
 
-Ints = int | Sequence[int]
 Padding = str | Sequence[Sequence[int]]
 
 

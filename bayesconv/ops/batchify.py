@@ -5,12 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv.ops.args import Ints, Padding
+from bayesconv.ops.args import Padding
 from bayesconv.ops.axes import product, shape_of
 from bayesconv.ops.convolution import convolve
 from bayesconv.ops.geometry import Window
 from bayesconv.utils import checks
-from bayesconv.utils.types import TensorLike
+from bayesconv.utils.types import Ints, TensorLike
 
 
 @tf.autograph.experimental.do_not_convert

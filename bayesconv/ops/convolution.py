@@ -3,14 +3,14 @@
 import tensorflow as tf
 
 from bayesconv.ops import args, lowerings, support
-from bayesconv.ops.args import Ints, Padding
+from bayesconv.ops.args import Padding
 from bayesconv.ops.compiled import graphs
 from bayesconv.ops.compiled import lowering as compiled
 from bayesconv.ops.geometry import LAYOUTS, Window
 from bayesconv.ops.operands import Operands
 from bayesconv.ops.problem import Problem
 from bayesconv.utils import checks
-from bayesconv.utils.types import TensorLike
+from bayesconv.utils.types import Ints, TensorLike
 
 _STRATEGIES = lowerings.LOWERINGS | {"compiled": lowerings.Lowering(compiled.run, compiled.lacks)}
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from bayesconv.ops import args
-from bayesconv.ops.args import Ints, Padding
+from bayesconv.ops.args import Padding
 from bayesconv.ops.axes import Size
+from bayesconv.utils.types import Ints
 
 LAYOUTS = ("NHWBC", "NBHWC", "BNHWC")
 _CHANNELS_FIRST = ("NCW", "NCHW", "NCDHW")

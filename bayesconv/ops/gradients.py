@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from bayesconv.ops import args, geometry
-from bayesconv.ops.args import Ints, Padding
+from bayesconv.ops.args import Padding
 from bayesconv.ops.axes import Size, each, is_one, regroup, shape_of, static
 from bayesconv.ops.convolution import lower
 from bayesconv.ops.geometry import LAYOUTS, Parts, Slide, Window
 from bayesconv.ops.operands import Operands, as_sizes
 from bayesconv.ops.problem import Problem
 from bayesconv.utils import checks
-from bayesconv.utils.types import Shape, TensorLike
+from bayesconv.utils.types import Ints, Shape, TensorLike
 
 
 def _expand_and_pad(

@@ -6,11 +6,10 @@ from typing import Any
 import tensorflow as tf
 
 from bayesconv.ops import args
-from bayesconv.ops.args import Ints
 from bayesconv.ops.axes import Size, static
 from bayesconv.ops.geometry import PLAIN, Parts, Slide, Window, split, split_kernel
 from bayesconv.utils import checks
-from bayesconv.utils.types import Shape
+from bayesconv.utils.types import Ints, Shape
 
 
 def as_sizes(shape: Shape, name: str) -> list[Size]:

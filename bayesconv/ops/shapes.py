@@ -5,17 +5,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from bayesconv.ops.args import Ints, Padding
-from bayesconv.ops.geometry import (
-    LAYOUTS,
-    PLAIN,
-    Slide,
-    SpatialDimension,
-    Window,
-)
+from bayesconv.ops.args import Padding
+from bayesconv.ops.geometry import LAYOUTS, PLAIN, Slide, SpatialDimension, Window
 from bayesconv.ops.operands import Operands, as_sizes
 from bayesconv.utils import checks
-from bayesconv.utils.types import Shape
+from bayesconv.utils.types import Ints, Shape
 
 
 class BackpropDimensions(NamedTuple):

@@ -3,14 +3,14 @@
 import tensorflow as tf
 
 from bayesconv.ops import args, geometry, lowerings
-from bayesconv.ops.args import Ints, Padding
+from bayesconv.ops.args import Padding
 from bayesconv.ops.axes import Size, shape_of, static
 from bayesconv.ops.geometry import LAYOUTS, Parts, Window
 from bayesconv.ops.gradients import adjoint
 from bayesconv.ops.operands import Operands, as_sizes
 from bayesconv.ops.problem import Problem
 from bayesconv.utils import checks
-from bayesconv.utils.types import Shape, TensorLike
+from bayesconv.utils.types import Ints, Shape, TensorLike
 
 
 @tf.autograph.experimental.do_not_convert

@@ -21,11 +21,7 @@ _WIDEST_GAP = 600
 
 
 class Accumulator:
-    """Running float64 statistics of one block of examples, each `[values, elements]`.
-
-    Attributes:
-        draws: Their number. It need not be given where they all come at once.
-    """
+    """Running float64 statistics of one block of examples, each `[values, elements]`."""
 
     def __init__(
         self, likelihood: Likelihood, draws: int, examples: int, keep: bool | None
@@ -43,6 +39,7 @@ class Accumulator:
     def add(self, first: int, rows: slice, params: Array) -> None:
         """Takes in the `params` of the draws from `first` on, in order for any one example."""
         array = np.asarray(params)
+        # Their number need not be given where they all come at once.
         draws, self.draws = slice(first, first + len(array)), max(self.draws, len(array))
         if not np.isfinite(array).all():
             raise FloatingPointError(

@@ -21,6 +21,9 @@ from bayesconv.utils import checks, data, lazy
 from bayesconv.utils.types import Distribution, FilePath
 from bayesconv.weights.spec import Moments
 
+# The settings of their likelihoods in which joined predictions may differ.
+_FREE = ("name", "dtype", "trainable", "scale", "gain", "outputs", "class_weights")
+
 
 class Prediction:
     """The predictive distribution of `n` examples: an equal mixture over the draws.
@@ -108,30 +111,29 @@ class Prediction:
         parts = list(parts)
         if not parts or not all(isinstance(part, Prediction) for part in parts):
             raise checks.refuse("parts", "be one or more predictions", parts)
-        if len({part._kind for part in parts}) > 1:
+        if not all(map(parts[0]._agrees, parts[1:])):
             rule = "agree in their likelihood, their number of draws and their examples' shape"
             raise checks.refuse("parts", rule, parts)
-        masked = next((part._sums["mask"] for part in parts if "mask" in part._sums), None)
-        blocks = []
-        for part in parts:
-            whole = (
-                {} if masked is None else {"mask": np.ones((len(part), *masked.shape[1:]), bool)}
-            )
-            blocks.append((whole | part._sums, part._params))
-        first = parts[0]
-        return cls(first.likelihood, first.num_draws, *joined(blocks), first.is_joint)
+        sums, params, first = [p._sums for p in parts], [p._params for p in parts], parts[0]
+        if shapes := [each["mask"].shape[1:] for each in sums if "mask" in each]:
+            sums = [{"mask": np.ones((len(p), *shapes[0]), bool)} | p._sums for p in parts]
+        kept = data.concatenate(params, axis=1) if all(p is not None for p in params) else None
+        return cls(first.likelihood, first.num_draws, data.concatenate(sums), kept, first.is_joint)
 
-    @property
-    def _kind(self) -> str:
-        """What predictions must share to be joined. A noise scale is among their parameters."""
-        free = ("name", "dtype", "trainable", "scale", "gain", "outputs", "class_weights")
-        config = {k: v for k, v in self.likelihood.get_config().items() if k not in free}
-        shape = self.num_draws, self.is_joint, self.mean.shape[1:]
-        return repr((type(self.likelihood), config, shape))
+    def _agrees(self, other: "Prediction") -> bool:
+        """Whether the two can be joined. A noise scale is among their parameters."""
+
+        def kind(likelihood: Likelihood) -> str:
+            settings = {k: v for k, v in likelihood.get_config().items() if k not in _FREE}
+            return repr((type(likelihood), settings))
+
+        shapes = {(p.num_draws, p.is_joint, p.mean.shape[1:]) for p in (self, other)}
+        ours, theirs = self.likelihood, other.likelihood
+        return len(shapes) == 1 and (ours is theirs or kind(ours) == kind(theirs))
 
     def save(self, path: FilePath) -> None:
         """Writes one HDF5 file. An existing file is replaced only once the new one is whole."""
-        prediction_file.write(path, contents(self))
+        prediction_file.write(path, self.likelihood, *contents(self))
 
     @classmethod
     def load(cls, path: FilePath, *, custom_objects: dict[str, Any] | None = None) -> Self:
@@ -305,16 +307,9 @@ class Prediction:
 Predictions = Prediction | dict[str, Prediction] | list[Prediction]
 
 
-def contents(p: Prediction) -> prediction_file.Contents:
-    """The arguments that make `p` again."""
-    return prediction_file.Contents(p.likelihood, p.num_draws, p._sums, p._params, p.is_joint)
-
-
-def joined(blocks: Sequence[tuple[Any, Any]]) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
-    """The statistics and the draws of consecutive blocks of examples, as those of one."""
-    sums, params = map(list, zip(*blocks, strict=True))
-    is_kept = all(each is not None for each in params)
-    return data.concatenate(sums), data.concatenate(params, axis=1) if is_kept else None
+def contents(p: Prediction) -> tuple[int, dict[str, np.ndarray], np.ndarray | None, bool]:
+    """The arguments beside the likelihood that make `p` again."""
+    return p.num_draws, p._sums, p._params, p.is_joint
 
 
 def _checked_outputs(outputs: Any, likelihood: Likelihood) -> tf.Tensor:

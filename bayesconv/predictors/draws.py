@@ -17,15 +17,13 @@ from bayesconv.engine.runner import joined
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.engine.weight_source import DEFAULT_BUDGET, WeightSource
 from bayesconv.likelihoods import LikelihoodArgument, Likelihoods
-from bayesconv.ops.args import Ints
 from bayesconv.predictors.predictor import Predictor
 from bayesconv.predictors.rollout import Advance, trajectories
 from bayesconv.storage import container, draws_file
 from bayesconv.utils import arrays, checks, data
-from bayesconv.utils.types import Arrays, Data, Network, Tensors
+from bayesconv.utils.types import Arrays, Data, Ints, Network, Params, Tensors
 from bayesconv.weights.noise import as_seed
 from bayesconv.weights.random_weight import check_weights
-from bayesconv.weights.spec import Params
 
 
 class Draws(Predictor):
@@ -81,11 +79,11 @@ class Draws(Predictor):
     def network(self) -> Network:
         """A copy of the network as it was when the draws were made.
 
-        Under `bayesconv.apply` it is linearised and calibrated as the draws are.
+        Under `bayesconv.apply` with `weights`, it is linearised and calibrated as the draws are.
         """
-        net = self._runner.network()
-        if self._runner.state.centre or self._adjustments.changes_outputs:
-            READINGS[net] = partial(_reading, self._runner, self._adjustments)
+        net = (runner := self._runner).network()
+        if runner.state.centre or self._adjustments.changes_outputs:
+            READINGS[net] = set(runner.source.keys), partial(_reading, runner, self._adjustments)
         return net
 
     @property
@@ -112,8 +110,7 @@ class Draws(Predictor):
         arguments are those of `predict_distribution`. Any calibration applies.
         """
         x = data.concatenate(list(data.blocks(x)))
-        results: list[Any] = []
-        size = 1
+        results, size = list[Any](), 1
         run, _ = self._run(x, batch_size, tile, margin)
         with self._runner.bar(x, verbose) as bar:
             while len(results) < len(self):
@@ -155,9 +152,7 @@ class Draws(Predictor):
         self._outputs.check(runner.trace(first).heads)
 
         def next_values(run: Callable[[Arrays], Tensors], windows: np.ndarray) -> tf.Tensor:
-            y = self._adjustments.beside(
-                runner, run(windows), tf.constant(windows), own_inputs=True
-            )
+            y = self._adjustments.beside(runner, run(windows), tf.constant(windows), True)
             return likelihood.read_outputs(y[:, :, -1] if y.shape.rank == 4 else y)
 
         dtype = np.result_type(first.dtype, "float32")

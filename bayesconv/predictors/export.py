@@ -9,7 +9,7 @@ from bayesconv.engine.runner import Runner
 from bayesconv.interop.internals import attributes
 from bayesconv.likelihoods import Likelihood
 from bayesconv.network import structure
-from bayesconv.novelty.novelty import Novelty, network_of, served
+from bayesconv.novelty.novelty import Novelty, served
 from bayesconv.ops.axes import shape_of
 from bayesconv.prediction import summaries
 from bayesconv.predictors import formats
@@ -86,7 +86,7 @@ def export(
 
     module.serve = tf.function(serve, input_signature=[signature], autograph=False)
     with TRACING, setting(fusion.exporting, True), files.replacing(path, parents=True) as draft:
-        nets = [runner.program.net, *([network_of(novelty)] if novelty else [])]
+        nets = [runner.program.net, *([novelty._network] if novelty else [])]
         module.held = [*module.serve.get_concrete_function().variables, *_lookup_tables(nets)]
         writer(module, draft)
 

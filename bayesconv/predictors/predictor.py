@@ -1,12 +1,9 @@
 """What every predictor offers, written once."""
 
 import copy
-import math
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, Self, TypeVar
 
-import keras
 import tensorflow as tf
 
 from bayesconv import likelihoods
@@ -21,17 +18,16 @@ from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.metrics.tally import Tally
 from bayesconv.network import stateful, structure
 from bayesconv.novelty.novelty import Novelty
-from bayesconv.ops.args import Ints
 from bayesconv.prediction.accumulator import Accumulator
-from bayesconv.prediction.prediction import Prediction, Predictions, joined
+from bayesconv.prediction.prediction import Prediction, Predictions
 from bayesconv.predictors import sharding, tiling
 from bayesconv.predictors.export import export
 from bayesconv.predictors.receptive_field import Shapes
 from bayesconv.storage import container
 from bayesconv.utils import checks, data
 from bayesconv.utils.cache import TraceCache
-from bayesconv.utils.progress import progress
-from bayesconv.utils.types import Arrays, Data, FilePath, Network, Strategy, Tensors
+from bayesconv.utils.progress import SILENT, progress
+from bayesconv.utils.types import Arrays, Data, FilePath, Ints, Network, Strategy, Tensors
 
 P = TypeVar("P", bound="Predictor")
 
@@ -96,9 +92,7 @@ class Predictor:
             shapes = Shapes(x, self._outputs.likelihoods[0].axis)
             tiles = tiling.choose(runner, shapes, tile, margin, self._receptive_fields)
         self._outputs.check(runner.trace(tiles.piece if tiles else x).heads)
-        run: Run = (
-            partial(tiles.pieces, x) if tiles else lambda part, bar: part.pieces(x, size, bar)
-        )
+        run: Run = partial(tiles.pieces, x) if tiles else lambda r, bar: r.pieces(x, size, bar)
         return self._adjustments.at(temperature).applying(runner, run), tiles
 
     @tf.autograph.experimental.do_not_convert
@@ -108,7 +102,7 @@ class Predictor:
         They are differentiable in `x`, and any linearisation and calibration is in them.
         """
         blocks = self._runner.blocks(data.tensor_blocks(x))
-        found = (self._run(block, batch_size)[0](self._runner, None) for block in blocks)
+        found = (self._run(block, batch_size)[0](self._runner, SILENT) for block in blocks)
         return data.concatenate(list(map(runners.joined, found)), axis=1)
 
     def predict_distribution(
@@ -151,21 +145,15 @@ class Predictor:
         with runner.bar(x, verbose) as bar:
             for block in runner.blocks(data.blocks(x)):
                 run, tiles = self._run(block, batch_size, tile, margin, temperature)
-                sums = [
-                    Accumulator(one, runner.size, data.count(block), keep_draws) for one in each
-                ]
+                sums = [Accumulator(k, runner.size, data.count(block), keep_draws) for k in each]
                 for first, rows, y in run(runner, bar):
                     for total, params in zip(sums, self._outputs.parameters(y), strict=True):
                         total.add(first, rows, params)
                 masks = self._outputs.flat(None if tiles else runner.masks(block))
-                done.append(list(map(Accumulator.finish, sums, masks)))
-        found = zip(each, sums, zip(*done, strict=True), strict=True)
-        return self._outputs.pack(
-            [
-                Prediction(one, total.draws, *joined(parts), self.is_joint)
-                for one, total, parts in found
-            ]
-        )
+                made = zip(each, sums, map(Accumulator.finish, sums, masks), strict=True)
+                done.append([Prediction(k, a.draws, *found, self.is_joint) for k, a, found in made])
+        parts = map(Prediction.concatenate, zip(*done, strict=True))
+        return self._outputs.pack(list(parts))
 
     def _numbers(self) -> Any:
         """Enough of its values to tell it from another, as the workers of a strategy must."""
@@ -192,30 +180,21 @@ class Predictor:
             verbose: Show a progress bar on long runs.
             **options: Those of `predict_distribution`, such as `tile`.
         """
-        outputs, tallies = self._outputs, [Tally() for _ in self._outputs.likelihoods]
+        runner, outputs = self._runner, self._outputs
+        tallies = [Tally() for _ in outputs.likelihoods]
+        predict: Any = partial(self.predict_distribution, verbose=False, **options)
         with progress(None, "Evaluating", verbose) as bar:
-            for batch in self._in_pieces(data.labelled(x, y, mask)):
-                if batch.y is None:
-                    raise checks.refuse(
-                        "y", "hold the targets, unless a dataset `x` yields them", None
-                    )
-                found = outputs.unpack(self.predict_distribution(batch.x, verbose=False, **options))
-                given = (
-                    outputs.flat(batch.y, "the targets `y`"),
-                    outputs.flat(batch.sample_weight, "sample_weight"),
-                )
-                for tally, *each in zip(tallies, found, *given, strict=True):
-                    tally.add(*each)
-                bar.update(data.count(batch.x))
+            for block in runner.blocks(data.labelled(x, y, mask)):
+                if block.y is None:
+                    raise checks.refuse("y", "hold the targets, unless a dataset yields them", None)
+                size = max(_NUMBERS // data.numbers(block.x), 1)
+                for batch in [block] if runner.program.states else block.split(size):
+                    found = outputs.unpack(predict(batch.x))
+                    each = zip(tallies, found, *outputs.targets(*batch[1:]), strict=True)
+                    for tally, *parts in each:
+                        tally.add(*parts)
+                    bar.update(data.count(batch.x))
         return outputs.pack([tally.result() for tally in tallies])
-
-    def _in_pieces(self, batches: Iterator[data.Batch]) -> Iterator[data.Batch]:
-        """The same examples, in batches whose predictions take little memory."""
-        for batch in self._runner.blocks(batches):
-            numbers = sum(math.prod(a.shape[1:]) for a in keras.tree.flatten(batch.x))
-            yield from (
-                [batch] if self._runner.program.states else batch.split(max(_NUMBERS // numbers, 1))
-            )
 
     def calibrate(
         self,
@@ -327,9 +306,8 @@ class Predictor:
             novelty: Adds its score as `novelty`, and once it is calibrated, `p_value`. If it was
                 calibrated beside a prediction, both are joined with this predictor's `epistemic`.
         """
-        export(
-            path, format, self._runner, self._adjustments.at(temperature), input_signature, novelty
-        )
+        adjustments = self._adjustments.at(temperature)
+        export(path, format, self._runner, adjustments, input_signature, novelty)
 
 
 def adjusted(predictor: P, each: list[Adjustment]) -> P:

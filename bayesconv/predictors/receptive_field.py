@@ -11,7 +11,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.engine.program import Program
 from bayesconv.engine.runner import Runner
 from bayesconv.utils.types import Arrays
 
@@ -77,7 +76,7 @@ class Shapes:
             self.x,
         )
 
-    def _outputs(self, runner: Program | Runner, sizes: Sizes) -> list[tf.TensorShape]:
+    def _outputs(self, runner: Runner, sizes: Sizes) -> list[tf.TensorShape]:
         """Their shapes; none where the network refuses inputs of these sizes."""
         try:
             trace = runner.trace(self.blank(sizes))
@@ -88,11 +87,11 @@ class Shapes:
     def _are(self, outputs: list[tf.TensorShape], sizes: Sizes) -> bool:
         return bool(outputs) and all(shape[self._axes] == sizes for shape in outputs)
 
-    def fits(self, runner: Program | Runner, sizes: Sizes) -> bool:
+    def fits(self, runner: Runner, sizes: Sizes) -> bool:
         """Whether the network takes inputs of these sizes, and gives outputs of the same."""
         return self._are(self._outputs(runner, sizes), sizes)
 
-    def nearest(self, runner: Program | Runner, tile: Sizes) -> Sizes:
+    def nearest(self, runner: Runner, tile: Sizes) -> Sizes:
         """Sizes that fit: `tile`, or else the first that rounding it up gives."""
         rounded = (tuple(rounded_up(size, stride) for size in tile) for stride in _STRIDES)
         for sizes in dict.fromkeys(rounded):

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from bayesconv.engine import fusion
 from bayesconv.likelihoods.outputs import Outputs
-from bayesconv.prediction.prediction import Prediction, Predictions, contents, joined
+from bayesconv.prediction.prediction import Prediction, Predictions, contents
 from bayesconv.utils import checks, data
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Data, Strategy
@@ -49,13 +49,8 @@ def predict(
 ) -> Predictions:
     """The whole prediction, on every worker. Each must call this, with the same `x`.
 
-    Args:
-        strategy: One with several replicas.
-        predict_here: Predicts some examples on the current device.
-        outputs: The likelihoods.
-        numbers: A structure of what the predictions depend on, for the workers to compare.
-        x: Each of its batches is shared out.
-        verbose: Show a progress bar.
+    `predict_here` predicts some examples on the current device. `numbers` is a structure of what
+    the predictions depend on, for the workers to compare.
     """
     _require_one_model(strategy, [numbers, [each.weights for each in outputs.likelihoods]])
     ids = strategy.experimental_distribute_values_from_function(
@@ -71,7 +66,7 @@ def predict(
         with fusion.on_device(device):
             found = outputs.unpack(predict_here(data.take(block, rows)))
         # Every worker has the likelihoods already.
-        return replica, [contents(p)._replace(likelihood=None) for p in found]
+        return replica, list(map(contents, found))
 
     done = []
     with progress(None, "Predicting", verbose) as bar, ThreadPoolExecutor(len(own)) as pool:
@@ -81,11 +76,9 @@ def predict(
             everyone = sorted(itertools.chain(*_from_each_worker(strategy, shares)))
             done += [part for _, part in everyone if part]
             bar.update(data.count(block))
-    whole = []
-    for one, parts in zip(outputs.likelihoods, zip(*done, strict=True), strict=True):
-        sums, params = joined([(part.sums, part.params) for part in parts])
-        whole.append(Prediction(one, parts[0].num_draws, sums, params, parts[0].is_joint))
-    return outputs.pack(whole)
+    each = zip(outputs.likelihoods, zip(*done, strict=True), strict=True)
+    whole = ([Prediction(one, *part) for part in parts] for one, parts in each)
+    return outputs.pack(list(map(Prediction.concatenate, whole)))
 
 
 def _from_each_worker(strategy: Strategy, message: Any) -> list[Any]:
@@ -100,9 +93,7 @@ def _from_each_worker(strategy: Strategy, message: Any) -> list[Any]:
     def gathered(values: np.ndarray) -> np.ndarray:
         # A worker speaks through its first replica.
         each = strategy.experimental_distribute_values_from_function(
-            lambda context: tf.constant(
-                values[: 0 if context.replica_id_in_sync_group % devices else None]
-            )
+            lambda at: tf.constant(values[: 0 if at.replica_id_in_sync_group % devices else None])
         )
         return strategy.gather(each, axis=0).numpy()
 

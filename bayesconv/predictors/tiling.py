@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, cast
 
 import keras
 import numpy as np
-from tqdm import tqdm
 
 from bayesconv.engine import tracing
 from bayesconv.engine.runner import Piece, Runner
-from bayesconv.ops.args import Ints, prepare_tuple_argument
+from bayesconv.ops.args import prepare_tuple_argument
 from bayesconv.predictors.receptive_field import Axis, Shapes, Sizes, measure, rounded_up
 from bayesconv.utils import checks, data
 from bayesconv.utils.cache import TraceCache
-from bayesconv.utils.types import Arrays, Tensors
+from bayesconv.utils.progress import Bar
+from bayesconv.utils.types import Arrays, Ints, Tensors
 
 
 class Cut(NamedTuple):
@@ -106,7 +106,7 @@ class Tiling:
             stacklevel=5,
         )
 
-    def pieces(self, x: Arrays, runner: Runner, bar: tqdm | None) -> Iterator[Piece]:
+    def pieces(self, x: Arrays, runner: Runner, bar: Bar) -> Iterator[Piece]:
         """Like `Runner.pieces`, for one example at a time."""
         grid = list(itertools.product(*(line.cuts for line in self._lines)))
         draws = max(1, runner.plan(self.piece, 1)[0] // len(grid))
@@ -114,9 +114,8 @@ class Tiling:
             run = runner.under(start, count)
             for row in range(data.count(x)):
                 rows = slice(row, row + 1)
-                yield Piece(start, rows, self._stitched(run, data.take(x, rows), grid))
-                if bar is not None:
-                    bar.update(count)
+                yield start, rows, self._stitched(run, data.take(x, rows), grid)
+                bar.update(count)
 
     def _stitched(self, run: Callable[[Arrays], Tensors], x: Arrays, grid: list[Any]) -> Arrays:
         shapes, whole = self._shapes, list[np.ndarray]()
@@ -141,9 +140,8 @@ def choose(
     if np.less_equal(shapes.sizes, tiles).all() and shapes.fits(runner, shapes.sizes):
         return None
     probed = cast(Runner, runner.plain) if runner.program.dropout else runner
-    axes = measured.get(
-        (tracing.signature(shapes.x), tiles), lambda: measure(probed, shapes, tiles)
-    )
+    key = tracing.signature(shapes.x), tiles
+    axes = measured.get(key, lambda: measure(probed, shapes, tiles))
     found = Tiling(shapes, tiles, margins, axes)
     # Randomness that cannot be switched off differs from tile to tile, whatever the margin.
     if not probed.trace(found.piece).is_random:

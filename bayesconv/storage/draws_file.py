@@ -9,8 +9,7 @@ from bayesconv.engine.weight_source import WeightSource
 from bayesconv.network.table import bytes_per_draw
 from bayesconv.storage import container
 from bayesconv.utils import data, limits
-from bayesconv.utils.types import Network
-from bayesconv.weights.spec import Params
+from bayesconv.utils.types import Network, Params
 
 
 def write(file: container.Writer, snapshot: Snapshot, origin: np.ndarray) -> None:

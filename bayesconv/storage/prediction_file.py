@@ -1,37 +1,29 @@
 """The file that holds a `Prediction`. `docs/saving.md` states its format."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
-import numpy as np
 
+from bayesconv.likelihoods import Likelihood
 from bayesconv.storage import container
 from bayesconv.utils.types import FilePath
 
 _KIND = "Prediction"
 
 
-class Contents(NamedTuple):
-    """The arguments of a `Prediction`."""
-
-    likelihood: Any
-    num_draws: int
-    sums: dict[str, np.ndarray]
-    params: np.ndarray | None
-    is_joint: bool
-
-
-def write(path: FilePath, contents: Contents) -> None:
+def write(path: FilePath, likelihood: Likelihood, *contents: Any) -> None:
+    """Takes the arguments of a `Prediction`, which `read` gives back."""
+    draws, sums, params, is_joint = contents
     with container.writing(path, _KIND) as file:
-        file.likelihood(contents.likelihood)
-        file.json("mixture", {"num_draws": contents.num_draws, "is_joint": contents.is_joint})
-        for name, values in contents.sums.items():
+        file.likelihood(likelihood)
+        file.json("mixture", {"num_draws": draws, "is_joint": is_joint})
+        for name, values in sums.items():
             file.array(f"summaries/{name}", values)
-        if contents.params is not None:
-            file.array("draws", contents.params)
+        if params is not None:
+            file.array("draws", params)
 
 
-def read(path: FilePath, custom_objects: Any) -> Contents:
+def read(path: FilePath, custom_objects: Any) -> tuple[Any, ...]:
     file = container.Reader(path, _KIND)
     file.require(not keras.tree.is_nested(one := file.likelihood(custom_objects)), "it has several")
     names = ["mean", "spread", "noise"]
@@ -44,4 +36,4 @@ def read(path: FilePath, custom_objects: Any) -> Contents:
     agree &= not has_draws or file.shapes["draws"][:-1] == (draws, *elements)
     file.require(agree, "the shapes of its entries disagree")
     sums = {name: file.array(f"summaries/{name}") for name in file.names("summaries")}
-    return Contents(one, draws, sums, file.array("draws") if has_draws else None, is_joint)
+    return one, draws, sums, file.array("draws") if has_draws else None, is_joint

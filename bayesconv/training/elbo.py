@@ -35,7 +35,6 @@ from bayesconv.weights.current_pass import kl_in_losses
 from bayesconv.weights.kl_scale import KLScale
 from bayesconv.weights.noise import as_seed
 from bayesconv.weights.posteriors import Point
-from bayesconv.weights.spec import Params
 
 # At first the signal fades with depth, and so does the likelihood's gradient. The prior would then
 # shrink a deep network to nothing before it starts to learn, so its pull comes in over these steps.
@@ -50,7 +49,6 @@ class _Terms(NamedTuple):
     """One batch's loss, already divided among the replicas, and what went into it."""
 
     loss: tf.Tensor
-    data_loss: tf.Tensor
     kl_factor: tf.Tensor
     nll: tf.Tensor
     kl: tf.Tensor
@@ -127,17 +125,15 @@ class ElboSteps(KerasScores):
 
     def _program(self, x: Arrays) -> Program:
         """Builds the model for inputs like `x`, and checks the network against the likelihood."""
-        program = Program.built_for(self.network, x)
+        program = Program(structure.built_for(self.network, x))
         self._outputs.check(program.trace(x).heads)
         self._seen.inputs = program.like
         if not self.built:
             self._build_for(x)
         return program
 
-    def _forward(
-        self, program: Program, x: Tensors, training: bool
-    ) -> tuple[Params, list[tf.Tensor], Tensors | None]:
-        """Fresh draws, one for all the calls of a layer; the likelihoods' parameters; any masks."""
+    def _forward(self, program: Program, x: Tensors, training: bool) -> tuple[Any, Tensors | None]:
+        """The likelihoods' parameters, and any masks. One draw serves all the calls of a layer."""
         draws, trace = self._whole_rounds(self.draws), program.trace(x)
         if training:
             _refuse_shared_statistics(program, trace.called)
@@ -149,10 +145,8 @@ class ElboSteps(KerasScores):
                 if not training or (is_local and weight in trace.repeated):
                     del seeds[weight]
         noted: list[Tensors] | None = [] if trace.is_masked else None
-        y = live.run(
-            program, program.own, x, drawn, draws, training=training, seeds=seeds, noted=noted
-        )
-        return drawn, self._outputs.parameters(y), read_masks(noted[0]) if noted else None
+        y = live.run(program, program.own, x, drawn, draws, False, training, seeds, noted)
+        return self._outputs.parameters(y), read_masks(noted[0]) if noted else None
 
     def _varies(self, program: Program, x: Arrays | None) -> bool:
         """Whether a member's second draw could differ from its first, on inputs like `x`."""
@@ -203,14 +197,14 @@ class ElboSteps(KerasScores):
             return None
         return tf.minimum(tf.cast(self.optimizer.iterations, tf.float32) / _PULL_STEPS, 1) ** 2
 
-    def _terms(self, program: Program, batch: Batch, training: bool) -> tuple[Params, _Terms]:
+    def _terms(self, program: Program, batch: Batch, training: bool) -> _Terms:
         (x, y, sample_weight), outputs = batch, self._outputs
         predictive = None
         if not training and self._varies(program, x):
             count = self._whole_rounds(self.validation_draws)
             predictive = self._predictive(program, x, count, as_seed(0))
         # In validation this pass still gives the layers' own losses and metrics.
-        drawn, params, masks = self._forward(program, x, training)
+        params, masks = self._forward(program, x, training)
         params = predictive or params
         self.target_size = sum(math.prod(size or 1 for size in p.shape[2:-1]) for p in params)
         observed = outputs.observe(params, y, outputs.under_masks(sample_weight, masks))
@@ -235,8 +229,7 @@ class ElboSteps(KerasScores):
         replicas = self.distribute_strategy.num_replicas_in_sync
         with setting(_called, program.live(x, program.own)):
             added = self._keras_loss(x, views, training)
-        data_loss = nll / replicas + tf.cast(added, nll.dtype)
-        loss = data_loss + tf.cast(kl_weight * kl, nll.dtype) / replicas
+        loss = (nll + tf.cast(kl_weight * kl, nll.dtype)) / replicas + tf.cast(added, nll.dtype)
         passed = {
             "inputs": guard.all_finite(x),
             "sample_weight": guard.are_weights(sample_weight),
@@ -244,7 +237,7 @@ class ElboSteps(KerasScores):
             "kl": guard.all_finite(kl),
             "loss": guard.all_finite(loss),
         }
-        return drawn, _Terms(loss, data_loss, kl_factor, nll, kl, x, views, passed)
+        return _Terms(loss, kl_factor, nll, kl, x, views, passed)
 
     def _log(self, terms: _Terms) -> dict[str, Any]:
         size = tf.shape(keras.tree.flatten(terms.x)[0])[0]
@@ -259,10 +252,8 @@ class ElboSteps(KerasScores):
         self._bound_scales()
         statistics = guard.read(_moving(self.network))
         with tf.GradientTape() as tape, graphs.private(_is_private.get()):
-            drawn, terms = self._terms(program, batch, training=True)
-        step = update.Step(
-            tape, terms.loss, terms.data_loss, program.owners, program.own, drawn, terms.kl_factor
-        )
+            terms = self._terms(program, batch, training=True)
+        step = update.Step(tape, terms.loss, program.owners, terms.kl_factor)
         variables = self.trainable_weights
         self._spare_scales()
         gradients = update.rule_of(self.optimizer).gradients(step, self.optimizer, variables)
@@ -286,7 +277,7 @@ class ElboSteps(KerasScores):
             trace = program.trace(batch.x)
             self._seen.tested.append((specs_of(batch.x, [trace.batch_size]), trace.identity))
         with graphs.private(_is_private.get()):
-            _, terms = self._terms(program, batch, training=False)
+            terms = self._terms(program, batch, training=False)
         self._guard.record(batch.y, **{name: terms.passed[name] for name in guard.OF_DATA})
         return self._log(terms)
 
@@ -302,9 +293,7 @@ class ElboSteps(KerasScores):
 
     def _spare_scales(self) -> None:
         """Keeps weight decay to the means; before the optimiser is built."""
-        scales = [
-            v for _, owner in table.owners(self.network) for v in owner.variables_beside_means()
-        ]
+        scales = [v for _, x in table.owners(self.network) for v in x.variables_beside_means()]
         noise = [v for each in self._outputs.likelihoods for v in each.weights]
         decay.spare(self.optimizer, scales + noise)
 

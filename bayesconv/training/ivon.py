@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from bayesconv.interop.internals import variable_index
+from bayesconv.network.table import entries
 from bayesconv.training.update import Step, UpdateRule
 from bayesconv.utils import checks, config
 from bayesconv.weights.posteriors import MeanField, Point
@@ -183,7 +184,7 @@ def _served(step: Step) -> dict[int, Any]:
             rule = f"be 'reparameterization' for IVON, in the layer '{owner.name}' too"
             raise checks.refuse("estimator", rule, estimator)
     served: dict[int, Any] = {}
-    for key, weight in step.table.items():
+    for key, weight in entries(step.owners).items():
         if isinstance(weight.posterior, MeanField) and weight.posterior.factorized:
             served |= {id(weight.variables[name]): weight for name in ("mean", "raw_scale")}
         elif not isinstance(weight.posterior, Point):

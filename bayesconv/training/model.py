@@ -19,7 +19,6 @@ from bayesconv.engine.weight_source import DEFAULT_BUDGET, WeightSource
 from bayesconv.interop import workers
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import structure, table
-from bayesconv.ops.args import Ints
 from bayesconv.prediction.prediction import Predictions
 from bayesconv.predictors import sharding, tiling
 from bayesconv.predictors.draws import Draws
@@ -88,13 +87,9 @@ class BayesianModel(ElboSteps, SafeSaving):
 
     def _warn_of_pooled_statistics(self) -> None:
         own = {id(w.target) for w in table.entries(table.owners(self.network)).values()}
-        pooled = [
-            layer.name
-            for layer in structure.walk(self.network)
-            if isinstance(layer, keras.layers.BatchNormalization)
-            and layer.trainable
-            and id(getattr(layer, "moving_mean", layer)) not in own
-        ]
+        kind = keras.layers.BatchNormalization
+        norms = (x for x in structure.walk(self.network) if isinstance(x, kind) and x.trainable)
+        pooled = [x.name for x in norms if id(getattr(x, "moving_mean", x)) not in own]
         if self._members() > 1 and pooled:
             warnings.warn(
                 f"The members share the batch statistics of {pooled}: each trains on its own and "
@@ -164,7 +159,7 @@ class BayesianModel(ElboSteps, SafeSaving):
             return self._outputs.pack(means)
         program = self._program(inputs := data.to_tensors(inputs))
         if training:
-            return self._outputs.pack(self._means(self._forward(program, inputs, True)[1]))
+            return self._outputs.pack(self._means(self._forward(program, inputs, True)[0]))
         place, first = program.owners[0]
         count, seed = self._default_draws(program, inputs), first.next_seed(place)
         if tf.executing_eagerly() and not program.states:
@@ -321,16 +316,6 @@ class BayesianModel(ElboSteps, SafeSaving):
         origin = np.arange(count) % (table.members(program.owners) or 1)
         return Draws(self.network, snapshot, self.likelihood, origin=origin)
 
-    def _piece_of(self, x: Arrays, tile: Ints | None) -> Arrays:
-        """Inputs of a shape that the network takes, where `x` is to be cut into tiles."""
-        if tile is None:
-            return x
-        shapes = Shapes(x, self._outputs.likelihoods[0].axis)
-        sizes = tiling.sizes_of(shapes, tile)
-        if self.network.built:
-            return shapes.blank(shapes.nearest(Program(self.network), sizes))
-        return shapes.blank(tuple(map(min, sizes, shapes.sizes)))
-
     def predict_distribution(
         self,
         x: Data,
@@ -343,8 +328,13 @@ class BayesianModel(ElboSteps, SafeSaving):
         """`self.draw(draws, seed).predict_distribution(x, **options)`."""
         seed = sharding.common_seed(options.get("strategy"), seed)
         first, x = data.peek(x)
-        first = self._piece_of(first, options.get("tile"))
-        (program := self._program(first)).lasts = False
+        if (tile := options.get("tile")) is not None:
+            # The network may not take the whole, and is built for a tile if need be.
+            shapes = Shapes(first, self._outputs.likelihoods[0].axis)
+            sizes = tuple(map(min, tiling.sizes_of(shapes, tile), shapes.sizes))
+            first = None if self.network.built else shapes.blank(sizes)
+        program = Program(self.network) if first is None else self._program(first)
+        program.lasts = False
         made = self._draw(program, first, draws, seed, memory_budget)
         if not program.states:
             return made.predict_distribution(x, **options)
@@ -384,11 +374,7 @@ class BayesianModel(ElboSteps, SafeSaving):
             raise checks.refuse("callbacks", "be None: prediction does not run by steps", callbacks)
         if steps is not None:
             x = data.first_batches(x, steps, batch_size or 32)
-        options = {
-            "batch_size": batch_size,
-            "verbose": bool(verbose),
-            "keep_draws": False,
-        } | options
+        options = dict(batch_size=batch_size, verbose=bool(verbose), keep_draws=False) | options
         return keras.tree.map_structure(lambda p: p.mean, self.predict_distribution(x, **options))
 
     def predict_on_batch(self, x: Arrays) -> Arrays:

@@ -6,8 +6,6 @@ import keras
 import tensorflow as tf
 
 from bayesconv.network.table import Owners
-from bayesconv.weights.random_weight import Table
-from bayesconv.weights.spec import Params
 
 
 @dataclass(frozen=True)
@@ -15,22 +13,16 @@ class Step:
     """One batch's forward pass, on a tape that can be differentiated once.
 
     Attributes:
-        tape: It has recorded the pass, from the trainable variables through `drawn` to the losses.
+        tape: It has recorded the pass, from the trainable variables to the loss.
         loss: The whole loss, divided among the replicas.
-        data_loss: The same without the KL: the mean NLL, and Keras's losses and regularisers.
         owners: The layers that hold random weights.
-        table: The random weights, with their priors and posteriors.
-        drawn: The draws that the batch saw, `[draws] + shape` by key.
         kl_factor: What the summed KL is multiplied by: its weight over the size of the dataset,
             before any warm-up.
     """
 
     tape: tf.GradientTape
     loss: tf.Tensor
-    data_loss: tf.Tensor
     owners: Owners
-    table: Table
-    drawn: Params
     kl_factor: tf.Tensor
 
 

@@ -47,6 +47,11 @@ def count(x: Any, name: str = "x") -> int:
     return sizes[0]
 
 
+def numbers(x: Any) -> int:
+    """How many one example holds."""
+    return sum(math.prod(a.shape[1:]) for a in keras.tree.flatten(x))
+
+
 def as_arrays(x: Any, name: str = "x") -> Any:
     """A network's inputs as finite NumPy arrays, in their own structure."""
     x = arrays.each_input(arrays.to_numpy, x)
@@ -96,8 +101,7 @@ def _held(x: Any, y: Any, sample_weight: Any) -> Iterator[Batch]:
     leaves = keras.tree.flatten(x := arrays.each_input(arrays.lazily, x))
     batches: Any = [Batch(x, y, sample_weight)]
     if any(isinstance(a, arrays.SparseRows) for a in leaves):
-        numbers = sum(math.prod(a.shape[1:]) for a in leaves)
-        batches = batches[0].split(max(1, _DENSE_NUMBERS // numbers))
+        batches = batches[0].split(max(1, _DENSE_NUMBERS // numbers(x)))
     return (batch._replace(x=as_arrays(batch.x)) for batch in batches)
 
 
@@ -129,9 +133,8 @@ def labelled(x: Any, y: Any = None, sample_weight: Any = None) -> Iterator[Batch
     for batch in _batches(x):
         empty = False
         # Unlike in Keras, a list holds several inputs.
-        inputs, *rest = keras.utils.unpack_x_y_sample_weight(
-            batch if isinstance(batch, tuple) else (batch,)
-        )
+        batch = batch if isinstance(batch, tuple) else (batch,)
+        inputs, *rest = keras.utils.unpack_x_y_sample_weight(batch)
         yield Batch(as_arrays(inputs), *rest)
     if empty:
         raise ValueError("`x` must hold at least one example. Received: an empty dataset")
@@ -160,11 +163,9 @@ def spans(total: int, size: int) -> list[tuple[int, int]]:
 
 def peek(x: Any) -> tuple[Any, Any]:
     """The first block of `x`, and an `x` that still yields it."""
-    if not isinstance(x, Iterator):
-        return next(blocks(x)), x
-    rest = blocks(x)
-    first = next(rest)
-    return first, ((block,) for block in itertools.chain([first], rest))
+    first = next(rest := blocks(x))
+    again = ((block,) for block in itertools.chain([first], rest))
+    return first, again if isinstance(x, Iterator) else x
 
 
 def first_batches(x: Any, steps: int, batch_size: int) -> Any:

@@ -21,6 +21,10 @@ Arrays: TypeAlias = Array | Mapping[str, Array] | Sequence[Array]
 Data: TypeAlias = Arrays | tf.data.Dataset | keras.utils.PyDataset | Iterator[Arrays]
 # Tensors, or their specs, in the structure of a network's inputs or outputs.
 Tensors: TypeAlias = tf.Tensor
+# Weights, or the parameters of a posterior, by key or by name.
+Params: TypeAlias = dict[str, tf.Tensor]
+# One integer for all the spatial axes, or one for each.
+Ints: TypeAlias = int | Sequence[int]
 Strategy: TypeAlias = tf.distribute.Strategy
 FilePath: TypeAlias = str | os.PathLike[str]
 # What `tf.convert_to_tensor` takes.

@@ -1,7 +1,6 @@
 """Ways to put a kernel's noise into training. All give each example the same mean and variance."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -11,13 +10,8 @@ from bayesconv.weights.spec import Moments
 
 # Applies a kernel to an input, then adds a bias unless that is None.
 Affine = Callable[[tf.Tensor, tf.Tensor, tf.Tensor | None], tf.Tensor]
-
-
-class Drawn(NamedTuple):
-    """A weight's posterior, and how far its draw in this step lies from the mean."""
-
-    moments: Moments = Moments(None)
-    deviation: tf.Tensor | None = None
+# A weight's posterior, and how far its draw lies from the mean.
+Drawn = tuple[Moments, tf.Tensor | None]
 
 
 def flipout(
@@ -31,19 +25,19 @@ def flipout(
         signs = noise.signs([*leading[:example_axes], *spatial, depth])[0]
         return values * tf.cast(signs, values.dtype)
 
-    change = flip(affine(flip(x), kernel.deviation, bias.deviation))
-    return affine(x, kernel.moments.mean, bias.moments.mean) + change
+    change = flip(affine(flip(x), kernel[1], bias[1]))
+    return affine(x, kernel[0].mean, bias[0].mean) + change
 
 
 def local(
     affine: Affine, x: tf.Tensor, kernel: Drawn, bias: Drawn, noise: Noise, example_axes: int
 ) -> tf.Tensor:
     """Draws the outputs, each on its own, in place of the weights (Kingma et al. 2015)."""
-    mean = affine(x, kernel.moments.mean, bias.moments.mean)
+    mean = affine(x, kernel[0].mean, bias[0].mean)
     if x.dtype == tf.float16:
         x = tf.cast(x, tf.float32)  # Variances underflow in float16, and squares overflow.
     # The floor keeps the root's gradient finite where the input is all zero.
-    variance = affine(tf.square(x), kernel.moments.variance, bias.moments.variance)
+    variance = affine(tf.square(x), kernel[0].variance, bias[0].variance)
     scale = tf.sqrt(tf.maximum(variance, 1e-16))
     return mean + tf.cast(scale, mean.dtype) * tf.cast(noise.normal(shape_of(mean))[0], mean.dtype)
 

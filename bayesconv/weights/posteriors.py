@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from bayesconv.ops.axes import Size
 from bayesconv.utils import checks, config, lazy
-from bayesconv.utils.types import Distribution
+from bayesconv.utils.types import Distribution, Params
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.priors import Prior
-from bayesconv.weights.spec import Params, WeightSpec
+from bayesconv.weights.spec import WeightSpec
 
 _UNIT_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
 DEFAULT_SCALE = 0.01
@@ -85,10 +85,9 @@ class Posterior(config.Configurable):
         def sample(n: Size, seed: tf.Tensor) -> tf.Tensor:
             return self.draw(params, Noise(seed, name, 0, n * math.prod(batch), dtype))
 
+        methods["sample"] = sample
         methods |= {"mean": lambda: self.mean(params), "variance": lambda: self.variance(params)}
-        return WeightDistribution(
-            batch, shape, dtype, type(self).__name__, sample=sample, **methods
-        )
+        return WeightDistribution(batch, shape, dtype, type(self).__name__, **methods)
 
     def per_draw(self, params: Params, start: Size, count: Size) -> Params:
         """With members, the parameters of each draw: draw `i` has those of member `i mod E`."""

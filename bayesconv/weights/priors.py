@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from bayesconv.interop.copying import Shared
 from bayesconv.utils import checks, config, lazy
-from bayesconv.utils.types import Distribution, TensorLike
+from bayesconv.utils.types import Distribution, Params, TensorLike
 from bayesconv.weights import tfp_config
-from bayesconv.weights.spec import Params, WeightSpec
+from bayesconv.weights.spec import WeightSpec
 
 if TYPE_CHECKING:
     import tensorflow_probability as tfp

@@ -9,10 +9,11 @@ import tensorflow as tf
 
 from bayesconv.interop.copying import SharedWithVariables
 from bayesconv.ops.axes import Size, shape_of, static
+from bayesconv.utils.types import Params
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.posteriors import Posterior
 from bayesconv.weights.priors import Prior
-from bayesconv.weights.spec import Params, WeightSpec
+from bayesconv.weights.spec import WeightSpec
 
 
 class RandomWeight(SharedWithVariables):
@@ -138,14 +139,12 @@ class RandomWeight(SharedWithVariables):
         # Only a target can be of a narrower type.
         return values | {"mean": tf.cast(values["mean"], self.spec.dtype)}
 
-    def noise(self, seed: tf.Tensor, key: str, start: Size, count: Size) -> Noise:
-        return Noise(seed, key, start, count, self.spec.dtype)
-
     def draw(
         self, seed: tf.Tensor, key: str, start: Size, count: Size, params: Params | None = None
     ) -> tf.Tensor:
         """Draws `start` to `start + count`, as `[count] + shape`."""
-        return self.posterior.draw(params or self.params(), self.noise(seed, key, start, count))
+        noise = Noise(seed, key, start, count, self.spec.dtype)
+        return self.posterior.draw(params or self.params(), noise)
 
     def kl(self, seed: tf.Tensor, key: str, pull: tf.Tensor | None = None) -> tf.Tensor:
         """The KL divergence from the prior; with members, the mean of theirs.
@@ -155,7 +154,7 @@ class RandomWeight(SharedWithVariables):
         if self.prior is None:
             return tf.zeros([], self.spec.dtype)
         count = self.members or 1
-        noise = self.noise(seed, f"{key}/kl", 0, count)
+        noise = Noise(seed, f"{key}/kl", 0, count, self.spec.dtype)
         params = self.params() if pull is None else self.posterior.pulled(self.params(), pull)
         return self.posterior.kl(params, self.prior, noise) / count
 

@@ -2,10 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import tensorflow as tf
-
-Params = dict[str, tf.Tensor]
-
 
 class WeightSpec(NamedTuple):
     """One weight of a layer.

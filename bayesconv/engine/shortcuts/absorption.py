@@ -16,8 +16,8 @@ from bayesconv.layers.normalization import as_affine, weight_names
 from bayesconv.ops.compiled.lowering import LARGEST_WINDOW, Ending
 from bayesconv.ops.convolution import fused
 from bayesconv.ops.geometry import Window
+from bayesconv.utils.types import Params
 from bayesconv.weights.current_pass import current_pass
-from bayesconv.weights.spec import Params
 
 # Exact classes, since a subclass may compute something else.
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
@@ -119,7 +119,4 @@ def _absorbed(weights: Params, norm: keras.Layer, current: Any) -> Params:
     own = norm.weights_in(current) if is_ours else {n: getattr(norm, n) for n in weight_names(norm)}
     own = {n: tf.cast(tf.convert_to_tensor(v), weights["kernel"].dtype) for n, v in own.items()}
     factor, offset = as_affine(own, norm.epsilon)
-    return {
-        "kernel": weights["kernel"] * factor,
-        "bias": weights.get("bias", 0.0) * factor + offset,
-    }
+    return {"kernel": weights["kernel"] * factor, "bias": weights.get("bias", 0) * factor + offset}

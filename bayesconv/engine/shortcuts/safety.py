@@ -47,12 +47,8 @@ _REDUCTIONS = ("Mean", "Sum", "Max", "Min")
 
 
 def is_listed(step: Step) -> bool:
-    kind = type(step.operation)
-    return (
-        kind in _PER_EXAMPLE_LAYERS
-        or kind in _SAME_RANK_LAYERS
-        or op_name(step.operation) in (*_SAME_RANK_OPS, *_REDUCTIONS)
-    )
+    kind = op_name(step.operation) or type(step.operation)
+    return kind in {*_PER_EXAMPLE_LAYERS, *_SAME_RANK_LAYERS, *_SAME_RANK_OPS, *_REDUCTIONS}
 
 
 def has_stock_behaviour(step: Step) -> bool:

@@ -19,9 +19,8 @@ from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import table
 from bayesconv.utils import checks, data
 from bayesconv.utils.arrays import widen
-from bayesconv.utils.types import Tensors
+from bayesconv.utils.types import Params, Tensors
 from bayesconv.weights.random_weight import Table
-from bayesconv.weights.spec import Params
 
 _MAX_FULL = 10_000
 # An example gets up to so many probes, until the examples have had this many in all. After that one
@@ -37,13 +36,10 @@ class Examples(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The curvature of some weights, in its eigenbasis.
-
-    Attributes:
-        rotate: Takes coordinates `[draws] + eigenvalues.shape` to changes of the weights.
-    """
+    """The curvature of some weights, in its eigenbasis."""
 
     eigenvalues: np.ndarray
+    # Takes coordinates `[draws] + eigenvalues.shape` to changes of the weights.
     rotate: Callable[[tf.Tensor], Params]
 
 
@@ -126,7 +122,6 @@ class PerExample:
         self._entries = program.table_for(free)
         self._size = max(1, DEFAULT_BUDGET // (32 * table.bytes_per_draw(self._entries.values())))
         self._probes, self._totals = Probes(seed, exact=full, many=full), Totals()
-        self._terms = program.graphed(self._products)
 
     def _products(self, x: Tensors, units: list[tf.Tensor]) -> list[tf.Tensor]:
         n, means = data.count(x), table.means(self._entries)
@@ -146,7 +141,8 @@ class PerExample:
     def add(self, examples: Examples) -> None:
         for start, count in data.spans(data.count(examples.x), self._size):
             part = data.take(examples, slice(start, start + count))
-            terms = [self._terms(part.x, units) for units in self._probes.units(part)]
+            units = self._probes.units(part)
+            terms = [self._program.call(self._products, part.x, u) for u in units]
             if self._full:
                 rows = np.concatenate([each for (each,) in terms])
                 self._totals.add([rows.T @ rows])

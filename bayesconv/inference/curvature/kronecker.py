@@ -90,8 +90,6 @@ class Layers:
         self.keys = [key for view in views for key in view.keys]
         self._program, self._outputs, self._views = program, outputs, views
         self._probes, self._totals = Probes(seed, exact=True), (Totals(), Totals())
-        self._of_patches = program.graphed(self._patch_terms)
-        self._of_gradients = program.graphed(self._gradient_terms)
 
     def _patch_terms(self, x: Tensors, weights: list[tf.Tensor]) -> list[tf.Tensor]:
         _, calls = self._program.calls(x)
@@ -118,9 +116,9 @@ class Layers:
         ]
 
     def add(self, examples: Examples) -> None:
-        self._totals[0].add(self._of_patches(*examples))
+        self._totals[0].add(self._program.call(self._patch_terms, *examples))
         for units in self._probes.units(examples):
-            self._totals[1].add(self._of_gradients(examples.x, units))
+            self._totals[1].add(self._program.call(self._gradient_terms, examples.x, units))
 
     def finish(self) -> dict[str, Block]:
         patches, gradients = (totals.sums for totals in self._totals)
@@ -150,7 +148,6 @@ class OutputLayer:
         self._program, self._outputs, self._totals = program, outputs, Totals()
         if full:
             gauss_newton.check_full(view.shape[1] * view.shape[2])
-        self._terms = program.graphed(self._products)
 
     def _products(self, x: Tensors, weights: list[tf.Tensor]) -> list[tf.Tensor]:
         y, calls = self._program.calls(x)
@@ -168,7 +165,7 @@ class OutputLayer:
         return [blocks, tf.matmul(spread, spread, transpose_a=True)]
 
     def add(self, examples: Examples) -> None:
-        self._totals.add(self._terms(*examples))
+        self._totals.add(self._program.call(self._products, *examples))
 
     def finish(self) -> dict[str, Block]:
         view, sums = self._view, self._totals.sums
@@ -194,10 +191,8 @@ def is_output(program: Program, outputs: Outputs, view: LinearView, x: Tensors) 
     """
     likelihood = outputs.likelihoods[0]
     # `Logits` gives log-probabilities, which differ from the layer's by a constant per row.
-    passing = [
-        *IN_PLACE,
-        *["LogSoftmax"] * (likelihood.link_op == "Softmax" and likelihood.axis == -1),
-    ]
+    is_softmax = likelihood.link_op == "Softmax" and likelihood.axis == -1
+    passing = [*IN_PLACE, "LogSoftmax"] if is_softmax else IN_PLACE
 
     def look(x: Tensors) -> bool:
         noted: list[tf.Tensor] = []
@@ -205,7 +200,5 @@ def is_output(program: Program, outputs: Outputs, view: LinearView, x: Tensors) 
             (y,) = outputs.flat(program.calls(x)[0])
         return len(noted) == 1 and source_of(y, passing) is source_of(noted[0], passing)
 
-    axis = 1 if view.is_channels_first else -1
-    return (
-        view.shape[0] == 1 and axis == likelihood.axis and program.inspect(look, x, data.count(x))
-    )
+    fits = view.shape[0] == 1 and likelihood.axis == (1 if view.is_channels_first else -1)
+    return fits and program.inspect(look, x, data.count(x))

@@ -13,8 +13,7 @@ from bayesconv.likelihoods import targets
 from bayesconv.network import structure
 from bayesconv.ops.axes import shape_of
 from bayesconv.utils import data
-from bayesconv.utils.types import Arrays, Network, Tensors
-from bayesconv.weights.spec import Params
+from bayesconv.utils.types import Arrays, Network, Params, Tensors
 
 LINEAR = (LinearLayer, *namesakes.LINEAR)
 

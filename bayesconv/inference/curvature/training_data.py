@@ -1,11 +1,9 @@
 """Feeds the training data to the curvature of the Laplace approximation."""
 
 import itertools
-import math
 import warnings
 from collections.abc import Iterable, Iterator
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -16,7 +14,6 @@ from bayesconv.inference.curvature.gauss_newton import Examples
 from bayesconv.likelihoods import Likelihood, targets
 from bayesconv.likelihoods.outputs import Outputs, check_sample_weight, checked
 from bayesconv.utils import data
-from bayesconv.utils.cache import TRACING
 from bayesconv.utils.reservoir import Reservoir
 from bayesconv.utils.types import Arrays, Data
 
@@ -32,13 +29,14 @@ class TrainingData:
     Attributes:
         first: Its first batch.
         count: How many examples `examples` has yielded.
+        sample: Some of their inputs.
     """
 
     def __init__(self, x: Data, y: Arrays | None, sample_weight: Arrays | None) -> None:
         self._given, batches = (x, y, sample_weight), data.labelled(x, y, sample_weight)
         self.first, self.count = next(batches), 0
         self._unread: Iterable[data.Batch] | None = itertools.chain([self.first], batches)
-        self._sample = Reservoir()
+        self.sample = Reservoir()
 
     def batches(self, again: bool = False) -> Iterable[data.Batch]:
         """All of them. With `again` they will be asked for once more, so an iterator's are kept."""
@@ -50,50 +48,32 @@ class TrainingData:
     def examples(self, program: Program, outputs: Outputs, size: int) -> Iterator[Examples]:
         """Batches of at most `size`, weighted as training weights them."""
         first, plain = self.first, Snapshot.at_means(program)
-        by_label = outputs.ignores_labels or any(
-            getattr(likelihood, "class_weights", None) for likelihood in outputs.likelihoods
-        )
+        each = outputs.likelihoods
+        by_label = any(k.ignore_label is not None or getattr(k, "class_weights", 0) for k in each)
         if by_label and first.y is None:
             warnings.warn(
                 "The likelihood ignores or weights some labels, but without `y` every element "
                 "counts in full, so the draws may be far too sure. Pass `y`.",
                 stacklevel=3,
             )
-        shapes: dict[str, list[tuple[int, ...]]] = {}
         for block in self.batches():
             outputs.check((trace := program.trace(block.x)).heads)
-            if (signature := tracing.signature(block.x)) not in shapes:
-                shapes[signature] = _output_shapes(program, outputs, block.x)
-            if signature == tracing.signature(first.x):
-                numbers = sum(math.prod(a.shape[1:]) for a in keras.tree.flatten(block.x))
-                self._sample.add(block.x, np.clip(_SAMPLE_NUMBERS // numbers, 1, _SAMPLE_EXAMPLES))
+            shapes = [spec.shape[1:] for spec in outputs.flat(trace.outputs)]
+            if any(None in shape for shape in shapes):
+                shapes = [y.shape[2:] for y in outputs.flat(plain(data.take(block.x, slice(1))))]
+            if tracing.signature(block.x) == tracing.signature(first.x):
+                most = _SAMPLE_NUMBERS // data.numbers(block.x)
+                self.sample.add(block.x, np.clip(most, 1, _SAMPLE_EXAMPLES))
             # A dataset's labels may be of any kind where nothing needs them.
             block = block if by_label or self._given[1] is not None else block._replace(y=None)
             for batch in block.split(program.batch_size(trace, _ACTIVATION_BYTES, size)):
                 n = data.count(batch.x)
-                labels = outputs.flat(batch.y, "the targets `y`")
-                masks = plain.masks(batch.x)
-                given = outputs.flat(
-                    outputs.under_masks(batch.sample_weight, masks), "sample_weight"
-                )
-                each = zip(outputs.likelihoods, shapes[signature], labels, given, strict=True)
-                weights = [_weights(one, (n, *shape), y, w) for one, shape, y, w in each]
-                yield Examples(keras.tree.map_structure(tf.convert_to_tensor, batch.x), weights)
+                given = outputs.under_masks(batch.sample_weight, plain.masks(batch.x))
+                labels = outputs.targets(batch.y, given)
+                parts = zip(each, shapes, *labels, strict=True)
+                weights = [_weights(one, (n, *shape), y, w) for one, shape, y, w in parts]
+                yield Examples(batch.x, weights)
                 self.count += n
-
-    def sample(self) -> Arrays:
-        """Some of the inputs that `examples` has yielded."""
-        return self._sample.rows
-
-
-def _output_shapes(program: Program, outputs: Outputs, x: Arrays) -> list[tuple[int, ...]]:
-    """Those of one example. A trace may not know them."""
-    found = outputs.flat(program.trace(x).outputs)
-    if any(None in spec.shape[1:] for spec in found):
-        with TRACING:
-            one = keras.tree.map_structure(lambda a: tf.constant(a[:1]), x)
-            found = outputs.flat(program.calls(one)[0])
-    return [tuple(each.shape[1:]) for each in found]
 
 
 def _weights(

@@ -93,10 +93,8 @@ def run_chains(
     if len(states) >= LEAST_DRAWS:
         found |= _diagnose(target.predictions(result).reshape(len(states), chains, -1))
         found["r_hat_weights"] = _diagnose(states)["r_hat"]
-        is_mixed = (
-            found["r_hat"] <= _R_HAT_LIMIT and found.get("divergences", 0) <= len(result) / 100
-        )
-        if sampler.if_unmixed and not is_mixed:
+        diverges = found.get("divergences", 0) > len(result) / 100
+        if sampler.if_unmixed and (diverges or not found["r_hat"] <= _R_HAT_LIMIT):
             warnings.warn(
                 "The chains have not mixed, so these draws may misstate the posterior: "
                 f"{found}. {sampler.if_unmixed}",

@@ -1,6 +1,6 @@
 """Hamiltonian Monte Carlo and NUTS on the whole data, through TFP's kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ _DRAWS, _CHAINS, _WARMUP, _TARGET_ACCEPT = 250, 4, 300, 0.8
 _WINDOWS = 3
 # What dual averaging has learned of the step size.
 _AVERAGES = ("step", "error_sum", "log_averaging_step")
+_LEAPFROG_STEPS = ("inner_results", "inner_results", "accepted_results", "num_leapfrog_steps")
 
 
 def hmc(model: Network, x: Arrays, y: Arrays, *, leapfrog_steps: int = 32, **options: Any) -> Draws:
@@ -26,7 +27,7 @@ def hmc(model: Network, x: Arrays, y: Arrays, *, leapfrog_steps: int = 32, **opt
     """
     longest = checks.integer(leapfrog_steps, "leapfrog_steps")
     kernel = lazy.tfp().experimental.mcmc.PreconditionedHamiltonianMonteCarlo
-    return _sample(model, x, y, partial(kernel, num_leapfrog_steps=longest), longest, **options)
+    return _sample(partial(kernel, num_leapfrog_steps=longest), longest, model, x, y, **options)
 
 
 def nuts(
@@ -60,16 +61,30 @@ def nuts(
         verbose: Show a progress bar on long runs.
     """
     depth = checks.integer(max_tree_depth, "max_tree_depth")
-    kernel = partial(
-        lazy.tfp().experimental.mcmc.PreconditionedNoUTurnSampler, max_tree_depth=depth
-    )
-    sizes: Any = {
-        "draws": draws,
-        "chains": chains,
-        "warmup": warmup,
-        "target_accept": target_accept,
-    }
-    return _sample(model, x, y, kernel, likelihood=likelihood, seed=seed, verbose=verbose, **sizes)
+    kernel = lazy.tfp().experimental.mcmc.PreconditionedNoUTurnSampler
+    options = likelihood, draws, chains, warmup, target_accept, seed, verbose
+    return _sample(partial(kernel, max_tree_depth=depth), None, model, x, y, *options)
+
+
+def _sample(
+    kernel: Callable[..., Any],
+    longest: int | None,
+    model: Network,
+    x: Arrays,
+    y: Arrays,
+    likelihood: LikelihoodArgument | None = None,
+    draws: int = _DRAWS,
+    chains: int = _CHAINS,
+    warmup: int = _WARMUP,
+    target_accept: float = _TARGET_ACCEPT,
+    seed: int | None = None,
+    verbose: bool = True,
+) -> Draws:
+    chains = limits.chains(chains, draws := limits.draws(draws, minimum=LEAST_DRAWS))
+    window = checks.integer(warmup, "warmup", 30) // _WINDOWS
+    sampler = _Hamiltonian(kernel, window, checks.fraction(target_accept, "target_accept"), longest)
+    target, first = LogPosterior(model, x, y, likelihood=likelihood), _WINDOWS * window + 1
+    return run_chains(target, sampler, range(first, first + draws), chains, seed, verbose)
 
 
 class _Hamiltonian(Sampler):
@@ -89,19 +104,12 @@ class _Hamiltonian(Sampler):
         ends = range(window, _WINDOWS * window + 1, window)
         self.pauses = {*ends, *(end + window // 2 - window for end in ends[:-1])}
 
-    def _variance(self, positions: tf.Tensor) -> Any:
-        """A new estimate, which is not quite zero for an entry that never moves."""
-        running = lazy.tfp().experimental.stats.RunningVariance
-        return running.from_stats(
-            1.0, positions, tf.fill(positions.shape, tf.constant(1e-10, positions.dtype))
-        )
-
     def init(self, target: LogPosterior, positions: tf.Tensor) -> State:
         tfp, window = lazy.tfp(), self._window
         kernel = self._make(target, tf.constant(0.01, positions.dtype))
         tuned = tfp.mcmc.DualAveragingStepSizeAdaptation(kernel, window, self._accept)
         adaptation = tfp.experimental.mcmc.DiagonalMassMatrixAdaptation
-        self._kernel = adaptation(tuned, self._variance(positions), window - window // 2)
+        self._kernel = adaptation(tuned, _variance(positions), window - window // 2)
         results = self._kernel.bootstrap_results(positions)
         # The mass is estimated only once `retune` has set this count back.
         return positions, (results._replace(step=results.num_estimation_steps), tf.zeros(3))
@@ -109,13 +117,13 @@ class _Hamiltonian(Sampler):
     def step(self, target: LogPosterior, state: State, index: tf.Tensor, seed: tf.Tensor) -> State:
         positions, (results, sums) = state
         seeds = tf.random.stateless_uniform([2, 2], [seed, index], 0, 2**31 - 1, tf.int32)
-        nested = lazy.tfp().experimental.unnest
         if self._longest:
             length = tf.random.stateless_uniform([], seeds[0], 1, self._longest + 1, tf.int32)
-            results = nested.replace_innermost(results, num_leapfrog_steps=length)
+            results = _replaced(results, _LEAPFROG_STEPS, length)
         positions, results = self._kernel.one_step(positions, results, seed=seeds[1])
-        log_ratio = tf.cast(nested.get_innermost(results, "log_accept_ratio"), tf.float32)
-        diverged = nested.get_innermost(results, "has_divergence", ~(log_ratio > -1000))
+        own = results.inner_results.inner_results
+        log_ratio = tf.cast(own.log_accept_ratio, tf.float32)
+        diverged = getattr(own, "has_divergence", ~(log_ratio > -1000))
         chance = tf.where(tf.math.is_nan(log_ratio), 0.0, tf.exp(tf.minimum(log_ratio, 0)))
         added = [1.0, tf.reduce_mean(chance), tf.math.count_nonzero(diverged, dtype=tf.float32)]
         return positions, (results, sums + added)
@@ -123,14 +131,10 @@ class _Hamiltonian(Sampler):
     def retune(self, state: State, done: int) -> State:
         positions, (results, sums) = state
         if done % self._window:
-            results = results._replace(
-                step=0 * results.step, running_variance=[self._variance(positions)]
-            )
+            results = results._replace(step=tf.constant(0), running_variance=[_variance(positions)])
         elif done < _WINDOWS * self._window:
             old = results.inner_results
-            zeros = {
-                name: tf.nest.map_structure(tf.zeros_like, getattr(old, name)) for name in _AVERAGES
-            }
+            zeros = tf.nest.map_structure(tf.zeros_like, {k: getattr(old, k) for k in _AVERAGES})
             results = results._replace(inner_results=old._replace(**zeros))
         return positions, (results, 0 * sums)
 
@@ -139,25 +143,13 @@ class _Hamiltonian(Sampler):
         return {"accept_rate": accepted / steps, "divergences": divergences}
 
 
-def _sample(
-    model: Network,
-    x: Arrays,
-    y: Arrays,
-    kernel: Callable[..., Any],
-    longest: int | None = None,
-    *,
-    likelihood: LikelihoodArgument | None = None,
-    draws: int = _DRAWS,
-    chains: int = _CHAINS,
-    warmup: int = _WARMUP,
-    target_accept: float = _TARGET_ACCEPT,
-    seed: int | None = None,
-    verbose: bool = True,
-) -> Draws:
-    chains = limits.chains(chains, draws := limits.draws(draws, minimum=LEAST_DRAWS))
-    window = checks.integer(warmup, "warmup", 30) // _WINDOWS
-    sampler = _Hamiltonian(kernel, window, checks.fraction(target_accept, "target_accept"), longest)
-    kept = range(_WINDOWS * window + 1, _WINDOWS * window + draws + 1)
-    return run_chains(
-        LogPosterior(model, x, y, likelihood=likelihood), sampler, kept, chains, seed, verbose
-    )
+def _variance(positions: tf.Tensor) -> Any:
+    """A new running estimate, which is not quite zero for an entry that never moves."""
+    running = lazy.tfp().experimental.stats.RunningVariance
+    return running.from_stats(1.0, positions, 1e-10 * tf.ones_like(positions))
+
+
+def _replaced(results: Any, path: Sequence[str], value: Any) -> Any:
+    """Nested named tuples, with another value at the end of a path."""
+    inner = _replaced(getattr(results, path[0]), path[1:], value) if path[1:] else value
+    return results._replace(**{path[0]: inner})

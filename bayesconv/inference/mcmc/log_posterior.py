@@ -3,8 +3,8 @@
 import math
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -18,11 +18,10 @@ from bayesconv.network import stateful, table
 from bayesconv.ops.axes import product, shape_of
 from bayesconv.predictors.draws import Draws
 from bayesconv.utils import arrays, checks, data, limits
-from bayesconv.utils.types import Array, Arrays, Network
+from bayesconv.utils.types import Array, Arrays, Network, Params
 from bayesconv.weights.noise import Noise, as_seed
 from bayesconv.weights.priors import Normal
 from bayesconv.weights.random_weight import check_weights
-from bayesconv.weights.spec import Params
 
 # So many of the draws are enough to fit a noise scale to.
 _NOISE_DRAWS = 32
@@ -87,13 +86,11 @@ class LogPosterior:
         random = table.priors_from(self._program.own)
         if missing := [key for key in self._free if key in random and key not in given]:
             raise checks.refuse("weights", f"have the keys {missing} too", sorted(weights))
-        parts = [
-            tf.reshape(given[key], [*batch, size])
-            if key in given
-            else tf.broadcast_to(tf.reshape(self._means[key], [size]), [*batch, size])
-            for key, size in zip(self._free, self._sizes, strict=True)
-        ]
-        return tf.concat(parts, -1)
+        whole, pairs = self._at_means(batch) | given, zip(self._free, self._sizes, strict=True)
+        return tf.concat([tf.reshape(whole[key], [*batch, size]) for key, size in pairs], -1)
+
+    def _at_means(self, batch: list[Any]) -> Params:
+        return {key: tf.broadcast_to(m, [*batch, *m.shape]) for key, m in self._means.items()}
 
     def unflatten(self, states: Array) -> Params:
         """States `shape + [size]` as a whole dict of weights."""
@@ -103,13 +100,9 @@ class LogPosterior:
                 f"`states` must end in an axis of {self.size}. Received: {states.shape}"
             )
         batch = shape_of(states)[:-1]
-        parts = dict(zip(self._free, tf.split(states, self._sizes, -1), strict=True))
-        return {
-            key: tf.reshape(parts[key], [*batch, *mean.shape])
-            if key in parts
-            else tf.broadcast_to(mean, [*batch, *mean.shape])
-            for key, mean in self._means.items()
-        }
+        parts = zip(self._free.items(), tf.split(states, self._sizes, -1), strict=True)
+        free = {key: tf.reshape(part, [*batch, *w.spec.shape]) for (key, w), part in parts}
+        return self._at_means(batch) | free
 
     def initial_states(
         self, chains: int, seed: int | None = None, jitter: float = 0.0
@@ -166,12 +159,9 @@ class LogPosterior:
     def predictions(self, draws: Draws, examples: int = 32) -> np.ndarray:
         """Each draw's predictive means on some training examples: `[len(draws), values]`."""
         rows = np.linspace(0, self.examples - 1, min(examples, self.examples)).astype(int)
-        x = keras.tree.map_structure(lambda a: np.asarray(a)[rows], self._data["x"])
-        found = keras.tree.flatten(draws.predict_distribution(x, keep_draws=True, verbose=False))
-        means = [
-            np.reshape(p.likelihood.mean(tf.constant(p.draws)), (len(draws), -1)) for p in found
-        ]
-        return np.concatenate(means, 1)
+        params = self._outputs.parameters(draws(data.take(self._batch.x, rows)))
+        pairs = zip(self._outputs.likelihoods, params, strict=True)
+        return np.concatenate([np.reshape(one.mean(p), (len(draws), -1)) for one, p in pairs], 1)
 
 
 def least_fitted_scale(target: LogPosterior) -> float:

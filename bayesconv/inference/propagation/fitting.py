@@ -1,6 +1,7 @@
 """Moment propagation (Hernández-Lobato and Adams 2015), corrected against real draws."""
 
 import warnings
+from functools import partial
 
 import keras
 import numpy as np
@@ -55,8 +56,7 @@ def moments(
     seed, net = int(as_seed(seed)), structure.unwrap(model)
     table.require_owners(net)
     stateful.refuse(net, "`moments`")
-    with TRACING:
-        (plan := Plan(Copier()(net))).add_corrections(found)
+    (plan := Plan(Copier()(net))).add_corrections(found)
     program, outputs = Program(net), Outputs(net, found)
     sample = _sample(program, x)
     outputs.check((trace := program.trace(sample)).heads)
@@ -71,9 +71,7 @@ def moments(
         samples = corrections.fit(plan, fitted, seed, bar.update)
     specs = keras.tree.flatten(trace.outputs)
     each = outputs.like_leaves(outputs.likelihoods, trace.outputs), specs, samples
-    fast = MomentPredictor(
-        plan, found, [readouts.fit(*parts, seed) for parts in zip(*each, strict=True)]
-    )
+    fast = MomentPredictor(plan, found, list(map(partial(readouts.fit, seed=seed), *each)))
     both = fast, Draws(net, Snapshot.of_posterior(program, agreement.DRAWS, seed), found)
     predictions = (p.predict_distribution(held, keep_draws=False, verbose=verbose) for p in both)
     figures = list(map(agreement.figures, *map(outputs.unpack, predictions)))

@@ -194,12 +194,8 @@ class Plan:
             rules.never_falls(first.call.operation) and rules.is_max_pooling(second.call.operation)
         ):
             return None
-        first.call, first.rule, second.call, second.rule = (
-            second.call,
-            second.rule,
-            first.call,
-            first.rule,
-        )
+        first.call, second.call = second.call, first.call
+        first.rule, second.rule = second.rule, first.rule
         return [first, second]
 
     def add_corrections(self, likelihood: Likelihoods) -> None:
