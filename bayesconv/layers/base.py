@@ -41,10 +41,12 @@ class RandomLayer(WeightOwner):
     option_names: tuple[str, ...] = ()
 
     def __init__(self, **kwargs: Any) -> None:
-        options = {name: versions.readable(kwargs.pop(name)) for name in self.option_names}
+        homes = {name: _OPTIONS[name.rpartition("_")[2]] for name in self.option_names}
+        # An initializer takes its seed here, before the layer takes its own.
+        options = {name: homes[name].get(versions.readable(kwargs.pop(name))) for name in homes}
         super().__init__(**kwargs)
         for name, value in options.items():
-            setattr(self, name, _OPTIONS[name.rpartition("_")[2]].get(value))
+            setattr(self, name, value)
 
     def option_prefix(self, name: str) -> str:
         """How the arguments that belong to weight `name` begin."""
