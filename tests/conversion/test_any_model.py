@@ -38,7 +38,16 @@ def test_a_converted_model_learns_is_saved_and_served_and_comes_back(build, tmp_
     before, outputs = original.get_weights(), original(x)
     model = compiled(bc.convert(original, include="all"), kl_weight=0, rate=0.03)
     start = bc.mean_weights(model)
-    model.fit(x, y, batch_size=8, epochs=40 if build is architectures.text else 15, verbose=0)
+    model.fit(x, y, batch_size=8, epochs=15, verbose=0)
+    if build is architectures.text:
+        # The stock LSTM is on a plateau by then, so it sets the bar, and both need longer.
+        twin = keras.models.clone_model(original)
+        twin.set_weights(before)
+        twin.compile(keras.optimizers.Adam(0.03), keras.losses.SparseCategoricalCrossentropy(True))
+        twin.fit(x, y, batch_size=8, epochs=15, verbose=0)
+        bar = np.mean(np.argmax(twin(x), -1) == y)
+        assert model.evaluate_distribution(x, y, draws=4, seed=0)["accuracy"] >= bar
+        model.fit(x, y, batch_size=8, epochs=25, verbose=0)
     p = model.predict_distribution(x, 4, seed=0)
     assert bc.metrics.accuracy(p, y) == 1
     # A key's bias shifts all of a query's scores alike, so it has no gradient.

@@ -57,11 +57,11 @@ NETWORKS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*list(NETWORKS)[:6], *list(NETWORKS)[6:]])
+@pytest.mark.parametrize("name", NETWORKS)
 def test_it_agrees_with_many_draws(name):
     make, likelihood = NETWORKS[name]
     model = bc.BayesianModel(make(), likelihood)
-    # A rate is the exponential of an output, so on large inputs rare draws decide its variance.
+    # Rates on the whole inputs are the next test's.
     x = varied(model.network) / (4 if name == "poisson" else 1)
     fast = bc.inference.moments(model, x[::2], seed=0)
     p, truth = fast.predict_distribution(x[1::2]), model.predict_distribution(x[1::2], 1024, seed=1)
@@ -70,6 +70,21 @@ def test_it_agrees_with_many_draws(name):
     assert stats.spearmanr(p.epistemic.ravel(), truth.epistemic.ravel()).statistic > 0.9
     assert 0.7 < p.epistemic.mean() / truth.epistemic.mean() < 1.3
     assert 0.6 < fast.diagnostics["epistemic_ratio"] < 1.6
+
+
+def test_rates_that_span_many_orders_of_magnitude_agree_too():
+    """One rate of e^19 holds 99.9% of the summed variance, and 1,024 draws do not settle it.
+
+    Their sum varies fourfold with the seed, so the median of the ratios stands for that of the sums.
+    """
+    model = bc.BayesianModel(cnn(2, **WIDE), "poisson")
+    x = varied(model.network)
+    with pytest.warns(UserWarning, match="agree badly"):
+        p = bc.inference.moments(model, x[::2], seed=0).predict_distribution(x[1::2])
+    truth = model.predict_distribution(x[1::2], 1024, seed=1)
+    assert np.mean((p.mean - truth.mean) ** 2) < truth.epistemic_variance.mean() / 32
+    assert stats.spearmanr(p.epistemic.ravel(), truth.epistemic.ravel()).statistic > 0.9
+    assert 0.7 < np.median(p.epistemic / truth.epistemic) < 1.3
 
 
 @pytest.mark.parametrize("slope", [0, 1])

@@ -127,8 +127,11 @@ def test_any_model_serves_and_later_changes_do_not_reach_it(build):
     novelty = bc.Novelty(model, x, y)
     strange = np.roll(x, 2, 1) if build is architectures.text else 3 * normal(*x.shape, seed=1)
     before = novelty.score(strange)
-    # The middle class is noise about zero too, which an untrained normalisation cannot tell apart.
     assert bc.metrics.auroc(novelty.score(x[y != 1]), before) > 0.9
+    # The middle class is noise about zero too, which a group normalisation makes much like the
+    # strange inputs. An AUROC of 0.9 between 60 and 60 has a standard error of 0.029.
+    errors = 2 if build is architectures.conv_lstm else 0
+    assert bc.metrics.auroc(novelty.score(x), before) > 0.9 - errors * 0.029
     model.set_weights([0 * w for w in model.get_weights()])
     assert_same(novelty.score(strange), before)
 
