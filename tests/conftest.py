@@ -7,6 +7,10 @@ os.environ.setdefault("MPLBACKEND", "agg")
 import keras
 import pytest
 from hypothesis import HealthCheck, settings
+from tensorflow.python.util import tf_stack
+
+# Each traced op notes where it was made. Under pytest's deep stack that is a twentieth of the time.
+tf_stack.extract_stack = lambda *_, stack=tf_stack.extract_stack(), **__: stack  # noqa: B008
 
 settings.register_profile(
     "seeded",

@@ -17,7 +17,7 @@ KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 
 
 def slow(*cases):
-    """Cases of a test that run only under `-m slow`."""
+    """Cases of a test that `-m 'not slow'` leaves out."""
     return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 

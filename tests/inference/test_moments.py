@@ -75,7 +75,7 @@ def test_it_agrees_with_many_draws(name):
 def test_rates_that_span_many_orders_of_magnitude_agree_too():
     """One rate of e^19 holds 99.9% of the summed variance, and 1,024 draws do not settle it.
 
-    Their sum varies fourfold with the seed, so the median of the ratios stands for that of the sums.
+    The sum varies fourfold with the seed, so the median ratio stands for the ratio of the sums.
     """
     model = bc.BayesianModel(cnn(2, **WIDE), "poisson")
     x = varied(model.network)

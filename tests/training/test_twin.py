@@ -1,34 +1,36 @@
 """Under point weights and no KL, a `BayesianModel` does what its stock twin does."""
 
+import itertools
+
 import keras
+import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 
 from tests.helpers import python
 from tests.training.twins import CHOICES, DEFAULTS, compare
 
-SINGLE = [(name, value) for name, values in CHOICES.items() for value in values[1:]]
-OPTIONS = st.fixed_dictionaries({name: st.sampled_from(values) for name, values in CHOICES.items()})
+
+def covering():
+    """A few sets of options, in which every two values of different options meet."""
+    random, names = np.random.default_rng(0), list(CHOICES)
+
+    def pairs(options):
+        return set(itertools.combinations(options.items(), 2))
+
+    def any_options():
+        return {name: CHOICES[name][random.integers(len(CHOICES[name]))] for name in names}
+
+    offered = [any_options() for _ in range(2000)]
+    chosen, missing = [DEFAULTS], set().union(*map(pairs, offered)) - pairs(DEFAULTS)
+    while missing:
+        chosen.append(max(offered, key=lambda options: len(pairs(options) & missing)))
+        missing -= pairs(chosen[-1])
+    return chosen
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "value"), SINGLE)
-def test_each_option_alone(name, value):
-    compare(DEFAULTS | {name: value})
-
-
-@pytest.mark.slow
-@settings(max_examples=6, phases=[Phase.generate])
-@given(OPTIONS)
-def test_options_together(options):
-    compare(options)
-
-
-@pytest.mark.slow
-@settings(max_examples=12, phases=[Phase.generate])
-@given(OPTIONS)
-def test_more_options_together(options):
+@pytest.mark.parametrize("options", covering())
+def test_every_pair_of_options(options):
     compare(options)
 
 
