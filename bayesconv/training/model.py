@@ -16,7 +16,7 @@ from bayesconv.engine import live
 from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.engine.weight_source import DEFAULT_BUDGET, WeightSource
-from bayesconv.interop import workers
+from bayesconv.interop import epochs, workers
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import structure, table
 from bayesconv.prediction.prediction import Predictions
@@ -237,6 +237,10 @@ class BayesianModel(ElboSteps, SafeSaving):
         ours = [CollapseWarning(), *update.rule_of(getattr(self, "optimizer", None)).callbacks()]
         options |= {"x": x, "y": y, "callbacks": _joined(ours, options.get("callbacks"))}
         _minimise_ours(getattr(options["callbacks"], "callbacks", options["callbacks"]))
+        # Several steps at once, or several replicas, would read past the end of an epoch.
+        at_once = self.steps_per_execution * self.distribute_strategy.num_replicas_in_sync
+        if at_once == 1 and not (data.is_stream(x) or options.get("steps_per_epoch")):
+            options = epochs.as_one_stream(options)
         with self._weighting(options.pop("class_weight", None)), self._fitting.on():
             return super().fit(**options)
 

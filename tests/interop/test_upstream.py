@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bayesconv.interop import decay, internals, patching, workers
+from bayesconv.interop import decay, epochs, internals, patching, workers
 from bayesconv.interop.copying import Copier
 from bayesconv.interop.scope import Scope, is_seed_state
 from tests.helpers import assert_same, normal
@@ -201,3 +201,16 @@ def test_tfp_calls_the_underscored_methods_of_a_subclass():
     found = WeightDistribution([2], [3], "float32", "Own", **methods)
     assert (found.batch_shape, found.event_shape, found.mean()) == ([2], [3], 5)
     assert found.log_prob(found.sample(4)) == 24
+
+
+def test_the_batches_of_fit_come_from_an_adapter_that_shuffles_anew_on_each_repeat():
+    rows = np.arange(25)
+    options = epochs.as_one_stream(
+        {"x": rows, "y": -rows, "batch_size": 8, "validation_split": 0.2}
+    )
+    batches = [x for x, _ in options["x"].take(2 * options["steps_per_epoch"])]
+    assert list(map(len, batches)) == [8, 8, 4] * 2
+    first, second = np.concatenate(batches).reshape(2, 20).tolist()
+    assert first != second
+    assert sorted(first) == sorted(second) == list(range(20))
+    assert_same(options["validation_data"][:2], (rows[20:], -rows[20:]))

@@ -1,0 +1,21 @@
+"""Feeds arrays to Keras's `fit` as one stream: it would make two iterators for each epoch."""
+
+from typing import Any
+
+from keras.src.trainers.data_adapters import array_slicing, get_data_adapter
+
+
+def as_one_stream(options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `fit` on arrays, as those of a `fit` on the same batches without end."""
+    options = dict(options)
+    parts = options.pop("x"), options.pop("y"), options.pop("sample_weight", None)
+    if (split := options.pop("validation_split", 0)) and options.get("validation_data") is None:
+        parts, options["validation_data"] = array_slicing.train_validation_split(parts, split)
+    size = options.pop("batch_size", None)
+    batches = get_data_adapter(*parts, batch_size=size, shuffle=options.get("shuffle", True))
+    return options | {
+        "x": batches.get_tf_dataset().repeat(),
+        "steps_per_epoch": batches.num_batches,
+        "validation_batch_size": options.get("validation_batch_size") or size,
+        "shuffle": False,
+    }
