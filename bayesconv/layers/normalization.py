@@ -80,7 +80,10 @@ class BatchNormalization(RandomLayer):
 
     def run(self, x: tf.Tensor, current: Pass, training: bool, **kwargs: Any) -> tf.Tensor:
         weights, mask = self.weights_in(current), kwargs.get("mask")
-        if training and current.draws is None and mask is None and self._can_fuse(x):
+        if not training and current.draws is None and self.axis == -1:
+            factor, offset = as_affine(weights, self.epsilon)
+            y = tf.cast(x, factor.dtype) * factor + offset
+        elif training and current.draws is None and mask is None and self._can_fuse(x):
             y, statistics = self._fused(x, weights)
         else:
             count = 1 if current.draws is None else current.draws

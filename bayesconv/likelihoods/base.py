@@ -71,7 +71,11 @@ class Likelihood(keras.layers.Layer):
 
     def read_outputs(self, outputs: tf.Tensor) -> tf.Tensor:
         """The `parameters` of several draws' outputs, `[draws, n, ...]`."""
-        params = unfold(self.parameters(widen(fold(outputs))), shape_of(outputs)[0])
+        is_ours = self.parameters.__module__.startswith("bayesconv.")
+        if is_ours and self.axis == -1 and outputs.shape.rank > 2:  # Any leading axes will do.
+            params = self.parameters(widen(outputs))
+        else:
+            params = unfold(self.parameters(widen(fold(outputs))), shape_of(outputs)[0])
         return params if self._breadth == 1 else self.broaden(params, self._breadth)
 
     def precise(self, params: Array) -> tf.Tensor:

@@ -16,7 +16,7 @@ def shape_of(x: tf.Tensor) -> list[Size]:
     static = x.shape.as_list()
     if None not in static:
         return static
-    dynamic = tf.shape(x)
+    dynamic = tf.unstack(tf.shape(x), len(static))
     return [dynamic[i] if size is None else size for i, size in enumerate(static)]
 
 
