@@ -12,7 +12,7 @@ from bayesconv import metrics
 from bayesconv.conversion import pruning
 from bayesconv.metrics.scores import KINDS, uncertainty
 from bayesconv.network import table
-from bayesconv.prediction.prediction import Prediction
+from bayesconv.prediction.prediction import Prediction, present
 from bayesconv.utils import checks
 from bayesconv.utils.types import Network
 
@@ -45,17 +45,23 @@ def _label(p: Prediction, kind: str) -> str:
 
 
 def reliability_diagram(
-    p: Prediction, y: ArrayLike, bins: int = 15, *, label: str = "model", ax: Axes | None = None
+    p: Prediction,
+    y: ArrayLike,
+    bins: int = 15,
+    *,
+    mask: ArrayLike | None = None,
+    label: str = "model",
+    ax: Axes | None = None,
 ) -> Axes:
     """Accuracy against confidence, with each bin's standard error."""
-    confidence, accuracy, counts = metrics.reliability(p, y, bins)
+    confidence, accuracy, counts = metrics.reliability(p, y, bins, mask=mask)
     ax = _axes(ax)
     if not ax.lines:
         ax.plot([0, 1], [0, 1], ":", color="gray", label="calibrated")
     # One imagined hit and one miss keep a bin of few examples from looking certain.
     smoothed = (accuracy * counts + 1) / (counts + 2)
     error = np.sqrt(smoothed * (1 - smoothed) / counts)
-    name = f"{label}, ECE {metrics.ece(p, y, bins):.3f}"
+    name = f"{label}, ECE {metrics.ece(p, y, bins, mask=mask):.3f}"
     ax.errorbar(confidence, accuracy, error, marker="o", markersize=4, capsize=2, label=name)
     ax.set(xlabel="Confidence", ylabel="Accuracy", xlim=(0, 1.02), ylim=(0, 1.02))
     ax.legend(loc="upper left")
@@ -82,11 +88,12 @@ def risk_coverage(
     y: ArrayLike,
     kind: str = "total",
     *,
+    mask: ArrayLike | None = None,
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The error that is left when the least sure cases are handed on."""
-    kept, risk = metrics.risk_coverage(p, y, kind)
+    kept, risk = metrics.risk_coverage(p, y, kind, mask=mask)
     ax = _axes(ax)
     ax.plot(kept, risk, label=label)
     name = "Error rate" if p.is_classification else "Mean squared error"
@@ -111,7 +118,7 @@ def uncertainty_map(
     as a line over its time steps. `image`, that example's input or all the inputs, is shown in grey
     beneath, and shines through where the uncertainty is low.
     """
-    values = getattr(p, checks.one_of(kind, "kind", KINDS))
+    values = np.where(present(p), getattr(p, checks.one_of(kind, "kind", KINDS)), np.nan)
     if values.ndim == p.mean.ndim:
         values = values.mean(p.likelihood.axis)
     if values.ndim not in (2, 3, 4):
@@ -164,21 +171,34 @@ def regression_band(
     y: ArrayLike | None = None,
     level: float = 0.9,
     *,
+    mask: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The mean and the `level` interval against `x`, which has one value per element of `p`."""
+    """The mean and the `level` interval against `x`, which has one value per element of `p`.
+
+    Padding is left out, and so is any `y` that is ignored or masked.
+    """
     low, high = p.interval(level)
     x = np.arange(p.mean.size) if x is None else np.ravel(x)
     if x.size != p.mean.size:
         raise ValueError(f"`x` must have the {p.mean.size} values of `p`. Received: {x.size}")
     order, ax = np.argsort(x), _axes(ax)
+    order = order[present(p).ravel()[order]]
     (line,) = ax.plot(x[order], p.mean.ravel()[order], label="mean")
     ends = low.ravel()[order], high.ravel()[order]
     ax.fill_between(
         x[order], *ends, color=line.get_color(), alpha=0.25, label=f"{level:.0%} interval"
     )
     if y is not None:
-        ax.plot(x, np.ravel(y), ".", color="black", markersize=3, label="observed")
+        values, weights, _ = p.observe(np.reshape(y, p.mean.shape), mask)
+        ax.plot(
+            x[weights.ravel() > 0],
+            values[weights > 0],
+            ".",
+            color="black",
+            markersize=3,
+            label="observed",
+        )
     ax.legend()
     return ax
 

@@ -23,7 +23,7 @@ class AdaptiveIntervals:
         p: A held-out prediction, with its examples in the order of time.
         y: Its targets.
         level: The share of targets to hold.
-        mask: Zero where a target is missing.
+        mask: A weight for each target, by which its hit or miss counts. Zero where it is missing.
         rate: How far a miss moves the quantile's level; by default a fifth of `1 - level`. More
             follows a change sooner, and less evenly.
         window: How many errors to remember; by default enough to expect 10 misses among them.
@@ -39,7 +39,8 @@ class AdaptiveIntervals:
         rate: float | None = None,
         window: int | None = None,
     ) -> None:
-        values, counted = scored(p, y, mask, classes=False)
+        values, weights = scored(p, y, mask, classes=False)
+        self._unit = weights[counted := weights > 0].mean()
         self.level = checks.fraction(level, "level")
         self.rate = (1 - level) / 5 if rate is None else checks.fraction(rate, "rate")
         least, self._shape = conformal.least_count(level), p.mean.shape[1:]
@@ -89,6 +90,7 @@ class AdaptiveIntervals:
         for step, scores in enumerate(conformal.deviations(p, values)):
             used[step], known = self.threshold, np.ravel(weights[step] > 0)
             is_missed = np.ravel(scores > used[step])
-            self._levels += self.rate * known * (is_missed - _AIM * (1 - self.level))
+            step_size = self.rate * np.ravel(weights[step]) / self._unit
+            self._levels += step_size * (is_missed - _AIM * (1 - self.level))
             self._remember(scores.ravel(), known)
         return conformal.ends(p, used)

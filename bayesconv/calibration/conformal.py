@@ -3,20 +3,24 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from bayesconv.metrics.scores import require, scored
+from bayesconv.metrics.scores import as_counts, require, scored
 from bayesconv.prediction import channels
-from bayesconv.prediction.prediction import Prediction
+from bayesconv.prediction.prediction import Prediction, has_whole_values
 from bayesconv.utils import checks
 from bayesconv.weights.noise import as_seed
 
 # A group is badly covered if it is so far under the level, beyond what chance would explain.
 _SHORTFALL, _CHANCE = 0.1, 0.05
 _TURNS_PER_NAT = 16
+# Thresholds give way by this share. Scores that tie with one then pass however they are rounded,
+# as they are in an exported model.
+_ROUNDING = 4e-6
 
 
 def least_count(level: float) -> int:
@@ -24,46 +28,68 @@ def least_count(level: float) -> int:
     return math.ceil(level / (1 - level) - 1e-9)
 
 
-def too_few(level: float, count: int, what: str) -> ValueError:
+def too_few(level: float, count: float, what: str) -> ValueError:
     return ValueError(
         f"`level` needs at least {least_count(level)} held-out {what}. "
-        f"Received: level={level} with {count}"
+        f"Received: level={level} with {count:g}"
     )
 
 
-def _threshold(scores: np.ndarray, level: float) -> float:
+class _Scores(NamedTuple):
+    """Held-out scores, and how many copies of it each stands for."""
+
+    values: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, counts: np.ndarray) -> "_Scores":
+        return cls(values[counts > 0], counts[counts > 0])
+
+    @property
+    def size(self) -> float:
+        return round(float(self.counts.sum()), 6)
+
+
+def _threshold(scores: _Scores, level: float) -> float:
     """The smallest score that a new one stays under with probability at least `level`."""
-    rank = math.ceil((len(scores) + 1) * level - 1e-9)
-    if rank > len(scores):
-        raise too_few(level, len(scores), "targets")
-    return float(np.partition(scores, rank - 1)[rank - 1])
+    if (wanted := (scores.size + 1) * level - 1e-6) > scores.size:
+        raise too_few(level, scores.size, "targets")
+    order = np.argsort(scores.values)
+    return float(
+        scores.values[order[np.searchsorted(np.cumsum(scores.counts[order])[:-1], wanted)]]
+    )
 
 
 def _of_each(
-    groups: dict[str, Any], threshold: Callable[[Any, float], float], level: float, what: str
+    groups: dict[str, _Scores],
+    threshold: Callable[[_Scores, float], float],
+    level: float,
+    what: str,
 ) -> np.ndarray:
     """Each group's threshold. A group that is too small lets everything in, with a warning."""
-    small = {name: len(each) for name, each in groups.items() if len(each) < least_count(level)}
+    small = {name: each.size for name, each in groups.items() if each.size < least_count(level)}
     if len(small) == len(groups):
         raise too_few(level, max(small.values()), what)
     if small:
+        sizes = {name: int(size) for name, size in small.items()}
         warnings.warn(
             f"A level of {level} needs at least {least_count(level)} held-out {what} of each kind, "
-            f"and these have fewer: {small}. Their results will leave nothing out.",
+            f"and these have fewer: {sizes}. Their results will leave nothing out.",
             stacklevel=3,
         )
     return np.array([np.inf if k in small else threshold(v, level) for k, v in groups.items()])
 
 
-def _warn_if_uneven(groups: dict[str, np.ndarray], limit: float, level: float, remedy: str) -> None:
+def _warn_if_uneven(groups: dict[str, _Scores], limit: float, level: float, remedy: str) -> None:
     from scipy.stats import binom
 
-    bar, chance = max(level - _SHORTFALL, 0), _CHANCE / len(groups)
-    bad = [
-        f"{np.mean(scores <= limit):.0%} of {name}"
-        for name, scores in groups.items()
-        if binom.cdf(np.sum(scores <= limit), len(scores), bar) < chance
-    ]
+    bar, chance, bad = max(level - _SHORTFALL, 0), _CHANCE / len(groups), []
+    for name, (values, counts) in ((k, each) for k, each in groups.items() if each.size):
+        share = np.average(values <= limit, weights=counts)
+        # Copies of one score are no further evidence.
+        trials = round(min(counts.sum(), counts.sum() ** 2 / np.square(counts).sum()))
+        if binom.cdf(round(share * trials), trials, bar) < chance:
+            bad.append(f"{share:.0%} of {name}")
     if bad:
         warnings.warn(
             f"The level of {level} holds only on average: on the held-out data it covers "
@@ -106,7 +132,7 @@ class ConformalSets:
         p: The held-out prediction.
         y: Its labels.
         level: The least probability that a set holds its label.
-        mask: Zero where a label is to be ignored.
+        mask: A weight for each label. Zero ignores it.
         per_class: Hold the level for each true class, however rare; with several Bernoulli
             channels, for the no and the yes of each.
         score: `"probability"` keeps the classes whose probability is at least `threshold`, which
@@ -130,24 +156,28 @@ class ConformalSets:
         score: str = "probability",
         seed: int | None = 0,
     ) -> None:
-        rows, counted = scored(p, y, mask, classes=True)
+        rows, weights = scored(p, y, mask, classes=True)
         self.level, self._channels = checks.fraction(level, "level"), channels.count(p)
         self.score = checks.one_of(score, "score", ("probability", "aps"))
         self._seed = int(as_seed(seed))
-        labels, classes = rows.argmax(-1), rows.shape[-1]
-        scores = np.take_along_axis(self._scores(p, is_new=False), labels[..., None], -1)[..., 0]
+        # Each class of a label is a score, with its share of the label's weight.
+        scores, counts = self._scores(p, is_new=False), rows * as_counts(weights)[..., None]
+        classes = rows.shape[-1]
         names = [f"class {label}" for label in range(classes)]
         if (count := self._channels if channels.are_elements(p) else 1) > 1:
-            labels = labels + classes * channels.along(p, np.arange(count))
+            axis = p.likelihood.axis % p.mean.ndim
+            scores, counts = (np.moveaxis(each, axis, -2) for each in (scores, counts))
             names = [f"{name} in channel {index}" for index in range(count) for name in names]
-        scores, labels = scores[counted], labels[counted]
-        groups = {name: scores[labels == index] for index, name in enumerate(names)}
+        columns = (each.reshape(-1, len(names)).T for each in (scores, counts))
+        groups = dict(zip(names, map(_Scores.of, *columns), strict=True))
         limit: Any
         if per_class:
             limit = _of_each(groups, _threshold, level, "targets")
             limit = limit.reshape(count, classes) if count > 1 else limit
         else:
-            _warn_if_uneven(groups, limit := _threshold(scores, level), level, "per_class")
+            limit = _threshold(_Scores.of(scores, counts), level)
+            _warn_if_uneven(groups, limit, level, "per_class")
+        limit += _ROUNDING * (score != "aps")
         self._log_threshold = -limit
         self.threshold = -np.expm1(-limit) if score == "aps" else np.exp(-limit)
 
@@ -169,18 +199,32 @@ def deviations(p: Prediction, values: np.ndarray) -> np.ndarray:
 
 
 def ends(p: Prediction, threshold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean, less and plus so many predictive standard deviations."""
-    reach = threshold * np.sqrt(p.variance)
-    return p.mean - reach, p.mean + reach
+    """The mean, less and plus so many predictive standard deviations; for counts, whole ones."""
+    reach = threshold * np.sqrt(p.variance) * (1 + _ROUNDING) + np.spacing(np.abs(p.mean))
+    low, high = p.mean - reach, p.mean + reach
+    if not has_whole_values(p):
+        return low, high
+    nearest = np.round(p.mean)
+    is_count = not p.likelihood.in_support(tf.constant(-1.0)) or p.cdf(-1) == 0
+    low = np.where(is_count, np.maximum(low, 0), low)
+    return np.minimum(np.ceil(low), nearest) + 0.0, np.maximum(np.floor(high), nearest)
 
 
 class ConformalIntervals:
     """Intervals that hold the target with probability at least `level`.
 
-    They are the mean plus or minus `threshold` predictive standard deviations, so they stay
-    wider where the model is less sure. Fit on held-out `p` and `y`, then call on new predictions.
-    With `per_output`, each channel has its own threshold, and holds the level by itself. Without,
-    it warns where one is badly covered.
+    They are the mean plus or minus `threshold` predictive standard deviations, so they stay wider
+    where the model is less sure. Those of counts end in whole numbers. Fit on held-out `p` and `y`,
+    then call on new predictions. `mask` weighs the targets, and zero ignores one.
+
+    With `per_output`, each channel has its own threshold, and holds the level by itself. In a
+    sequence, such as a forecast, so does each step of it. Without, it warns where a channel is
+    badly covered.
+
+    Attributes:
+        threshold: A number; with `per_output`, one for each channel.
+        step_thresholds: With `per_output`, those of a sequence's steps, shaped as one example. A
+            step with too few targets has its channel's, and so has a sequence of another length.
     """
 
     def __init__(
@@ -192,31 +236,41 @@ class ConformalIntervals:
         mask: ArrayLike | None = None,
         per_output: bool = False,
     ) -> None:
-        values, counted = scored(p, y, mask, classes=False)
+        values, weights = scored(p, y, mask, classes=False)
         self.level = checks.fraction(level, "level")
-        scores, counted = (channels.last(p, each) for each in (deviations(p, values), counted))
-        groups = {f"output {i}": scores[..., i][counted[..., i]] for i in range(scores.shape[-1])}
+        both = deviations(p, values), as_counts(weights)
+        by_channel = map(_Scores.of, *(np.moveaxis(channels.last(p, a), -1, 0) for a in both))
+        groups = {f"output {index}": each for index, each in enumerate(by_channel)}
         self.threshold: Any
-        if per_output:
-            self.threshold = _of_each(groups, _threshold, level, "targets")
-        else:
-            self.threshold = _threshold(scores[counted], level)
+        self.step_thresholds: np.ndarray | None = None
+        if not per_output:
+            self.threshold = _threshold(_Scores.of(*both), level)
             _warn_if_uneven(groups, self.threshold, level, "per_output")
+            return
+        self.threshold = _of_each(groups, _threshold, level, "targets")
+        if p.mean.ndim == 3:
+            found = np.zeros(p.mean.shape[1:]) + channels.along(p, self.threshold)
+            for step in np.ndindex(found.shape):
+                if (own := _Scores.of(*(a[:, *step] for a in both))).size >= least_count(level):
+                    found[step] = _threshold(own, level)
+            self.step_thresholds = found
 
     def __call__(self, p: Prediction) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper ends."""
         _require_like(p, len(self.threshold) if np.ndim(self.threshold) else None, classes=False)
-        return ends(p, channels.along(p, self.threshold).astype(p.mean.dtype))
+        found = self.step_thresholds
+        if found is None or found.shape != p.mean.shape[1:]:
+            found = channels.along(p, self.threshold)
+        return ends(p, found.astype(p.mean.dtype))
 
 
-def _risk_threshold(objects: list[np.ndarray], level: float) -> float:
+def _risk_threshold(pixels: _Scores, level: float) -> float:
     """The least score under which new objects keep `level` of their pixels, on average."""
-    scores = np.concatenate(objects)
-    shares = np.concatenate([np.full(len(each), 1 / len(each)) for each in objects])
-    order = np.argsort(-scores)
+    order = np.argsort(-pixels.values)
     # The new image may lose all of its object, which is the 1.
-    allowed = (1 - level) * (len(objects) + 1) - 1 + 1e-9
-    return float(scores[order[np.searchsorted(np.cumsum(shares[order]), allowed, "right")]])
+    allowed = (1 - level) * (pixels.size + 1) - 1 + 1e-9
+    lost = np.searchsorted(np.cumsum(pixels.counts[order]), allowed, "right")
+    return float(pixels.values[order[lost]])
 
 
 class ConformalMasks:
@@ -233,19 +287,21 @@ class ConformalMasks:
     def __init__(
         self, p: Prediction, y: ArrayLike, level: float = 0.9, *, mask: ArrayLike | None = None
     ) -> None:
-        rows, counted = scored(p, y, mask, classes=True)
+        rows, weights = scored(p, y, mask, classes=True)
         if p.mean.ndim < 3:
             raise checks.refuse("p", "have a label at each position; else use `ConformalSets`", p)
         self.level = checks.fraction(level, "level")
-        inside = (rows.argmax(-1)[..., None] == np.arange(rows.shape[-1])) & counted[..., None]
-        scores, inside = (
-            channels.last(p, channels.of_classes(p, each)) for each in (-p.class_log_probs, inside)
+        parts = (
+            -p.class_log_probs,
+            rows * (weights > 0)[..., None],
+            rows * as_counts(weights)[..., None],
         )
-        groups = {}
-        for index in range(channels.count(p)):
-            images = zip(scores[..., index], inside[..., index], strict=True)
-            groups[f"channel {index}"] = [image[held] for image, held in images if held.any()]
-        self._limit = _of_each(groups, _risk_threshold, level, "images with an object")
+        scores, inside, counts = (channels.last(p, channels.of_classes(p, each)) for each in parts)
+        # An object's pixels share the weight of one image.
+        counts = counts / np.maximum(inside.sum(1, keepdims=True), 1e-30)
+        by_channel = map(_Scores.of, *(np.moveaxis(each, -1, 0) for each in (scores, counts)))
+        groups = {f"channel {index}": each for index, each in enumerate(by_channel)}
+        self._limit = _of_each(groups, _risk_threshold, level, "images with an object") + _ROUNDING
         self.threshold = np.exp(-self._limit)
 
     def __call__(self, p: Prediction) -> np.ndarray:

@@ -14,7 +14,7 @@ from bayesconv.engine.runner import Runner
 from bayesconv.layers.base import fold, unfold
 from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.outputs import Outputs, checked
-from bayesconv.metrics.scores import scored
+from bayesconv.metrics.scores import as_counts, scored
 from bayesconv.network import stateful
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.utils import data
@@ -66,7 +66,7 @@ class Fit:
 def is_clearly_better(first: Sequence[Fit], second: Sequence[Fit]) -> bool:
     """Whether the summed score is lower by more than twice its standard error, on the same rows.
 
-    Wider draws have to pass this, since on a few hundred examples they often win by chance.
+    Any other spread has to pass this, since on a few hundred examples one often wins by chance.
     """
     pairs = list(zip(first, second, strict=True))
     variance = sum(np.var(a.losses - b.losses) / len(a.losses) for a, b in pairs)
@@ -139,7 +139,7 @@ def fit_breadth(rows: Rows, *, is_free: bool = True) -> Fit:
         return _fit_each_output(rows, each, is_free)
     params = unfold(likelihood.parameters(fold(tf.constant(rows.outputs))), draws)
     targets = tf.constant(rows.targets)
-    prior = likelihood.has_classes / (2 * np.count_nonzero(rows.weights))
+    prior = likelihood.has_classes / (2 * as_counts(rows.weights).sum())
 
     def fit(log_breadth: float) -> Fit:
         breadth = math.exp(log_breadth)
@@ -197,16 +197,18 @@ def _spreads(rows: Rows, centre: np.ndarray, about_plain: bool) -> list[Fit]:
 def fit_spread(rows: Rows, *, has_plain: bool) -> Adjustment:
     """The best spread and breadth. With `has_plain`, the last draw is the plain network.
 
-    Among equals it takes the spread nearest to the draws' own. So where none is best, a trace of it
-    stays, by which examples can still be ranked.
+    The draws' own spread stays unless another is clearly better. Among equals it takes the nearest.
+    So where none is best, a trace of it stays, by which examples can still be ranked.
     """
     own = rows._replace(outputs=rows.outputs[:-1]) if has_plain else rows
     mean, plain = own.outputs.mean(0, keepdims=True), rows.outputs[-1:]
     fits = _spreads(own, mean, about_plain=False)
     if has_plain and not np.allclose(plain, mean, 1e-4, 1e-4 * np.abs(plain).max()):
         fits += _spreads(own, plain, about_plain=True)
+    unchanged = next(fit for fit in fits if fit.adjustment.spread == 1)
     narrow = [fit for fit in fits if fit.adjustment.spread <= 1]
     fits = fits if is_clearly_better([min(fits)], [min(narrow)]) else narrow
+    fits = fits if is_clearly_better([min(fits)], [unchanged]) else [unchanged]
     least = min(fits).score
     equals = (fit.adjustment for fit in fits if fit.score <= least + TIE)
     return min(equals, key=lambda one: abs(math.log(one.spread)) if one.spread else math.inf)
@@ -220,8 +222,8 @@ def fit_temperature(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = Non
     from scipy.optimize import minimize_scalar
     from scipy.special import logsumexp
 
-    rows, counted = scored(p, y, mask, classes=True)
-    likelihood, rows = p.likelihood, rows[counted]
+    rows, weights = scored(p, y, mask, classes=True)
+    likelihood, rows = p.likelihood, (rows * weights[..., None])[counted := weights > 0]
     logits = likelihood.precise(p.draws[:, counted])
 
     def nll(log_temperature: float) -> float:

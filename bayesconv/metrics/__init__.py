@@ -1,7 +1,8 @@
 """Scores of a `Prediction`.
 
 Each is a mean over elements (examples, time steps or pixels), scored marginally. Targets with the
-likelihood's `ignore_label`, or where `mask` is zero, are left out.
+likelihood's `ignore_label`, or where `mask` is zero, are left out. Any other `mask` is a weight,
+and counts as so many copies of its element. A soft label counts as the mixture of its classes.
 """
 
 from bayesconv.metrics.scores import (

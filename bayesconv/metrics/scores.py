@@ -1,12 +1,13 @@
 """Scores of a `Prediction`, each a mean over its elements. `bayesconv.metrics` exports them."""
 
 import itertools
+import math
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bayesconv.prediction import channels
-from bayesconv.prediction.prediction import Prediction
+from bayesconv.prediction.prediction import Prediction, has_whole_values, present
 from bayesconv.utils import checks
 
 BINS = 15
@@ -28,39 +29,47 @@ def no_target() -> ValueError:
 def scored(
     p: Prediction, y: ArrayLike, mask: ArrayLike | None = None, classes: bool | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The targets, and which elements count."""
+    """The targets, and each element's weight, which counts as so many copies of it would."""
     require(p, classes)
     values, weights, _ = p.observe(y, mask)
     if not weights.any():
         raise no_target()
-    return values, weights > 0
+    return values, np.asarray(weights, float)
 
 
-def _hits(p: Prediction, y: ArrayLike, mask: ArrayLike | None) -> tuple[np.ndarray, np.ndarray]:
-    """Whether each counted element's top class is right, and that class's probability."""
-    rows, counted = scored(p, y, mask, classes=True)
-    confidence = np.exp(np.asarray(p.class_log_probs[counted].max(-1), "float64"))
-    return (rows.argmax(-1) == p.labels)[counted], confidence
+def as_counts(weights: np.ndarray) -> np.ndarray:
+    """Weights as numbers of copies. Where all are under 1, the largest stands for one."""
+    return weights / min(weights.max(), 1)
+
+
+def _mean(scores: np.ndarray, weights: np.ndarray) -> float:
+    return float(np.average(scores[weights > 0], weights=weights[weights > 0]))
+
+
+def _hits(p: Prediction, rows: np.ndarray) -> np.ndarray:
+    """Whether each element's top class is right; for a soft label, the chance of that."""
+    return np.take_along_axis(rows, p.labels[..., None], -1)[..., 0]
 
 
 def accuracy(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
     """The share of elements whose most probable class is right."""
-    return float(_hits(p, y, mask)[0].mean())
+    rows, weights = scored(p, y, mask, classes=True)
+    return _mean(_hits(p, rows), weights)
 
 
 def nll(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
     """The negative log predictive probability per element, in nats."""
-    _, counted = scored(p, y, mask)
-    return float(-p.log_prob(y, mask=mask)[counted].mean())
+    _, weights = scored(p, y, mask)
+    return _mean(-p.log_prob(y, mask=mask), weights)
 
 
 def brier(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
     """The squared error of the probabilities: summed over classes, or of the one for Bernoulli."""
-    rows, counted = scored(p, y, mask, classes=True)
-    total = (
-        np.square(np.exp(np.asarray(p.class_log_probs, "float64")) - rows).sum(-1)[counted].mean()
-    )
-    return float(total / 2 if channels.are_elements(p) else total)
+    rows, weights = scored(p, y, mask, classes=True)
+    probs = np.exp(p.class_log_probs, dtype="float64")
+    # The second term is zero, except for a soft label: the mean over the classes that it mixes.
+    total = _mean((np.square(probs - rows) + rows * (1 - rows)).sum(-1), weights)
+    return total / 2 if channels.are_elements(p) else total
 
 
 def bin_of(probs: np.ndarray, bins: int) -> np.ndarray:
@@ -68,10 +77,11 @@ def bin_of(probs: np.ndarray, bins: int) -> np.ndarray:
 
 
 def binned(p: Prediction, y: ArrayLike, mask: ArrayLike | None, bins: int) -> list[np.ndarray]:
-    """For each bin of confidence, its count of elements, and their summed confidence and hits."""
-    hits, confidence = _hits(p, y, mask)
-    index = bin_of(confidence, bins)
-    return [np.bincount(index, values, bins) for values in (None, confidence, hits)]
+    """For each bin of confidence, its elements' weight, and their summed confidence and hits."""
+    rows, weights = scored(p, y, mask, classes=True)
+    confidence = np.exp(p.class_log_probs.max(-1), dtype="float64")
+    index, summed = bin_of(confidence, bins).ravel(), (1, confidence, _hits(p, rows))
+    return [np.bincount(index, np.ravel(weights * values), bins) for values in summed]
 
 
 def reliability(
@@ -90,10 +100,12 @@ def ece(p: Prediction, y: ArrayLike, bins: int = BINS, *, mask: ArrayLike | None
 
 
 def uncertainty(p: Prediction | ArrayLike, kind: str) -> np.ndarray:
-    """One uncertainty per example: the mean over its elements. Arrays pass through."""
+    """One uncertainty per example: the mean over its unmasked elements. Arrays pass through."""
     checks.one_of(kind, "kind", KINDS)
     values = getattr(p, kind) if isinstance(p, Prediction) else np.asarray(p)
-    return values.reshape(len(values), -1).mean(-1)
+    counted = present(p) if isinstance(p, Prediction) else np.ones(values.shape, bool)
+    total, count = (np.reshape(a, [len(values), -1]).sum(-1) for a in (values * counted, counted))
+    return total / np.maximum(count, 1)
 
 
 def auroc(
@@ -115,42 +127,49 @@ def auroc(
 def risk_coverage(
     p: Prediction, y: ArrayLike, kind: str = "total", *, mask: ArrayLike | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The share of elements kept, surest first, and their error rate or mean squared error."""
+    """The share of elements kept, surest first, and their error rate or mean squared error.
+
+    Elements that are equally sure share their errors, so their order does not matter.
+    """
     checks.one_of(kind, "kind", KINDS)
-    values, counted = scored(p, y, mask)
-    errors = values.argmax(-1) != p.labels if p.is_classification else np.square(values - p.mean)
-    errors = errors[counted][np.argsort(getattr(p, kind)[counted], kind="stable")]
-    kept = np.arange(1, len(errors) + 1)
-    return kept / len(errors), np.cumsum(errors) / kept
+    values, weights = scored(p, y, mask)
+    errors = 1 - _hits(p, values) if p.is_classification else np.square(values - p.mean)
+    counted = weights > 0
+    _, ties, sizes = np.unique(getattr(p, kind)[counted], return_inverse=True, return_counts=True)
+    kept, lost = (
+        np.cumsum(np.repeat(np.bincount(ties, each[counted]) / sizes, sizes))
+        for each in (weights, weights * errors)
+    )
+    return kept / kept[-1], lost / kept
 
 
 def rmse(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
     """The root mean squared error of the predictive mean."""
-    values, counted = scored(p, y, mask, classes=False)
-    return float(np.sqrt(np.square(values - p.mean)[counted].mean()))
+    values, weights = scored(p, y, mask, classes=False)
+    return math.sqrt(_mean(np.square(values - p.mean), weights))
 
 
 def coverage(
     p: Prediction, y: ArrayLike, level: float = 0.9, *, mask: ArrayLike | None = None
 ) -> float:
     """The share of targets inside the central `level` interval."""
-    values, counted = scored(p, y, mask, classes=False)
+    values, weights = scored(p, y, mask, classes=False)
     low, high = p.interval(level)
-    return float(((low <= values) & (values <= high))[counted].mean())
+    return _mean((low <= values) & (values <= high), weights)
 
 
 def crps(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
     """The continuous ranked probability score of the mixture, in the target's units."""
-    values, counted = scored(p, y, mask, classes=False)
+    values, weights = scored(p, y, mask, classes=False)
     exact = p.likelihood.crps(p.draws, values)
-    return float((_integrated_crps(p, values) if exact is None else exact)[counted].mean())
+    return _mean(_integrated_crps(p, values) if exact is None else exact, weights)
 
 
 def _integrated_crps(p: Prediction, y: np.ndarray, pieces: int = 64) -> np.ndarray:
     """The integral of `(F(t) - [t >= y])²`, between knots that are densest at the mean."""
     steps = np.sinh(np.linspace(-6, 6, pieces)).reshape(-1, *[1] * y.ndim)
     knots = np.concatenate([p.mean + np.sqrt(np.asarray(p.variance, "float64")) * steps, y[None]])
-    is_discrete = p.likelihood.is_discrete(p.likelihood.precise(p.draws[0]))
+    is_discrete = has_whole_values(p)
     knots = np.sort(np.round(knots) if is_discrete else knots, 0)
     nodes, weights = np.polynomial.legendre.leggauss(4)
     total = np.zeros(y.shape)

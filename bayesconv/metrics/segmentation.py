@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from bayesconv.metrics.scores import BINS, bin_of, require, scored
 from bayesconv.prediction import channels
-from bayesconv.prediction.prediction import Prediction
+from bayesconv.prediction.prediction import Prediction, present
 from bayesconv.utils import checks
 
 
@@ -17,23 +17,23 @@ def _foreground(p: Prediction, values: np.ndarray) -> np.ndarray:
     return channels.last(p, values)[..., 0 if channels.are_elements(p) else 1 :]
 
 
-def _counted(p: Prediction, counted: np.ndarray, *each: np.ndarray) -> list[np.ndarray]:
-    return [_foreground(p, channels.of_classes(p, values * counted[..., None])) for values in each]
+def _of_foreground(p: Prediction, *each: np.ndarray) -> list[np.ndarray]:
+    """The same for arrays of `elements + [classes]`."""
+    return [_foreground(p, channels.of_classes(p, values)) for values in each]
 
 
-def overlaps(p: Prediction, rows: np.ndarray, counted: np.ndarray) -> np.ndarray:
+def overlaps(p: Prediction, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """`[2, n, classes]`: the pixels in both the true and the predicted mask, and in either."""
-    classes = np.arange(rows.shape[-1])
-    labels = (each[..., None] == classes for each in (rows.argmax(-1), p.labels))
-    true, found = _counted(p, counted, *labels)
-    return np.stack([(true & found).sum(1), (true | found).sum(1)])
+    found, weights = p.labels[..., None] == np.arange(rows.shape[-1]), weights[..., None]
+    sets = _of_foreground(p, weights * rows * found, weights * np.maximum(rows, found))
+    return np.stack([each.sum(1) for each in sets])
 
 
 def overlap_score(both: np.ndarray, either: np.ndarray, *, is_dice: bool) -> np.ndarray:
     """The mean over the classes that are in either mask; 1 where none is."""
     extra = both * is_dice
     present = np.count_nonzero(either, -1)
-    total = np.sum((both + extra) / np.maximum(either + extra, 1), -1)
+    total = np.sum((both + extra) / np.where(either, either + extra, 1), -1)
     return np.where(present, total / np.maximum(present, 1), 1.0)
 
 
@@ -66,14 +66,15 @@ def iou(
 
 
 def gaps(
-    p: Prediction, rows: np.ndarray, counted: np.ndarray, bins: int = BINS
+    p: Prediction, rows: np.ndarray, weights: np.ndarray, bins: int = BINS
 ) -> tuple[np.ndarray, float]:
     """Probability less truth, summed in each class's bins; and the foreground's size."""
-    true, found = _counted(p, counted, rows, np.exp(p.class_log_probs, dtype="float64"))
+    probs = np.exp(p.class_log_probs, dtype="float64")
+    true, found, weights = _of_foreground(p, rows, probs, weights[..., None] * np.ones_like(probs))
     classes = found.shape[-1]
     index = bin_of(found, bins) + bins * np.arange(classes)
-    summed = np.bincount(index.ravel(), (found - true).ravel(), bins * classes)
-    return summed, np.maximum(true, found).sum()
+    summed = np.bincount(index.ravel(), np.ravel(weights * (found - true)), bins * classes)
+    return summed, np.sum(weights * np.maximum(true, found))
 
 
 def gap_score(summed: np.ndarray, size: float) -> float:
@@ -100,7 +101,8 @@ def dice_disagreement(p: Prediction) -> np.ndarray:
     `Σ(a - b)² / Σ(a² + b²)`, and both sums follow from the draws' mean and variance.
     """
     require(p, classes=True)
-    mean, variance = (_foreground(p, each).astype(float) for each in (p.mean, p.epistemic_variance))
+    counted = channels.of_classes(p, present(p)[..., None] * np.ones(p.class_log_probs.shape))
+    mean, variance = (_foreground(p, each * counted) for each in (p.mean, p.epistemic_variance))
     spread = variance.sum((1, 2))
     # One pixel more, so that draws which all find nothing agree.
     return spread / (spread + np.square(mean).sum((1, 2)) + 1)

@@ -21,7 +21,7 @@ class Tally:
 
     def add(self, p: Prediction, y: Any, mask: Any) -> None:
         values, weights, _ = p.observe(y, mask)
-        if not (count := np.count_nonzero(counted := weights > 0)):
+        if not (count := weights.sum(dtype=float)):
             return
         sums = self._sums
         sums["count"] += count
@@ -35,8 +35,8 @@ class Tally:
         for score in means:
             sums[score.__name__] += count * score(p, y, mask=mask)
         if p.is_classification and p.mean.ndim > 2:
-            sums["overlaps"] += segmentation.overlaps(p, values, counted).sum(1)
-            gaps, size = segmentation.gaps(p, values, counted)
+            sums["overlaps"] += segmentation.overlaps(p, values, weights).sum(1)
+            gaps, size = segmentation.gaps(p, values, weights)
             sums["foreground_gaps"] += gaps
             sums["foreground"] += size
 

@@ -80,25 +80,34 @@ class Novelty:
             if has_classes and labels is None:
                 raise checks.refuse("y", "hold classes in every batch or in none", block.y)
             for batch in self._split(data.Batch(block.x, labels)):
-                found = self._run(self._features, batch.x)
+                found = self._split_off_masks(self._run(self._features, batch.x))
                 for index, summary in enumerate(_summaries(found)):
                     wholes[index].add(np.asarray(summary), batch.y)
-                for index, features in enumerate(found):
-                    if features.ndim > 2:
+                for index, (features, mask) in enumerate(found):
+                    if features.ndim > 2 and (mask is None or mask.any()):
                         rows = features.reshape(-1, features.shape[-1])
+                        rows = rows if mask is None else rows[mask.ravel() > 0]
                         chosen = random.permutation(len(rows))[:_POSITIONS]
                         places[index].add(rows[chosen])
         self._clouds = [fit.finish() for fit in wholes.values()]
         self._map_clouds = {index: fit.finish() for index, fit in places.items()}
 
+    def _split_off_masks(self, values: list[Any]) -> list[tuple[Any, Any]]:
+        return [tap.split(each) for tap, each in zip(self._taps, values, strict=True)]
+
     def _distances(self, x: Tensors) -> list[tf.Tensor]:
-        pairs = zip(self._clouds, _summaries(self._features(x)), strict=True)
-        logs = [log_distance(*pair) for pair in pairs]
-        return [tf.exp(tf.add_n(logs) / len(logs))]
+        """Each example's distance; and then the deepest mask of padding, if there is one."""
+        found = self._split_off_masks(self._features(x))
+        logs = [log_distance(*pair) for pair in zip(self._clouds, _summaries(found), strict=True)]
+        masks = [mask[..., 0] for _, mask in found if mask is not None]
+        return [tf.exp(tf.add_n(logs) / len(logs)), *masks[-1:]]
 
     def _log_maps(self, x: Tensors) -> list[tf.Tensor]:
-        features = self._features(x)
-        return [log_distance(cloud, features[index]) for index, cloud in self._map_clouds.items()]
+        found, logs = self._split_off_masks(self._features(x)), []
+        for index, cloud in self._map_clouds.items():
+            features, mask = found[index]
+            logs.append(log_distance(cloud, features) * (1 if mask is None else mask[..., 0]))
+        return logs
 
     def _run(self, method: Callable[..., Tensors], x: Arrays) -> list[np.ndarray]:
         """`method` on one batch, through a graph that is traced once."""
@@ -125,14 +134,17 @@ class Novelty:
         if prediction is not None and data.is_stream(x):
             rule = "be arrays beside a `prediction`, since a dataset may change its order"
             raise checks.refuse("x", rule, type(x))
-        parts = [self._run(self._distances, batch)[0] for batch in self._inputs(x)]
-        distances = np.concatenate(parts)
+        parts = [self._run(self._distances, batch) for batch in self._inputs(x)]
+        distances = np.concatenate([part[0] for part in parts])
         if prediction is None:
             return [distances]
         if len(prediction.mean) != len(distances):
             rule = f"be that for the {len(distances)} examples of `x`"
             raise checks.refuse("prediction", rule, prediction)
-        return [distances, np.asarray(_per_example(prediction.epistemic))]
+        return [
+            distances,
+            np.asarray(_per_example(prediction.epistemic, *data.concatenate(parts)[1:])),
+        ]
 
     def calibrate(self, x: Data, prediction: Prediction | None = None) -> Self:
         """Notes the scores of familiar inputs that training never saw, and returns this object.
@@ -179,7 +191,7 @@ class Novelty:
         """The distance at each position, `[n] + spatial shape` of the first input.
 
         Each depth's map is stretched over the input, so a fault is placed only as well as the
-        network's stride and padding allow.
+        network's stride and padding allow. A masked position gets 1, as a familiar one does.
         """
         if not self._map_clouds:
             raise ValueError("`map` needs features with positions, and the layers read have none.")
@@ -219,12 +231,12 @@ class Novelty:
 
 def served(novelty: Novelty, x: Tensors, epistemic: tf.Tensor | None) -> dict[str, tf.Tensor]:
     """What it adds to an export."""
-    (score,), held_out = fusion.guarded(lambda: novelty._distances(x)), novelty._held_out
+    (score, *mask), held_out = fusion.guarded(lambda: novelty._distances(x)), novelty._held_out
     if len(held_out) > 1:
         if epistemic is None:
             rule = "be calibrated without a prediction, for draws with several outputs"
             raise checks.refuse("novelty", rule, novelty)
-        score = _joined(held_out, [score, _per_example(epistemic)])
+        score = _joined(held_out, [score, _per_example(epistemic, *mask)])
     return {"novelty": score} | ({"p_value": _tail(held_out[-1], score)} if held_out else {})
 
 
@@ -245,18 +257,30 @@ def _classes(y: Any) -> np.ndarray | None:
     return None if is_real or labels.size != len(labels) else labels.ravel()
 
 
-def _summaries(features: list[Array]) -> list[tf.Tensor]:
+def _summaries(found: list[tuple[Array, Array | None]]) -> list[tf.Tensor]:
     """Each depth's mean over positions, and then the directions of those means.
 
     Weak features, as from a blurred image, lie near the data and differ only in their direction.
     """
-    means = [tf.reduce_mean(each, range(1, len(each.shape) - 1)) for each in features]
+    means = [_mean(each, mask, range(1, len(each.shape) - 1)) for each, mask in found]
     wide = (mean for mean in means if mean.shape[-1] >= _DIRECTION_CHANNELS)
     return means + [tf.math.l2_normalize(mean, -1) for mean in wide]
 
 
-def _per_example(epistemic: Array) -> tf.Tensor:
-    return tf.reduce_mean(tf.cast(epistemic, tf.float32), range(1, len(epistemic.shape)))
+def _mean(values: Array, mask: Array | None, axes: range) -> tf.Tensor:
+    if mask is None:
+        return tf.reduce_mean(values, axes)
+    counted = mask * tf.ones_like(values)
+    return tf.reduce_sum(values * counted, axes) / tf.maximum(tf.reduce_sum(counted, axes), 1)
+
+
+def _per_example(epistemic: Array, mask: Array | None = None) -> tf.Tensor:
+    """The mean over an example's elements; over the unmasked ones, if `mask` is of those."""
+    rank = len(epistemic.shape)
+    if mask is None or tuple(epistemic.shape[1 : len(mask.shape)]) != tuple(mask.shape[1:]):
+        return _mean(tf.cast(epistemic, tf.float32), None, range(1, rank))
+    mask = mask[(..., *[None] * (rank - len(mask.shape)))]
+    return _mean(tf.cast(epistemic, tf.float32), mask, range(1, rank))
 
 
 def _tail(held_out: np.ndarray, scores: Array, is_new: bool = True) -> Array:

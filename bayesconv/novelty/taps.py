@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.engine.program import Program
+from bayesconv.layers import masks
 from bayesconv.layers.base import RandomLayer
 from bayesconv.likelihoods import targets
 from bayesconv.network import structure
@@ -24,10 +25,36 @@ _MAX_CHANNELS = 2048
 
 
 class Tap(NamedTuple):
-    """The place of a layer, and `"inputs"` or `"outputs"`. Of several calls, the last counts."""
+    """Where features are read. The defaults are what the files before format 6 mean.
+
+    Attributes:
+        place: That of a layer.
+        side: `"inputs"` or `"outputs"`.
+        call: Which of the layer's calls.
+        is_masked: Whether some positions are padding. One more channel then says which are not.
+    """
 
     place: str
     side: str
+    call: int = -1
+    is_masked: bool = False
+
+    def split(self, values: Any) -> tuple[Any, Any]:
+        """What `reading` gives, as the features and any `[n] + positions + [1]` of their mask."""
+        return (values[..., :-1], values[..., -1:]) if self.is_masked else (values, None)
+
+
+def _mask(calls: list[Call], values: tf.Tensor) -> tf.Tensor | None:
+    """Its own; or since a convolution drops its mask, that of another with the same positions."""
+    outputs = (each for call in calls for each in keras.tree.flatten(call.outputs))
+    like = (
+        each
+        for each in (values, *outputs)
+        if isinstance(each, tf.Tensor) and (tf.executing_eagerly() or each.graph is values.graph)
+        if each.shape.rank > 2 and each.shape[1:-1] == values.shape[1:-1]
+    )
+    found = (mask for mask in map(masks.read, like) if mask is not None)
+    return next((mask for mask in found if mask.shape.rank == values.shape.rank - 1), None)
 
 
 def is_channels_first(net: Network) -> bool:
@@ -41,29 +68,43 @@ def reading(net: Network, taps: Sequence[Tap]) -> Callable[..., list[tf.Tensor]]
     def call(x: Tensors, training: bool) -> list[tf.Tensor]:
         net(x, training=training)
         current: Any = current_pass.get()
-        last, found = {places[call.layer]: call for call in current.calls}, []
-        for place, side in taps:
-            values = tf.cast(_tensor(last[place], side), tf.float32)
+        found = []
+        for tap in taps:
+            own = [call for call in current.calls if places[call.layer] == tap.place]
+            values = tf.cast(tensor := _tensor(own[tap.call], tap.side), tf.float32)
             values = targets.move(values, 1, -1) if moves else values
             step = -(-values.shape[-1] // _MAX_CHANNELS)
-            found.append(values[..., ::step] if step > 1 else values)
+            values = values[..., ::step] if step > 1 else values
+            if tap.is_masked:
+                mask = tf.cast(_mask(current.calls, tensor), tf.float32)
+                values = tf.concat([values, mask[..., None]], -1)
+            found.append(values)
         return found
 
     return call
 
 
 def choose(program: Program, x: Arrays, names: Sequence[str] | None) -> list[Tap]:
-    """The outputs of the layers of these names. By default, taps at evenly spaced depths."""
+    """The outputs of the layers of these names. By default, taps at evenly spaced depths.
+
+    A layer that is shared, as by the towers of two inputs, is read in each of its calls.
+    """
     names = [names] if isinstance(names, str) else names
     size, places = program.trace(x).batch_size or 3, structure.walk(program.net)
 
-    def look(x: Tensors) -> list[tuple[Call, str]]:
+    def look(x: Tensors) -> list[Tap]:
         _, calls = program.calls(x, needs_gradients=False)
-        last = {call.layer: call for call in calls}
-        calls = [call for call in calls if call is last[call.layer]]
-        return _by_depth(calls, size) if names is None else _by_name(calls, size, names)
+        of_layer = {call.layer: [c for c in calls if c.layer is call.layer] for call in calls}
+        last = [call for call in calls if call is of_layer[call.layer][-1]]
+        chosen = _by_depth(last, size) if names is None else _by_name(last, size, names)
+        return [
+            Tap(places[call.layer], side, index, _mask(calls, _tensor(call, side)) is not None)
+            for final, side in chosen
+            for index, call in enumerate(of_layer[final.layer])
+            if _has_features(call, side, size)
+        ]
 
-    return [Tap(places[call.layer], side) for call, side in program.inspect(look, x, size)]
+    return program.inspect(look, x, size)
 
 
 def _tensor(call: Call, side: str) -> tf.Tensor:

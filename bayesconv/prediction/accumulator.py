@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from bayesconv.likelihoods import Likelihood
 from bayesconv.prediction import summaries
+from bayesconv.prediction.sampling import GroupMeans, Sampling
 from bayesconv.utils import data
 from bayesconv.utils.types import Array
 from bayesconv.weights.spec import Moments
@@ -24,8 +26,15 @@ class Accumulator:
     """Running float64 statistics of one block of examples, each `[values, elements]`."""
 
     def __init__(
-        self, likelihood: Likelihood, draws: int, examples: int, keep: bool | None
+        self,
+        likelihood: Likelihood,
+        draws: int,
+        examples: int,
+        keep: bool | None,
+        sampling: Sampling | None = None,
     ) -> None:
+        self._is_sample, groups = sampling or Sampling()
+        self._groups = GroupMeans(likelihood, groups, examples) if groups else None
         self._likelihood, self.draws, self._examples = likelihood, draws, examples
         self._keep = not likelihood.has_classes if keep is None else keep
         self._sums: dict[str, np.ndarray] = {}
@@ -51,6 +60,8 @@ class Accumulator:
             if self._params is None:
                 self._params = np.empty((self.draws, *self._elements, array.shape[-1]), array.dtype)
             self._params[draws, rows] = array
+        if self._groups is not None:
+            self._groups.add(first, rows, tf.constant(array))
         likelihood, offset = self._likelihood, rows.start * math.prod(self._elements[1:])
         add: Callable[[slice, slice, np.ndarray], None]
         if likelihood.has_classes:
@@ -110,9 +121,14 @@ class Accumulator:
             sums["entropy"], sums["information"] = summaries.information(
                 sums["mean"], logs, sums["noise"]
             )
+            if self._is_sample:
+                bias = summaries.information_bias(sums["mean"], sums["spread"], self.draws)
+                sums["information"] += bias
             if not likelihood.joins_channels:  # Of a yes or no, only the yes is reported.
                 sums |= {name: sums[name][1:] for name in ("mean", "spread")}
         found = {name: self._laid_out(sums.pop(name)) for name in [*sums]}
+        if self._groups is not None:
+            found["error"] = self._groups.squared_error().astype(self._dtype)
         return found if mask is None else found | {"mask": mask}, self._params
 
     def _laid_out(self, values: np.ndarray) -> np.ndarray:

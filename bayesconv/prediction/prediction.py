@@ -22,7 +22,7 @@ from bayesconv.utils.types import Distribution, FilePath
 from bayesconv.weights.spec import Moments
 
 # The settings of their likelihoods in which joined predictions may differ.
-_FREE = ("name", "dtype", "trainable", "scale", "gain", "outputs", "class_weights")
+_FREE = ("name", "dtype", "trainable", "scale", "gain", "outputs", "draw_factors", "class_weights")
 
 
 class Prediction:
@@ -117,6 +117,8 @@ class Prediction:
         sums, params, first = [p._sums for p in parts], [p._params for p in parts], parts[0]
         if shapes := [each["mask"].shape[1:] for each in sums if "mask" in each]:
             sums = [{"mask": np.ones((len(p), *shapes[0]), bool)} | p._sums for p in parts]
+        if any("error" in each for each in sums):
+            sums = [each | {"error": p._squared_error} for each, p in zip(sums, parts, strict=True)]
         kept = data.concatenate(params, axis=1) if all(p is not None for p in params) else None
         return cls(first.likelihood, first.num_draws, data.concatenate(sums), kept, first.is_joint)
 
@@ -185,7 +187,10 @@ class Prediction:
 
     @property
     def mutual_information(self) -> np.ndarray:
-        """`entropy - expected_entropy`: how much the draws disagree."""
+        """How much the draws disagree: `entropy - expected_entropy`.
+
+        Few random draws understate that, so for those it is corrected for their number.
+        """
         return self._of_classes("information", "mutual_information")
 
     @property
@@ -218,9 +223,14 @@ class Prediction:
         return self.mutual_information if self.is_classification else self.epistemic_variance
 
     @property
+    def _squared_error(self) -> np.ndarray:
+        found = self._sums.get("error")
+        return self._sums["spread"] / (self.num_draws - 1 or np.nan) if found is None else found
+
+    @property
     def standard_error(self) -> np.ndarray:
-        """The Monte Carlo error of `mean`, if the draws are independent. NaN for one draw."""
-        return np.sqrt(self.epistemic_variance / (self.num_draws - 1 or np.nan))
+        """The Monte Carlo error of `mean`, for chains and paired draws too. NaN for one draw."""
+        return self.likelihood.in_output_layout(np.sqrt(self._squared_error))
 
     @property
     def draws(self) -> np.ndarray:
@@ -310,6 +320,19 @@ Predictions = Prediction | dict[str, Prediction] | list[Prediction]
 def contents(p: Prediction) -> tuple[int, dict[str, np.ndarray], np.ndarray | None, bool]:
     """The arguments beside the likelihood that make `p` again."""
     return p.num_draws, p._sums, p._params, p.is_joint
+
+
+def present(p: Prediction) -> np.ndarray:
+    """Which elements the network has not masked as padding."""
+    shape, mask = p.aleatoric.shape, p._sums.get("mask", np.array(True))
+    return np.broadcast_to(mask[(..., *[None] * (len(shape) - mask.ndim))], shape)
+
+
+def has_whole_values(p: Prediction) -> bool:
+    """Whether the targets are whole numbers, as far as the likelihood and any draws tell."""
+    if p._params is None:
+        return p.likelihood.discrete
+    return p.likelihood.is_discrete(p.likelihood.precise(p._params[0, :1]))
 
 
 def _checked_outputs(outputs: Any, likelihood: Likelihood) -> tf.Tensor:

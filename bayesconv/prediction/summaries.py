@@ -67,3 +67,12 @@ def information(mean: Array, log_mean: Array, noise: Array) -> tuple[Array, Arra
     math = _math(mean)
     entropy = math.maximum(-_dot(mean[:, None], log_mean[:, None], 0), 0)
     return entropy, math.maximum(entropy - noise, 0)
+
+
+def information_bias(mean: Array, variance: Array, draws: int) -> Array:
+    """How far the entropy of the mean of so many independent draws is too low, on average.
+
+    This is the second-order term, from each class's `variance` across the draws (Miller 1955).
+    """
+    math = _math(mean)
+    return math.sum(variance / math.maximum(mean, 1e-30), 0)[None] / (2 * max(draws - 1, 1))

@@ -63,12 +63,12 @@ def test_disagreement_follows_the_draws_and_not_the_area():
     assert stats.spearmanr(found, doubt).statistic > 0.8
 
 
-def test_a_dice_loss_weighted_by_the_pixels_is_the_usual_sum_of_the_two():
+def test_a_dice_loss_gives_the_usual_sum_of_the_two():
     x, y = normal(4, 6, 6, 2), np.float32(normal(4, 6, 6, 1, seed=1) > 1)
     net = keras.Sequential([keras.Input((6, 6, 2)), bc.layers.Conv2D(1, 1, posterior="point")])
     twin = keras.Sequential([bc.to_keras(net), keras.layers.Activation("sigmoid")])
     model = bc.BayesianModel(net, "bernoulli", kl_weight=0)
-    model.compile(keras.optimizers.SGD(1 / 36), loss=keras.losses.Dice(), loss_weights=36.0)
+    model.compile(keras.optimizers.SGD(1 / 36), loss=keras.losses.Dice())
     each = keras.losses.BinaryCrossentropy(), keras.losses.Dice()
     twin.compile(keras.optimizers.SGD(1.0), lambda *pair: sum(loss(*pair) for loss in each))
     ours, theirs = (m.fit(x, y, epochs=3, verbose=0).history["loss"] for m in (model, twin))

@@ -150,3 +150,31 @@ def test_bad_calls_are_refused(model, draws):
         bc.Novelty(model, X, layers=["maps", "none"])
     with pytest.raises(ValueError, match="more examples than there are classes"):
         bc.Novelty(model, X[:3], Y[:3])
+
+
+def test_a_shared_tower_is_watched_for_both_inputs():
+    tower = keras.Sequential([keras.layers.Dense(16, "relu"), keras.layers.Dense(16, "relu")])
+    inputs = [keras.Input((6,)), keras.Input((6,))]
+    model = keras.Model(inputs, keras.layers.Dot(-1)(list(map(tower, inputs))))
+    pair = [normal(600, 6, seed=seed) * [1, 1, 0.05, 0.05, 0.05, 0.05] for seed in range(2)]
+    novelty = bc.Novelty(model, [a[:300] for a in pair]).calibrate([a[300:500] for a in pair])
+    familiar, noise = pair[0][500:], normal(100, 6, seed=2)
+    for x in ([familiar, noise], [noise, familiar]):
+        assert np.mean(novelty.p_value(x) <= 0.05) > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+def test_padding_that_is_masked_changes_no_score(tmp_path):
+    kinds = keras.layers
+    layers = [
+        kinds.Masking(),
+        kinds.Dense(8, "relu"),
+        kinds.LSTM(8, return_sequences=True),
+        kinds.Dense(2),
+    ]
+    model, x = keras.Sequential([keras.Input((None, 3)), *layers]), normal(100, 5, 3)
+    x[::2, 3:] = 0
+    bc.Novelty(model, x).save(tmp_path / "novelty.h5")
+    novelty, longer = bc.Novelty.load(tmp_path / "novelty.h5"), np.pad(x, [(0, 0), (0, 9), (0, 0)])
+    assert_same(novelty.score(longer), novelty.score(x), 1e-4)
+    assert_same(novelty.map(longer), np.c_[novelty.map(x), np.ones((100, 9))], 1e-3)
