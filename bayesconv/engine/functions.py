@@ -166,17 +166,19 @@ def kl_divergence(net: Network, seed: int | None = None) -> tf.Tensor:
     return table.total_kl(table.require_owners(net), None if seed is None else as_seed(seed))
 
 
-def set_dataset_size(net: Network, n: int, elements_per_example: int = 1) -> None:
+def set_dataset_size(net: Network, n: int, elements_per_example: int | None = None) -> None:
     """Readies a network for plain `compile` and `fit`: `net.losses` gains `KL / (n * elements)`.
 
     Args:
         net: A network. For a `BayesianModel`, this sets its `dataset_size`.
         n: The number of training examples.
         elements_per_example: How many terms of one example the loss averages over, such as its
-            pixels. `BayesianModel` sums over them, and ignores this.
+            pixels. Under `fit` it follows from any of Keras's likelihood losses, and has to be
+            given for another loss on per-position outputs. In a loop of your own it is 1 by
+            default. `BayesianModel` sums over the terms, and ignores this.
     """
     n = checks.integer(n, "n")
-    elements = checks.integer(elements_per_example, "elements_per_example")
+    elements = checks.optional_integer(elements_per_example, "elements_per_example")
     for place, layer in table.require_owners(net, built=False):
         layer.set_scaling(n, elements, place)
         if not isinstance(net, structure.NetworkWrapper):

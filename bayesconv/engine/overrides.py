@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from bayesconv.engine import fusion
+from bayesconv.engine import fusion, upsampling
 from bayesconv.interop.patching import patch, traced_methods
 from bayesconv.network import dropout, graph, structure
 from bayesconv.utils import versions
@@ -80,6 +80,7 @@ class Overrides:
         self.needed = bool(dropping)
         self._flag = _Flag(name="flag")
         pins = {layer: _overruled_pins(layer) for layer in structure.walk(net)}
+        inside = {x for own in filter(dropout.is_custom, dropping) for x in structure.walk(own)}
         for layer in pins:
             for name, function in traced_methods(layer).items():
                 patch(layer, name, _untraced(function))
@@ -87,6 +88,13 @@ class Overrides:
             if layer in dropping:
                 for name, function in dropout.switched_on(layer).items():
                     patch(layer, name, function)
+            elif layer in inside:
+                patch(layer, "call", dropout.under_flag(layer, False))
+            if isinstance(layer, keras.layers.LSTM | keras.layers.GRU):
+                # cuDNN has no second derivative, and an export that holds it fails on a CPU.
+                layer.use_cudnn = False
+            if type(layer) in upsampling.LAYERS:
+                patch(layer, "call", upsampling.portable_call(layer))
             patch(layer, "call", self._watched(layer, layer.call, pins[layer]))
             patch(layer, "rematerialized_call", self._not_rematerialized)
 
@@ -111,6 +119,7 @@ class Overrides:
                 self._flag(None, training=(training := True))
             to_come = {key: iter(each) for key, each in pins.items()}
             here = _Caller(training, tf.compat.v1.get_default_graph(), to_come)
+            before = here.graph.version
             with setting(_caller, here):
                 if outer is not None and outer.graph is not here.graph:
                     outputs = fusion.guarded(lambda: call(*args, **kwargs))
@@ -119,7 +128,7 @@ class Overrides:
             if outer is not None and outer.training is False and training is not False:
                 self.needed = self.needed or training is not None
                 self._flag(None, training=False)
-            record.outputs = outputs
+            record.outputs, record.ops = outputs, range(before, here.graph.version)
             return outputs
 
         watched.__wrapped__ = call  # type: ignore[attr-defined]

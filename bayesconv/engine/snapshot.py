@@ -161,6 +161,8 @@ class Snapshot(Runner):
         # Examples are cut before draws, since any trunk runs again for each chunk of draws.
         enough = max(outputs // draws, math.ceil(_LEAST_ROOM / trace.activation_bytes))
         fitting = self.program.batch_size(trace, room, min(enough, _MAX_BATCH))
+        if self.executor.always_folds(trace):
+            fitting = min(fitting, max(room // (self.executor.folded_bytes(trace) * draws), 1))
         examples = min(batch_size or fitting, data.count(x))
         draws = min(draws, outputs // examples)
         if self.executor.always_folds(trace):

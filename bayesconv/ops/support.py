@@ -20,7 +20,9 @@ def device_of(x: tf.Tensor) -> str:
     # An eager tensor's own place says nothing: ops follow the device scope, as a new op shows.
     if default_device() == "CPU":
         return "CPU"
-    return tf.DeviceSpec.from_string(tf.identity(x).device).device_type or "GPU"
+    # A graph's ops do not show a `tf.device` that stands around the call of their `tf.function`.
+    name = tf.identity(x).device or tf.__internal__.eager_context.get_device_name()
+    return tf.DeviceSpec.from_string(name).device_type or "GPU"
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """A network, a fixed batch of weights and a likelihood: what every inference method yields."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -17,6 +18,7 @@ from bayesconv.engine.runner import joined
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.engine.weight_source import DEFAULT_BUDGET, WeightSource
 from bayesconv.likelihoods import LikelihoodArgument, Likelihoods
+from bayesconv.prediction.sampling import Sampling
 from bayesconv.predictors.predictor import Predictor
 from bayesconv.predictors.rollout import Advance, trajectories
 from bayesconv.storage import container, draws_file
@@ -56,11 +58,13 @@ class Draws(Predictor):
         origin: ArrayLike | None = None,
         memory_budget: int = DEFAULT_BUDGET,
     ) -> None:
-        chains = 1
+        chains, self._sampling = 1, Sampling(is_sample=True)
         if not isinstance(weights, Snapshot):
             program, table = program_for(network, weights, is_brief=False)
             weights, shape = check_weights(weights, table)
             chains = shape[-1] if len(shape) > 1 else 1
+            if len(shape) > 1:
+                self._sampling = Sampling.of_chains(math.prod(shape[:-1]), chains)
             flat = {k: tf.reshape(w, [-1, *w.shape[len(shape) :]]) for k, w in weights.items()}
             weights = Snapshot.take(program, WeightSource.holding(flat), budget=memory_budget)
         super().__init__(network, likelihood, weights.kept())
@@ -151,14 +155,16 @@ class Draws(Predictor):
         first, steps = data.as_arrays(x), checks.integer(steps, "steps")
         self._outputs.check(runner.trace(first).heads)
 
-        def next_values(run: Callable[[Arrays], Tensors], windows: np.ndarray) -> tf.Tensor:
+        def next_values(
+            run: Callable[[Arrays], Tensors], start: int, windows: np.ndarray
+        ) -> Tensors:
             y = self._adjustments.beside(runner, run(windows), tf.constant(windows), True)
-            return likelihood.read_outputs(y[:, :, -1] if y.shape.rank == 4 else y)
+            return likelihood.read_outputs(y[:, :, -1] if y.shape.rank == 4 else y, start)
 
         dtype = np.result_type(first.dtype, "float32")
         random, paths = np.random.default_rng(int(as_seed(seed))) if noise else None, []
         for start, count in data.spans(len(self), runner.plan(first, len(first))[0]):
-            predict = partial(next_values, runner.under(start, count, own_inputs=True))
+            predict = partial(next_values, runner.under(start, count, own_inputs=True), start)
             windows = np.stack([first] * count).astype(dtype)
             paths.append(trajectories(predict, likelihood, windows, steps, random, advance))
         return np.concatenate(paths)
@@ -171,13 +177,26 @@ class Draws(Predictor):
 
     def _write(self, file: container.Writer) -> None:
         draws_file.write(file, self._runner, self.origin)
+        file.json("sampling", self._sampling._asdict())
 
     @classmethod
     def _read(
         cls, file: container.Reader, network: Network, likelihood: Likelihoods, budget: int
     ) -> Self:
         snapshot = draws_file.read(file, network, budget)
-        return cls(network, snapshot, likelihood, origin=file.array("origin"))
+        new = cls(network, snapshot, likelihood, origin=file.array("origin"))
+        with file.reading():
+            # The versions before 6 do not say, and corrected nothing.
+            new._sampling = Sampling(**file.json("sampling") if "sampling" in file.shapes else {})
+        groups = new._sampling.groups
+        file.require(groups is None or len(groups) == len(new), "its `sampling` is of other draws")
+        return new
+
+
+def sampled_as(draws: Draws, sampling: Sampling) -> Draws:
+    """`draws`, for a method that knows better how they depend on one another."""
+    draws._sampling = sampling
+    return draws
 
 
 def _reading(

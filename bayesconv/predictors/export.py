@@ -1,5 +1,7 @@
 """Exports a predictor as a graph that runs without this library."""
 
+from functools import partial
+
 import keras
 import tensorflow as tf
 
@@ -12,9 +14,11 @@ from bayesconv.network import structure
 from bayesconv.novelty.novelty import Novelty, served
 from bayesconv.ops.axes import shape_of
 from bayesconv.prediction import summaries
-from bayesconv.predictors import formats
+from bayesconv.prediction.sampling import Sampling
+from bayesconv.predictors import formats, padding
+from bayesconv.predictors.sizes import Shapes
 from bayesconv.utils import checks, files
-from bayesconv.utils.cache import TRACING
+from bayesconv.utils.cache import TRACING, TraceCache
 from bayesconv.utils.context import setting
 from bayesconv.utils.types import FilePath, Network, Tensors
 
@@ -22,16 +26,18 @@ from bayesconv.utils.types import FilePath, Network, Tensors
 _SMALLEST = 1e-37
 
 
-def _served(likelihood: Likelihood, params: tf.Tensor) -> dict[str, tf.Tensor]:
+def _served(sampling: Sampling, likelihood: Likelihood, params: tf.Tensor) -> dict[str, tf.Tensor]:
     """`Prediction`'s main attributes, in ops that TFLite has."""
     draws, *elements, _ = shape_of(params)
     values = likelihood.mean(params)
     if likelihood.has_classes:
         logs = likelihood.class_log_probs(params)
         logs = tf.transpose(tf.reshape(logs, [draws, -1, logs.shape[-1]]), [2, 0, 1])
-        (mean, _), aleatoric = summaries.moments(*summaries.softmax(logs))
+        (mean, spread), aleatoric = summaries.moments(*summaries.softmax(logs))
         log_mean = tf.math.log(tf.maximum(mean, _SMALLEST))
         total, epistemic = summaries.information(mean, log_mean, aleatoric)
+        if sampling.is_sample:
+            epistemic += summaries.information_bias(mean, spread, draws)
     else:
         variances = tf.reshape(likelihood.variance(params), [draws, -1])
         (_, epistemic), aleatoric = summaries.moments(tf.reshape(values, [1, draws, -1]), variances)
@@ -52,6 +58,7 @@ def export(
     format: str | None,
     runner: Runner,
     adjustments: Adjustments,
+    sampling: Sampling,
     signature: Tensors | None,
     novelty: Novelty | None,
 ) -> None:
@@ -65,16 +72,24 @@ def export(
             "`input_signature` must be given for a network that has not recorded the shapes of its "
             "inputs. Received: input_signature=None"
         )
-    outputs.check(runner.trace(signature).heads)
+    axis, specs = outputs.likelihoods[0].axis, keras.tree.flatten(signature)
+    if any(None in spec.shape[1:] for spec in specs):
+        pad = padding.find(runner, Shapes(signature, axis))
+    else:
+        pad = padding.needed(runner, signature, axis, TraceCache())
+    outputs.check(runner.trace(pad.blank() if pad else signature).heads)
     plain = runner.plain if any(one.about_plain for one in adjustments.each) else None
     module, parts = tf.Module(), [each.portable() for each in filter(None, [runner, plain])]
-    module.numbers = [[tf.Variable(v, trainable=False) for v in numbers] for numbers, _ in parts]
+    module.numbers = formats.held(writer, [numbers for numbers, _ in parts])
 
     def answer(x: Tensors) -> dict[str, tf.Tensor]:
         values = (list(map(tf.convert_to_tensor, each)) for each in module.numbers)
+        added, x = (pad.added(x), pad.padded(x)) if pad else ([], x)
         found = [run(x, own) for (_, run), own in zip(parts, values, strict=True)]
+        found = [pad.cropped(y, added) for y in found] if pad else found
         y = adjustments.apply(found[0], lambda about_plain: mean_of(found[about_plain]))
-        results = outputs.named(list(map(_served, outputs.likelihoods, outputs.parameters(y))))
+        each = map(partial(_served, sampling), outputs.likelihoods, outputs.parameters(y))
+        results = outputs.named(list(each))
         return results | (served(novelty, x, results.get("epistemic")) if novelty else {})
 
     def serve(x: Tensors) -> dict[str, tf.Tensor]:

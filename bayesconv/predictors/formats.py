@@ -1,18 +1,22 @@
 """Writes a module's function `serve` as a SavedModel, for TFLite or as ONNX."""
 
 import logging
+import math
 import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import keras
 import tensorflow as tf
 
 from bayesconv.interop.internals import flex_ops
-from bayesconv.utils import checks
-from bayesconv.utils.types import FilePath
+from bayesconv.utils import arrays, checks
+from bayesconv.utils.types import FilePath, Tensors
 
 _ONNX_OPSET = 18
+# Weights of more bytes go into a second file. One file holds 2 GiB, and converting copies them.
+_ONNX_INLINE = 2**29
 
 
 def _saved_model(module: tf.Module, path: str) -> None:
@@ -61,8 +65,10 @@ def _onnx(module: tf.Module, path: str) -> None:
             "`format` must be 'saved_model' for this predictor, since ONNX has no ops for "
             f"{unknown}. Received: format='onnx'"
         )
-    onnx.checker.check_model(model, full_check=True)
-    onnx.save(model, path, format="protobuf")
+    is_large = sum(math.prod(each.dims) for each in model.graph.initializer) * 4 > _ONNX_INLINE
+    beside = f"{Path(path).name}.data"
+    onnx.save(model, path, "protobuf", save_as_external_data=is_large, location=beside)
+    onnx.checker.check_model(path, full_check=True)
 
 
 _WRITERS = {"saved_model": _saved_model, "tflite": _tflite, "litert": _tflite, "onnx": _onnx}
@@ -73,3 +79,14 @@ def writer(format: str | None, path: FilePath) -> Callable[[tf.Module, str], Non
     if format is None:
         return _WRITERS.get(Path(path).suffix.lower()[1:], _saved_model)
     return _WRITERS[checks.one_of(format, "format", _WRITERS)]
+
+
+def held(write: Callable[[tf.Module, str], None], numbers: Tensors) -> Tensors:
+    """`numbers` as a module is to hold them for this writer.
+
+    The ONNX converter freezes variables into one graph, which has a limit. It leaves tensors out.
+    """
+    size = sum(arrays.example_bytes(each, 0) for each in keras.tree.flatten(numbers))
+    if write is _onnx and size > _ONNX_INLINE:
+        return numbers
+    return keras.tree.map_structure(lambda value: tf.Variable(value, trainable=False), numbers)

@@ -1,6 +1,7 @@
 """What every predictor offers, written once."""
 
 import copy
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -10,7 +11,7 @@ from bayesconv import likelihoods
 from bayesconv.calibration import fitting
 from bayesconv.calibration.adjustment import Adjustment, Adjustments, Run
 from bayesconv.engine import runner as runners
-from bayesconv.engine.runner import OneCall, Runner
+from bayesconv.engine.runner import OneCall, Piece, Runner
 from bayesconv.engine.weight_source import DEFAULT_BUDGET
 from bayesconv.interop.copying import Copier
 from bayesconv.likelihoods import LikelihoodArgument, Likelihoods
@@ -20,13 +21,15 @@ from bayesconv.network import stateful, structure
 from bayesconv.novelty.novelty import Novelty
 from bayesconv.prediction.accumulator import Accumulator
 from bayesconv.prediction.prediction import Prediction, Predictions
+from bayesconv.prediction.sampling import Sampling
 from bayesconv.predictors import sharding, tiling
 from bayesconv.predictors.export import export
-from bayesconv.predictors.receptive_field import Shapes
+from bayesconv.predictors.padding import Padded
+from bayesconv.predictors.sizes import Shapes
 from bayesconv.storage import container
 from bayesconv.utils import checks, data
 from bayesconv.utils.cache import TraceCache
-from bayesconv.utils.progress import SILENT, progress
+from bayesconv.utils.progress import SILENT, Bar, progress
 from bayesconv.utils.types import Arrays, Data, FilePath, Ints, Network, Strategy, Tensors
 
 P = TypeVar("P", bound="Predictor")
@@ -52,6 +55,7 @@ class Predictor:
     is_joint = True
     # The kind of its files; by default the name of its class.
     _kind = ""
+    _sampling = Sampling()
 
     def __init__(
         self, network: Network, likelihood: LikelihoodArgument, runner: Runner | None = None
@@ -59,7 +63,8 @@ class Predictor:
         self._runner = runner or OneCall.of(structure.unwrap(network), self.forward)
         outputs = Outputs(self._runner.program.net, Copier()(likelihoods.get(likelihood)))
         self._adjustments = Adjustments(outputs, [Adjustment()] * len(outputs.likelihoods))
-        self._receptive_fields = TraceCache()
+        # What trials have shown of the sizes that the network takes, and of how far it sees.
+        self._measured = TraceCache()
         self.diagnostics: dict[str, float] = {}
 
     def forward(self, network: Network, x: Tensors) -> Tensors:
@@ -78,6 +83,9 @@ class Predictor:
         """A copy of the one that was given, with any noise scale as calibrated."""
         return self._outputs.pack(self._outputs.likelihoods)
 
+    def _padded(self, runner: Runner) -> Runner:
+        return Padded.of(runner, self._outputs.likelihoods[0].axis, self._measured)
+
     def _run(
         self,
         x: Arrays,
@@ -90,9 +98,13 @@ class Predictor:
         runner, size, tiles = self._runner, checks.optional_integer(batch_size, "batch_size"), None
         if tile is not None:
             shapes = Shapes(x, self._outputs.likelihoods[0].axis)
-            tiles = tiling.choose(runner, shapes, tile, margin, self._receptive_fields)
-        self._outputs.check(runner.trace(tiles.piece if tiles else x).heads)
-        run: Run = partial(tiles.pieces, x) if tiles else lambda r, bar: r.pieces(x, size, bar)
+            tiles = tiling.choose(runner, shapes, tile, margin, self._measured)
+        self._outputs.check(self._padded(runner).trace(tiles.piece if tiles else x).heads)
+
+        def whole(part: Runner, bar: Bar) -> Iterator[Piece]:
+            return self._padded(part).pieces(x, size, bar)
+
+        run: Run = partial(tiles.pieces, x) if tiles else whole
         return self._adjustments.at(temperature).applying(runner, run), tiles
 
     @tf.autograph.experimental.do_not_convert
@@ -119,6 +131,9 @@ class Predictor:
     ) -> Predictions:
         """The `Prediction` for `x`; a dict of them for a dict of likelihoods.
 
+        Sizes that a per-position network refuses, as a U-Net does odd ones, are padded with zeros
+        at their far ends, and the outputs are cropped.
+
         Args:
             x: An array, a dict or list of arrays, or a batched `tf.data.Dataset`.
             batch_size: Examples per chunk; by default chosen for the device.
@@ -126,8 +141,7 @@ class Predictor:
                 and scores need the mixture.
             temperature: Divides every draw's logits; see `calibration.fit_temperature`.
             tile: Predict in tiles of about this spatial shape, all under the same draws. The result
-                is that of one pass over `x`, padded with zeros at its far ends to a multiple of the
-                network's stride. A tile that is too small for its margins is enlarged.
+                is that of one pass. A tile that is too small for its margins is enlarged.
             margin: How much of each tile's edge to discard; by default as far as the network sees.
             strategy: A `tf.distribute` strategy, whose replicas share the examples. Every worker
                 must make the call, with the same draws and the same `x`, and gets the whole result.
@@ -145,11 +159,12 @@ class Predictor:
         with runner.bar(x, verbose) as bar:
             for block in runner.blocks(data.blocks(x)):
                 run, tiles = self._run(block, batch_size, tile, margin, temperature)
-                sums = [Accumulator(k, runner.size, data.count(block), keep_draws) for k in each]
+                how = runner.size, data.count(block), keep_draws, self._sampling
+                sums = [Accumulator(likelihood, *how) for likelihood in each]
                 for first, rows, y in run(runner, bar):
-                    for total, params in zip(sums, self._outputs.parameters(y), strict=True):
+                    for total, params in zip(sums, self._outputs.parameters(y, first), strict=True):
                         total.add(first, rows, params)
-                masks = self._outputs.flat(None if tiles else runner.masks(block))
+                masks = self._outputs.flat(None if tiles else self._padded(runner).masks(block))
                 made = zip(each, sums, map(Accumulator.finish, sums, masks), strict=True)
                 done.append([Prediction(k, a.draws, *found, self.is_joint) for k, a, found in made])
         parts = map(Prediction.concatenate, zip(*done, strict=True))
@@ -174,9 +189,9 @@ class Predictor:
         it may shuffle, its batches may differ in shape, and memory does not grow with it.
 
         Args:
-            x: Arrays, or a dataset that yields inputs and targets, and perhaps a mask.
+            x: Arrays, or a dataset that yields inputs and targets, and perhaps their weights.
             y: The targets of arrays.
-            mask: Zero, per example or per element, where a target is to be ignored.
+            mask: A weight per example or per element. Zero ignores a target.
             verbose: Show a progress bar on long runs.
             **options: Those of `predict_distribution`, such as `tile`.
         """
@@ -207,9 +222,9 @@ class Predictor:
         """A new predictor whose spread, and temperature or noise scale, give the least NLL on `x`.
 
         The draws' outputs move towards their centre or away from it. The centre is their mean or
-        the plain network's output, whichever does better. No spread at all is among the choices,
-        so on these examples the result does not lose to the plain network. The fitted values are
-        in `diagnostics`, and replace those of an earlier call.
+        the plain network's output, whichever does better. The spread changes only for a gain of
+        more than two standard errors, since inputs like `x` tell little of it. The fitted values
+        are in `diagnostics`, and replace those of an earlier call.
 
         Args:
             x: Inputs that training never saw: arrays, or a dataset that yields their targets too.
@@ -218,7 +233,7 @@ class Predictor:
             verbose: Show a progress bar on long runs.
         """
         runner, batches = self._runner, data.labelled(x, y, sample_weight)
-        both = [runner, runner.plain] if runner.plain else [runner]
+        both = [self._padded(each) for each in (runner, runner.plain) if each]
         found = fitting.collect(both, self._outputs, batches, verbose)
         return adjusted(self, [fitting.fit_spread(rows, has_plain=len(both) > 1) for rows in found])
 
@@ -307,7 +322,7 @@ class Predictor:
                 calibrated beside a prediction, both are joined with this predictor's `epistemic`.
         """
         adjustments = self._adjustments.at(temperature)
-        export(path, format, self._runner, adjustments, input_signature, novelty)
+        export(path, format, self._runner, adjustments, self._sampling, input_signature, novelty)
 
 
 def adjusted(predictor: P, each: list[Adjustment]) -> P:

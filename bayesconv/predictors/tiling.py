@@ -4,6 +4,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import keras
@@ -12,7 +13,8 @@ import numpy as np
 from bayesconv.engine import tracing
 from bayesconv.engine.runner import Piece, Runner
 from bayesconv.ops.args import prepare_tuple_argument
-from bayesconv.predictors.receptive_field import Axis, Shapes, Sizes, measure, rounded_up
+from bayesconv.predictors.receptive_field import Axis, measure
+from bayesconv.predictors.sizes import Shapes, Sizes, rounded_up
 from bayesconv.utils import checks, data
 from bayesconv.utils.cache import TraceCache
 from bayesconv.utils.progress import Bar
@@ -20,42 +22,55 @@ from bayesconv.utils.types import Arrays, Ints, Tensors
 
 
 class Cut(NamedTuple):
-    """One tile along one axis: what it reads, what of that it keeps, and where that goes."""
+    """One tile along one axis: what it reads; and of each output, what it keeps and where to."""
 
     read: slice
-    keep: slice
-    place: slice
+    keep: list[slice]
+    place: list[slice]
 
 
 class Line(NamedTuple):
-    """The tiles along one axis: their length, and how much of their inner edges is discarded."""
+    """The tiles along one axis: their length, the margin at their inner edges, and their span."""
 
     tile: int
     margin: int
+    padded: int
     cuts: list[Cut]
 
 
-def _line(size: int, tile: int, margin: int | None, axis: Axis) -> Line:
-    """Tiles that start at multiples of the stride, on an input that is padded to such a one."""
-    stride, padded = axis.stride, max(rounded_up(size, axis.stride), axis.fixed or 0)
+def _line(size: int, tile: int, margin: int | None, axis: Axis, is_taken: bool) -> Line:
+    """Tiles that start at multiples of the stride.
+
+    The input is padded to such a multiple, unless it `is_taken` as it is. Each tile then has its
+    remainder.
+    """
+    stride, odd = axis.stride, size % axis.stride * is_taken
+    padded = size if is_taken else max(rounded_up(size, stride), axis.fixed or 0)
     tile = axis.fixed or max(tile - tile % stride, stride)
+    overlap = axis.lost + stride * bool(odd)
     if margin is None:
-        is_possible = axis.reach < math.inf and (not axis.fixed or 2 * axis.reach + stride <= tile)
-        margin = int(axis.reach) if is_possible else tile // 4
-    if 2 * margin + stride > tile:
+        is_possible = axis.reach < math.inf and (
+            not axis.fixed or 2 * axis.reach + overlap + stride <= tile
+        )
+        margin = int(axis.reach) + stride * bool(odd) if is_possible else tile // 4
+    margin = rounded_up(margin, max(ratio.denominator for ratio in axis.ratios))
+    if (waste := 2 * margin + overlap) + stride > tile:
         if axis.fixed:
-            margin = (tile - stride) // 2
+            margin = max((tile - overlap - stride) // 2, 0)
         else:
-            tile = rounded_up(2 * margin + max(margin, stride), stride)
-    tile = min(tile, padded)
-    step = max((tile - 2 * margin) // stride, 1) * stride
-    cuts, done = [], 0
-    for start in [*range(0, padded - tile, step), padded - tile]:
-        stop = size if start + tile == padded else min(start + tile - margin, size)
-        keep = slice(done - start, stop - start)
-        cuts.append(Cut(slice(start, start + tile), keep, slice(done, stop)))
-        done = stop
-    return Line(tile, margin, cuts)
+            tile = rounded_up(waste + max(waste // 2, stride), stride)
+    tile = min(tile + odd, padded)
+    step = max((tile - odd - 2 * margin - overlap) // stride, 1) * stride
+    starts, cuts = [*range(0, padded - tile, step), padded - tile], []
+    for start, after in zip(starts, [*starts[1:], None], strict=True):
+        # A tile's part ends where the next one's outputs are sound.
+        first, stop = start + margin * bool(start), None if after is None else after + margin
+        places = [slice(int(first * r), stop and int(stop * r)) for r in axis.ratios]
+        keeps = [
+            slice(int((first - start) * r), stop and int((stop - start) * r)) for r in axis.ratios
+        ]
+        cuts.append(Cut(slice(start, start + tile), keeps, places))
+    return Line(tile, margin, padded, cuts)
 
 
 def sizes_of(shapes: Shapes, tile: Ints) -> Sizes:
@@ -71,8 +86,9 @@ def _margins_of(shapes: Shapes, tiles: Sizes, margin: Ints | None) -> tuple[int 
     return tuple(margins)
 
 
-def _padded(part: np.ndarray, like: np.ndarray) -> np.ndarray:
-    return np.pad(part, [(0, a - b) for a, b in zip(like.shape, part.shape, strict=True)])
+def _read(where: tuple[slice, ...], x: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """A part of `x`, with zeros beyond its ends."""
+    return np.pad(x[where], [(0, a - b) for a, b in zip(like.shape, x[where].shape, strict=True)])
 
 
 class Tiling:
@@ -83,10 +99,19 @@ class Tiling:
     """
 
     def __init__(
-        self, shapes: Shapes, tiles: Sizes, margins: tuple[int | None, ...], axes: list[Axis]
+        self,
+        runner: Runner,
+        shapes: Shapes,
+        tiles: Sizes,
+        margins: tuple[int | None, ...],
+        axes: list[Axis],
     ) -> None:
         self._shapes, self._axes = shapes, axes
-        self._lines = list(map(_line, shapes.sizes, tiles, margins, axes))
+        is_open = not any(axis.fixed or axis.keeps_size for axis in axes)
+        is_taken = is_open and bool(shapes.outputs(runner, shapes.sizes))
+        self._lines = list(
+            map(partial(_line, is_taken=is_taken), shapes.sizes, tiles, margins, axes)
+        )
         self.piece = shapes.blank(tuple(line.tile for line in self._lines))
 
     def warn_of_seams(self) -> None:
@@ -117,19 +142,32 @@ class Tiling:
                 yield start, rows, self._stitched(run, data.take(x, rows), grid)
                 bar.update(count)
 
+    def _whole(self, part: np.ndarray, index: int) -> tuple[np.ndarray, list[slice]]:
+        """Room for output `index` of the padded input, and the part of it that is wanted."""
+        sizes, wanted = [], []
+        lengths = part.shape[1:][self._shapes.axes]
+        for length, size, line, axis in zip(
+            lengths, self._shapes.sizes, self._lines, self._axes, strict=True
+        ):
+            sizes.append(length + int((line.padded - line.tile) * axis.ratios[index]))
+            wanted.append(slice(sizes[-1] - int((line.padded - size) * axis.ratios[index])))
+        return np.empty([len(part), *self._shapes.shape(part.shape[1:], sizes)], part.dtype), wanted
+
     def _stitched(self, run: Callable[[Arrays], Tensors], x: Arrays, grid: list[Any]) -> Arrays:
-        shapes, whole = self._shapes, list[np.ndarray]()
-        lead = (slice(None),) * shapes.first
+        lead, wholes = (slice(None),) * self._shapes.first, list[Any]()
         for cuts in grid:
-            read, keep, place = zip(*cuts, strict=True)
-            y = run(keras.tree.map_structure(_padded, data.take(x, lead + read), self.piece))
+            read = (*lead, *(cut.read for cut in cuts))
+            y = run(self._shapes.map(partial(_read, read), x, self.piece))
             found = list(map(np.asarray, keras.tree.flatten(y)))
-            whole = whole or [
-                np.empty([len(a), *shapes.shape(a.shape[1:], shapes.sizes)], a.dtype) for a in found
-            ]
-            for target, part in zip(whole, found, strict=True):
-                target[:, *lead, *place] = part[:, *lead, *keep]
-        return keras.tree.pack_sequence_as(y, whole)
+            wholes = wholes or list(map(self._whole, found, itertools.count()))
+            for index, ((whole, _), part) in enumerate(zip(wholes, found, strict=True)):
+                keep, place = zip(
+                    *((cut.keep[index], cut.place[index]) for cut in cuts), strict=True
+                )
+                whole[:, *lead, *place] = part[:, *lead, *keep]
+        return keras.tree.pack_sequence_as(
+            y, [whole[:, *lead, *wanted] for whole, wanted in wholes]
+        )
 
 
 def choose(
@@ -137,12 +175,12 @@ def choose(
 ) -> Tiling | None:
     """The tiles for inputs of these shapes; None where they are to run whole."""
     margins = _margins_of(shapes, tiles := sizes_of(shapes, tile), margin)
-    if np.less_equal(shapes.sizes, tiles).all() and shapes.fits(runner, shapes.sizes):
+    if np.less_equal(shapes.sizes, tiles).all() and shapes.keeps(runner, shapes.sizes):
         return None
     probed = cast(Runner, runner.plain) if runner.program.dropout else runner
     key = tracing.signature(shapes.x), tiles
     axes = measured.get(key, lambda: measure(probed, shapes, tiles))
-    found = Tiling(shapes, tiles, margins, axes)
+    found = Tiling(probed, shapes, tiles, margins, axes)
     # Randomness that cannot be switched off differs from tile to tile, whatever the margin.
     if not probed.trace(found.piece).is_random:
         found.warn_of_seams()

@@ -64,8 +64,7 @@ def test_other_precisions(norm, policy, absorbed):
 def test_members_and_snapshots_keep_their_own_statistics(absorbed):
     layers = [bc.layers.Conv1D(3, 2), NORMS[0](), bc.layers.Conv1D(3, 2), NORMS[1](members=2)]
     net, x = randomized(keras.Sequential([keras.Input((200, 2)), *layers])), normal(2, 200, 2)
-    with pytest.warns(UserWarning, match="share the batch statistics"):
-        draws = bc.BayesianModel(net).draw(4, seed=0)
+    draws = bc.BayesianModel(net).draw(4, seed=0)
     expected = bc.apply(net, x, draws.weights)
     layers[1].moving_mean.assign(tf.zeros(3))
     assert_same(draws.predict_distribution(x, keep_draws=True).draws, expected, 1e-4)

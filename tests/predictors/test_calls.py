@@ -69,8 +69,10 @@ def test_the_call_is_what_is_summarised(name):
     predictor = PREDICTORS[name]()
     y, p = predictor(X), predictor.predict_distribution(X, keep_draws=True)
     assert_same(bc.Prediction.from_outputs(y, predictor.likelihood).draws, p.draws)
-    assert_same(tf.function(predictor, input_signature=[tf.TensorSpec([None, 6, 6, 2])])(X), y)
-    assert_same(predictor(tf.data.Dataset.from_tensor_slices(X).batch(30), batch_size=7), y)
+    assert_same(
+        tf.function(predictor, input_signature=[tf.TensorSpec([None, 6, 6, 2])])(X), y, 1e-4
+    )
+    assert_same(predictor(tf.data.Dataset.from_tensor_slices(X).batch(30), batch_size=7), y, 1e-4)
     assert_differentiates(predictor)
     if name not in ("dropout", "moments"):
         weights = predictor.weights

@@ -11,6 +11,9 @@ from bayesconv.utils.context import setting
 
 _private: ContextVar[tf.Graph | None] = ContextVar("private", default=None)
 
+# While set, not even eager code gets the compiled ops.
+portable: ContextVar[bool] = ContextVar("portable", default=False)
+
 
 def private(is_so: bool = True) -> contextlib.AbstractContextManager[None]:
     """Promises that the graph being traced runs only in this process, and not under XLA."""
@@ -29,4 +32,5 @@ def handing_on(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_private() -> bool:
-    return tf.executing_eagerly() or tf.compat.v1.get_default_graph() is _private.get()
+    is_ours = tf.executing_eagerly() or tf.compat.v1.get_default_graph() is _private.get()
+    return is_ours and not portable.get()

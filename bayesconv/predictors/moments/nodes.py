@@ -1,6 +1,6 @@
 """The steps of a plan. Each gives its result under one real draw, and under moments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,8 +15,8 @@ from bayesconv.ops.compiled.lowering import Ending
 from bayesconv.predictors.moments.rules import Call, Rule
 from bayesconv.weights.spec import Moments
 
-# Gives standard normal numbers of a shape.
-Normal = Callable[[tuple[int, ...]], tf.Tensor]
+# Gives the standard normal numbers of a weight, in a shape. A shared weight gets the same again.
+Normal = Callable[[Hashable, tuple[int, ...]], tf.Tensor]
 
 
 @dataclass(eq=False)
@@ -135,12 +135,16 @@ class Linear(Corrected):
     """One kernel of a dense or convolutional layer, and a bias. Both hold NumPy arrays.
 
     For an input of mean `m` and variance `v`, the variance is `m² * σ² + v * (σ² + μ²)`.
+
+    Attributes:
+        source: The layer in the network, for which `layer` may only stand in.
     """
 
     layer: LinearLayer
     name: str
     kernel: Moments
     bias: Moments
+    source: keras.Layer
 
     def by_output(self, kernel: np.ndarray, factors: Any) -> np.ndarray:
         """`kernel` with the part of each output channel multiplied by its factor."""
@@ -180,8 +184,10 @@ class Linear(Corrected):
 
     def drawn(self, inputs: list[tf.Tensor], normal: Normal) -> list[tf.Tensor]:
         kernel, bias = (
-            mean + np.sqrt(variance) * normal(mean.shape) if variance.any() else mean
-            for mean, variance in (self.kernel, self.bias)
+            mean + np.sqrt(variance) * normal((self.source, name), mean.shape)
+            if variance.any()
+            else mean
+            for name, (mean, variance) in {self.name: self.kernel, "bias": self.bias}.items()
         )
         return [self._apply(inputs[0], kernel, bias)]
 

@@ -154,7 +154,7 @@ class Plan:
             if twin.use_bias and name == twin.kernel_names[-1]:
                 bias = self._weight(layer, "bias")
             axis = 1 if twin.channels_first else -1
-            number = self._add(Linear, [number], axis, twin, name, kernel, bias)
+            number = self._add(Linear, [number], axis, twin, name, kernel, bias, layer)
         return self._activation(layer.activation, number)
 
     def _normalization(self, layer: Network, number: int) -> int:
