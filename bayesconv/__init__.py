@@ -32,6 +32,7 @@ from bayesconv.engine.functions import (
 from bayesconv.novelty.novelty import Novelty
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.predictors.draws import Draws
+from bayesconv.training import plain_predict as _plain_predict  # noqa: F401 (wraps a method of Keras)
 from bayesconv.training.model import BayesianModel
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.spec import WeightSpec

@@ -64,11 +64,14 @@ class KLWarmup(keras.callbacks.Callback):
             return
         length = self.steps or (self.params.get("steps") or 0) * self.epochs
         # Where the length of an epoch is unknown, the factor rises once per epoch.
-        done = (
-            int(self.model.optimizer.iterations) / length if length else self._epoch / self.epochs
-        )
+        done = self._steps_taken() / length if length else self._epoch / self.epochs
         self._factor = min(done, 1.0)
         around_next_step(self.model, self._warmed(getattr(self.model, "history", None)))
+
+    def _steps_taken(self) -> int:
+        """Where gradients accumulate, the optimiser counts its updates, and not the batches."""
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        return int(optimizer.iterations) * (optimizer.gradient_accumulation_steps or 1)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if logs is not None:

@@ -1,12 +1,11 @@
 """From a stock Keras model to a Bayesian one."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
 import keras
 
-from bayesconv.conversion import rebuild, selection
+from bayesconv.conversion import old_files, rebuild, selection
 from bayesconv.conversion.logits import with_logits
 from bayesconv.conversion.random_variables import RandomVariables
 from bayesconv.conversion.selection import Choice, Selection
@@ -38,11 +37,12 @@ def convert(
     """A Bayesian copy of a built Keras model, which is left untouched.
 
     In a Sequential or Functional model, ours replace the convolutional and dense layers, and a
-    warning names the other layers that have weights.
+    warning names the other layers that have weights. Frozen layers stay exact.
 
     Args:
         model: The trained model.
-        layers: Which layers to convert: names, or a predicate on the layer. By default all.
+        layers: Which layers to convert: names, or a predicate on the layer. By default all. A
+            frozen layer is converted only by name.
         include: `"all"` reaches every trainable floating variable, whatever layer holds it. It is
             the default for a subclassed model.
         last: Only the last so many of the chosen layers.
@@ -50,7 +50,7 @@ def convert(
         posterior: By default `MeanField(1e-4, relative_scale=0.05, bound=1.0)`: scales in
             proportion to the weights (MOPED, Krishnan et al. 2020), with a floor.
         prior: As for a layer.
-        centre_prior: Use `Normal(1.0, loc="initial")`, centred on the trained weights.
+        centre_prior: Use the default prior, centred on the trained weights.
         members: Make an ensemble of this size.
         keep_weights: If False, the converted layers start afresh, each member on its own.
         split_statistics: Give each draw its own batch statistics; members always have theirs.
@@ -62,7 +62,7 @@ def convert(
     if centre_prior:
         if prior is not None:
             raise checks.refuse("prior", "be None with `centre_prior`", prior)
-        prior = priors.Normal(loc="initial")
+        prior = priors.Normal(loc="initial", relative=True)
         options.setdefault("bias_prior", prior)
     options |= {
         "posterior": posterior or posteriors.MeanField(1e-4, relative_scale=0.05, bound=1.0),
@@ -73,11 +73,8 @@ def convert(
     choose = selection.everything if reaches_all else selection.stock_layers
     choice = choose(model, layers, last, bool(members or split_statistics))
     if not choice.layers and options.get("estimator", "reparameterization") != "reparameterization":
-        warnings.warn(
-            f"`estimator={options['estimator']!r}` has no effect, since it serves only layers that "
-            f"ours replace, and '{model.name}' calls all its layers from its own code.",
-            stacklevel=2,
-        )
+        rule = f"be the default, since ours can replace none of the layers of '{model.name}'"
+        raise checks.refuse("estimator", rule, options["estimator"])
     link = with_logits if logits and reaches_all else None
     net, sources = carry_out(model, choice, options, logits, link)
     if keep_weights:
@@ -118,13 +115,13 @@ def carry_out(
     """
     copier = Copier()
 
-    def replace(old: Network) -> Network | None:
-        if old not in choice.layers:
-            return None
+    def ours(old: Network) -> Network:
         is_linear = isinstance(old, namesakes.LINEAR)
         return namesakes.ours(old, **options if is_linear else {"members": options.get("members")})
 
-    net = rebuild.rebuild(model, copier, replace, logits)
+    net = rebuild.rebuild(model, copier, lambda x: ours(x) if x in choice.layers else None, logits)
+    for old in choice.frozen:
+        old_files.accept_random_weights(copier(old), ours)
     net = finish(net) if finish else net
     old_keys = {id(variable): key for key, variable in table.stock_variables(model).items()}
     new_keys = {id(variable): key for key, variable in table.stock_variables(net).items()}

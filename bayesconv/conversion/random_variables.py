@@ -1,6 +1,7 @@
 """Gives any variables of a stock model a posterior, with no change to its layers."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -11,6 +12,7 @@ from bayesconv.engine.scope import Substitution
 from bayesconv.interop.patching import traced_methods
 from bayesconv.layers.owner import WeightOwner, serialize_part
 from bayesconv.network import structure, table
+from bayesconv.ops.axes import Size, shape_of
 from bayesconv.utils import checks, config
 from bayesconv.utils.types import Network, Tensors
 from bayesconv.weights import posteriors, priors
@@ -110,7 +112,7 @@ class RandomVariables(WeightOwner, structure.Transparent):
         return self._under_a_fresh_draw(inputs, bool(training))
 
     def _under_a_fresh_draw(self, inputs: Tensors, training: bool) -> Tensors:
-        """Gives example `j` to member `j mod E`, as our layers do."""
+        """Deals the examples to the members in turn, as our layers do."""
         count, base = self.members or 1, self.base
         if training and count > 1 and any(w.prior is None for w in self.random_weights.values()):
             raise ValueError(
@@ -129,7 +131,10 @@ class RandomVariables(WeightOwner, structure.Transparent):
             for weight, value in scope.written_weights().items():
                 weight.store(value)
             self.add_loss([loss / count for loss in scope.losses])
-        return outputs[0] if count == 1 else keras.tree.map_structure(_in_turns, *outputs)
+        if count == 1:
+            return outputs[0]
+        first = self.first_member(shape_of(keras.tree.flatten(outputs)[0])[0], training)
+        return keras.tree.map_structure(partial(_in_turns, first), *outputs)
 
     def get_config(self) -> dict[str, Any]:
         weights = self.random_weights.items()
@@ -142,7 +147,7 @@ class RandomVariables(WeightOwner, structure.Transparent):
         }
 
 
-def _in_turns(*outputs: tf.Tensor) -> tf.Tensor:
-    """Row `j` of output `j mod E`."""
-    rows = tf.range(tf.shape(outputs[0])[0])
+def _in_turns(first: Size, *outputs: tf.Tensor) -> tf.Tensor:
+    """Row `j` of output `(first + j) mod E`."""
+    rows = first + tf.range(tf.shape(outputs[0])[0])
     return tf.gather(tf.stack(outputs, 1), rows % len(outputs), batch_dims=1)

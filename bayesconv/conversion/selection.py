@@ -1,7 +1,7 @@
 """Which layers and variables of a stock model `convert` is to make random."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import keras
@@ -29,12 +29,14 @@ class Choice(NamedTuple):
         variables: Variables that are drawn in place, in whatever layer holds them.
         statistics: Variables of which each member or draw only gets a value of its own.
         is_everything: Whether no layer on offer was left out.
+        frozen: Layers that stay as they are, only because they are frozen.
     """
 
     layers: list[Network]
     variables: list[keras.Variable]
     statistics: list[keras.Variable]
     is_everything: bool = True
+    frozen: Sequence[Network] = ()
 
 
 def _narrowed(
@@ -118,22 +120,32 @@ def everything(model: Network, selection: Selection, last: int | None, split: bo
 
 
 def stock_layers(model: Network, selection: Selection, last: int | None, split: bool) -> Choice:
-    """The chosen dense and convolutional layers. With `split`, the batch normalisations too."""
+    """The chosen dense and convolutional layers. With `split`, the batch normalisations too.
+
+    A frozen layer has to be named: it would get noise that training cannot change.
+    """
     offered = [layer for layer in structure.walk(model) if isinstance(layer, namesakes.LINEAR)]
     chosen = _narrowed(offered, selection, last, "convolutional or dense layers")
     linear = linear_layers(model)
     usable = [layer for layer in chosen if layer in linear]
-    missed = [layer for layer in chosen if layer not in usable]
+    is_named = selection is not None and not callable(selection)
+    frozen = [] if is_named else [layer for layer in usable if not layer.trainable_weights]
+    if usable and frozen == usable:
+        rule = "name the layers to convert where all are frozen; or else unfreeze some"
+        raise checks.refuse("layers", rule, selection)
+    missed = [layer for layer in chosen if layer not in usable and layer.trainable_weights]
     if selection is None and last is None:
         others = (layer for layer in _variables_by_layer(model) if layer not in chosen)
         missed += [x for x in others if not isinstance(x, (*_NORMALIZATIONS, WeightOwner))]
     _report(model, usable, missed)
     norms = batch_normalizations(model) if split else []
-    return Choice(usable + norms, [], [], len(chosen) == len(offered))
+    frozen += [layer for layer in norms if not layer.trainable]
+    replaced = [layer for layer in usable + norms if layer not in frozen]
+    return Choice(replaced, [], [], len(chosen) == len(offered), frozen)
 
 
 def _report(model: Network, usable: list[Network], missed: list[Network]) -> None:
-    """Says, by name, which layers `convert` leaves out, and which it converts in vain."""
+    """Says, by name, which layers `convert` leaves out."""
     holders = {inner: part for part in rebuild.parts(model) for inner in structure.walk(part)}
 
     def describe(layer: Network) -> str:
@@ -149,9 +161,3 @@ def _report(model: Network, usable: list[Network], missed: list[Network]) -> Non
         )
     if missed:
         warnings.warn(f"Some layers stay deterministic: {reach}", stacklevel=4)
-    if frozen := [layer.name for layer in usable if not layer.trainable_weights]:
-        warnings.warn(
-            f"The layers {frozen} are frozen, so they get noise and a KL that training cannot "
-            "change. To leave them out, pass `layers=lambda layer: layer.trainable`.",
-            stacklevel=4,
-        )

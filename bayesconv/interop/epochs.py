@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import tensorflow as tf
 from keras.src.trainers.data_adapters import array_slicing, get_data_adapter
 
 
@@ -13,8 +14,10 @@ def as_one_stream(options: dict[str, Any]) -> dict[str, Any]:
         parts, options["validation_data"] = array_slicing.train_validation_split(parts, split)
     size = options.pop("batch_size", None)
     batches = get_data_adapter(*parts, batch_size=size, shuffle=options.get("shuffle", True))
+    # The autotuner sleeps between its rounds, and the end of `fit` would wait for it to wake.
+    (untuned := tf.data.Options()).autotune.enabled = False
     return options | {
-        "x": batches.get_tf_dataset().repeat(),
+        "x": batches.get_tf_dataset().repeat().with_options(untuned),
         "steps_per_epoch": batches.num_batches,
         "validation_batch_size": options.get("validation_batch_size") or size,
         "shuffle": False,

@@ -1,6 +1,7 @@
 """Replaces a method on one Keras object, where Keras offers no hook."""
 
 import contextlib
+import itertools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -38,6 +39,14 @@ def patched(target: Any, name: str, function: Callable[..., Any]) -> Iterator[No
         vars(target).update({name: before} if before else {})
 
 
+def become(layer: keras.Layer, other: keras.Layer) -> None:
+    """Turns `layer` into `other`, in every model that holds it."""
+    links = {name: vars(layer)[name] for name in ("_inbound_nodes", "_outbound_nodes")}
+    object.__setattr__(layer, "__class__", type(other))
+    vars(layer).clear()
+    vars(layer).update(vars(other) | links)
+
+
 def has_own_call(operation: Any) -> bool:
     """Whether `call` has been replaced on this one object."""
     return "call" in getattr(operation, "__dict__", ())
@@ -66,3 +75,21 @@ def around_next_step(model: keras.Model, block: contextlib.AbstractContextManage
             return step(*args)
 
     model.train_function = once
+
+
+def after_each_step(model: keras.Model, function: Callable[[], None]) -> None:
+    """Calls `function` after each of the steps that a `fit` is about to execute together."""
+    execute, count = model.train_function, model.steps_per_execution
+
+    def one_by_one(iterator: Iterator[Any]) -> Any:
+        model.train_function, logs = execute, None
+        # Keras takes a single step on an iterator of Python's that has a single batch.
+        parts = [iterator] if count == 1 else (iter([b]) for b in itertools.islice(iterator, count))
+        for part in parts:
+            logs = execute(part)
+            function()
+        if logs is None:
+            raise StopIteration
+        return logs
+
+    model.train_function = one_by_one

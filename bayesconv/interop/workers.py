@@ -7,6 +7,7 @@ each step's logs, along an axis that they lack. Neither is needed.
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bayesconv.utils.types import Strategy
@@ -35,3 +36,11 @@ def for_keras(strategy: Strategy) -> Strategy:
     """`strategy`, in a form that Keras's loops can use."""
     has_workers = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
     return _Workers(strategy) if has_workers else strategy
+
+
+def mean(strategy: Strategy, values: Any) -> np.ndarray:
+    """The mean of the workers' own `values`, so that all go on alike."""
+    values = np.asarray(values, "float64")
+    if not isinstance(strategy, _Workers):
+        return values
+    return strategy.reduce("MEAN", strategy.run(lambda: tf.constant(values)), None).numpy()

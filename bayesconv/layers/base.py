@@ -145,7 +145,7 @@ class RandomLayer(WeightOwner):
         return self.run(x, current, training, **kwargs)
 
     def _run_interleaved(self, x: tf.Tensor, current: Pass, training: bool) -> tf.Tensor:
-        """Gives example `j` to member `j mod E`: so that layers with no pass agree."""
+        """Deals the examples to the members in turn, so that layers with no pass agree."""
 
         def swap(values: tf.Tensor, outer: Size, inner: Size) -> tf.Tensor:
             rest = shape_of(values)[1:]
@@ -154,9 +154,11 @@ class RandomLayer(WeightOwner):
             return tf.reshape(values, [outer * inner, *rest])
 
         n, members = shape_of(x)[0], current.draws
-        rows = (n + members - 1) // members
-        x = tf.pad(x, [(0, rows * members - n)] + [(0, 0)] * (x.shape.rank - 1))
-        return swap(self.run(swap(x, rows, members), current, training), members, rows)[:n]
+        first, gaps = self.first_member(n, training), [(0, 0)] * (x.shape.rank - 1)
+        rows = (first + n + members - 1) // members
+        x = tf.pad(x, [(first, rows * members - first - n), *gaps])
+        y = swap(self.run(swap(x, rows, members), current, training), members, rows)
+        return y[first : first + n]
 
     def get_config(self) -> dict[str, Any]:
         homes = {name: _OPTIONS[name.rpartition("_")[2]] for name in self.option_names}

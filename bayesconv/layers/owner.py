@@ -5,8 +5,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesconv.interop import decay
+from bayesconv.interop import call_stack, decay
 from bayesconv.interop.internals import shared_config
+from bayesconv.ops.axes import Size
 from bayesconv.utils import checks, config, limits
 from bayesconv.utils.types import Constraint, Regularizer
 from bayesconv.weights.current_pass import kl_in_losses
@@ -14,6 +15,7 @@ from bayesconv.weights.kl_scale import KLScale
 from bayesconv.weights.noise import hash_name
 from bayesconv.weights.priors import FromTFP
 from bayesconv.weights.random_weight import RandomWeight
+from bayesconv.weights.units import Units
 
 
 class _Visible(tf.Module):
@@ -34,8 +36,10 @@ class WeightOwner(keras.layers.Layer):
     def __init__(
         self, *, members: int | None = None, seed: int | None = None, **kwargs: Any
     ) -> None:
-        config.check_format(kwargs.pop("format_version", config.FORMAT_VERSION))
+        config.check_format(version := kwargs.pop("format_version", config.FORMAT_VERSION))
         scaling = kwargs.pop("kl_scaling", None)
+        if scaling and version < 6 and scaling["elements_per_example"] == 1:
+            scaling = scaling | {"elements_per_example": None}  # Then the default, not a choice.
         super().__init__(**kwargs)
         self.members = None if members is None else limits.members(members)
         self.seed = checks.optional_integer(seed, "seed", 0)
@@ -49,7 +53,7 @@ class WeightOwner(keras.layers.Layer):
         if scaling is not None:
             self.set_scaling(**scaling)
 
-    def set_scaling(self, dataset_size: int, elements_per_example: int, place: str) -> None:
+    def set_scaling(self, dataset_size: int, elements_per_example: int | None, place: str) -> None:
         """Readies the layer for plain Keras training. `place` parts layers with equal seeds."""
         self.kl_scale.set(dataset_size, elements_per_example)
         self.place = place
@@ -75,6 +79,7 @@ class WeightOwner(keras.layers.Layer):
         if isinstance(weight.prior, FromTFP):
             known = self.prior_variables
             known.extend([v for v in weight.prior.variables if not any(v is k for k in known)])
+        decay.spare([v for v in weight.own_variables() if v is not mean] + self.prior_variables)
 
     def next_seed(self, place: str | None = None) -> tf.Tensor:
         """A new seed, which differs by replica and by the layer's place in its network."""
@@ -82,7 +87,26 @@ class WeightOwner(keras.layers.Layer):
         replica = tf.distribute.get_replica_context()
         if replica is not None:
             base += tf.cast(replica.replica_id_in_sync_group, tf.int64) * 1_000_003
-        return tf.bitwise.bitwise_xor(base * 2**32 + count, hash_name(place or self.place))
+        place = place or self.place
+        if not place and self.seed is not None:
+            place = str(call_stack.index_in_caller(self) or "")
+        return tf.bitwise.bitwise_xor(base * 2**32 + count, hash_name(place))
+
+    def first_member(self, examples: Size, training: bool) -> Size:
+        """Which member gets a batch's first example, in a call outside any pass.
+
+        It changes from step to step, so that small batches reach every member.
+        """
+        if not training or (count := self.members or 1) == 1:
+            return 0
+        if (step := call_stack.training_step()) is not None:
+            return step % count
+        if isinstance(examples, int) and examples < count:
+            raise ValueError(
+                f"A batch must hold an example for each of the {count} members of '{self.name}', "
+                f"unless `fit` or `bayesconv.apply` runs them. Received: {examples} examples"
+            )
+        return 0
 
     def variables_by_name(self) -> dict[str, keras.Variable]:
         """The variables that this layer saves."""
@@ -90,18 +114,22 @@ class WeightOwner(keras.layers.Layer):
         shared = {f"tfp_prior_{i}": v for i, v in enumerate(self.prior_variables)}
         return {variable.name: variable for variable in own} | shared
 
-    def variables_beside_means(self) -> list[keras.Variable]:
-        """The scales and the like, which weight decay must leave alone."""
-        means = {id(weight.variables["mean"]) for weight in self.random_weights.values()}
-        return [each for each in self.variables_by_name().values() if id(each) not in means]
+    def _units(self) -> dict[str, Units]:
+        """By the names under which they are saved."""
+        weights = ((k, w) for k, w in self.random_weights.items() if w.prior is not None)
+        return {f"{key.replace('/', '.')}_units": weight.units for key, weight in weights}
 
     def save_own_variables(self, store: Any) -> None:
         # By name, so that the order in which variables are made is no part of the format.
         for name, variable in self.variables_by_name().items():
             store[name] = variable
+        for name, units in self._units().items():
+            if (units.read() != 1).any():
+                store[name] = units.read()
 
     def load_own_variables(self, store: Any) -> None:
-        variables, saved = self.variables_by_name(), sorted(store.keys())
+        variables, units, names = self.variables_by_name(), self._units(), set(store.keys())
+        saved = sorted(names - set(units))
         if sorted(variables) != saved:
             raise ValueError(
                 f"Layer '{self.name}' has the variables {sorted(variables)}, and the file must "
@@ -109,6 +137,8 @@ class WeightOwner(keras.layers.Layer):
             )
         for name, variable in variables.items():
             variable.assign(store[name])
+        for name, each in units.items():
+            each.set(*store[name] if name in names else (1, 1))
 
     def owner_config(self) -> dict[str, Any]:
         """The part of `get_config` that this class reads back."""
@@ -152,7 +182,6 @@ class Penalty(keras.regularizers.Regularizer):
         is_first = not any(each.trainable for each in weight.all_variables()[: self._position])
         if weight.prior is None or not kl_in_losses.get() or not is_first:
             return total
-        decay.spare(decay.optimizer_in_use(), owner.variables_beside_means())
         if owner.kl_scale.dataset_size is None:
             raise ValueError(
                 f"The KL of layer '{owner.name}' cannot enter a loss before the size of the "
@@ -160,7 +189,20 @@ class Penalty(keras.regularizers.Regularizer):
                 "through `bayesconv.BayesianModel`."
             )
         kl = weight.kl(owner.next_seed(), weight.spec.name)
+        if owner.kl_scale.elements_per_example is None:
+            kl /= tf.cast(_elements_in_loss(), kl.dtype)
         return total + owner.kl_scale.warmed(owner.kl_scale.per_example(kl))
+
+
+def _elements_in_loss() -> Size:
+    if (found := call_stack.elements_in_loss()) is None:
+        raise ValueError(
+            "`elements_per_example` must be given to `bayesconv.set_dataset_size` for these "
+            "outputs and losses: how many terms of one example the loss averages over, such as its "
+            "pixels. `bayesconv.BayesianModel` needs no such number. Received: "
+            "elements_per_example=None"
+        )
+    return found
 
 
 class _Ceiling(keras.constraints.Constraint):

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.interop import decay
 from bayesconv.interop.copying import Copier
 from bayesconv.layers.base import fold, unfold
 from bayesconv.likelihoods import generic, targets
@@ -45,7 +46,10 @@ class Likelihood(keras.layers.Layer):
     # Whether the targets are whole numbers; and whether they are classes, and the outputs logits.
     discrete = has_classes = False
     # Completes "`y` must ..." in the error for a target outside the support.
-    support = "be finite, and possible under the likelihood"
+    support = (
+        "be finite, and possible under the likelihood; for missing targets, give the likelihood "
+        '`ignore_label=float("nan")`'
+    )
     # The op that takes an output to its mean, and those that a network must therefore not end in.
     link_op: str | None = None
     refused_ops: tuple[str, ...] = ()
@@ -56,6 +60,9 @@ class Likelihood(keras.layers.Layer):
     has_closed_form = False
     # Whether it has a noise scale that the user gave, or one that was neither given nor trained.
     has_given_scale = lacks_scale = False
+    # Whether the mean is an output itself, in the targets' units; and whether the noise about it
+    # has one scale, or one for each channel, that training is to find. See `OneScale`.
+    has_location = has_one_scale = learns_scale = False
     # The factor of a calibration, where it has no other place: see `calibrated`.
     _breadth = 1.0
 
@@ -65,12 +72,17 @@ class Likelihood(keras.layers.Layer):
             raise checks.refuse("axis", "be -1 or 1", axis)
         self.axis, self.ignore_label = axis, ignore_label
 
+    def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
+        """Keras's `add_weight`, for a variable that no weight decay reaches."""
+        decay.spare([variable := super().add_weight(*args, **kwargs)])
+        return variable
+
     def parameters(self, outputs: tf.Tensor) -> tf.Tensor:
         """By default each output is the one parameter of one element."""
         return tf.expand_dims(outputs, -1)
 
-    def read_outputs(self, outputs: tf.Tensor) -> tf.Tensor:
-        """The `parameters` of several draws' outputs, `[draws, n, ...]`."""
+    def read_outputs(self, outputs: tf.Tensor, first: int = 0) -> tf.Tensor:
+        """The `parameters` of outputs `[draws, n, ...]`, for the draws from number `first` on."""
         is_ours = self.parameters.__module__.startswith("bayesconv.")
         if is_ours and self.axis == -1 and outputs.shape.rank > 2:  # Any leading axes will do.
             params = self.parameters(widen(outputs))

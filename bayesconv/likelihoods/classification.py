@@ -106,13 +106,24 @@ class Categorical(Classification):
         probs = tf.nn.softmax(outputs, self.axis)
         return probs, probs
 
+    def _is_no_share(self, rows: tf.Tensor) -> tf.Tensor:
+        """Which entries are the `ignore_label`, where that cannot be taken for a probability."""
+        return self.is_ignored(rows) & ~((rows >= 0) & (rows <= 1))
+
     def read_targets(self, y: tf.Tensor, params: tf.Tensor) -> Observed:
         *elements, classes = shape_of(params)
         if y.shape.rank == params.shape.rank and y.shape[self.axis] != 1:
             rows = targets.fit_exactly(targets.move(y, self.axis, -1), shape_of(params), "y")
             total = tf.reduce_sum(rows, -1)
             valid = (tf.abs(total - 1) < 1e-2) & (tf.reduce_min(rows, -1) >= 0)
-            return Observed(rows, tf.ones_like(total), valid)
+            if self.ignore_label is None:
+                return Observed(rows, tf.ones_like(total), valid)
+            # One-hot coding turns a label that is no class into a row of zeros.
+            is_void = tf.reduce_all(rows == 0, -1) | tf.reduce_any(self._is_no_share(rows), -1)
+            if self.ignore_label in range(classes):
+                is_void |= rows[..., int(self.ignore_label)] == 1
+            rows = tf.where(is_void[..., None], tf.zeros_like(rows), rows)
+            return Observed(rows, tf.cast(~is_void, rows.dtype), valid | is_void)
         y = targets.fit_elements(y, elements, self.axis, "y")
         y, weights, valid = self._screen(y, (y >= 0) & (y < classes) & (y == tf.round(y)))
         return Observed(tf.one_hot(tf.cast(y, tf.int32), classes, dtype=y.dtype), weights, valid)
@@ -122,7 +133,8 @@ class Categorical(Classification):
 class Bernoulli(Classification):
     """A yes or no for every output, so several channels are several labels."""
 
-    support, link_op = "lie between 0 and 1", "Sigmoid"
+    support = "lie between 0 and 1; for missing targets, give the likelihood an `ignore_label`"
+    link_op = "Sigmoid"
 
     def class_log_probs(self, params: tf.Tensor) -> tf.Tensor:
         return tf.math.log_sigmoid(tf.concat([-params, params], -1))
@@ -155,6 +167,8 @@ class Bernoulli(Classification):
         if has_channels and y.shape[self.axis] == 2 and elements[self.axis] == 1:
             no, y = tf.split(y, 2, self.axis)
             whole = tf.abs(no + y - 1) < 1e-2
+            if self.ignore_label is not None:
+                y = tf.where((no == 0) & (y == 0), tf.cast(self.ignore_label, y.dtype), y)
         y = targets.fit_elements(y, shape_of(params)[:-1], self.axis, "y")
         y, weights, valid = self._screen(y, (y >= 0) & (y <= 1) & whole)
         return Observed(tf.stack([1 - y, y], -1), weights, valid)

@@ -135,10 +135,10 @@ class Outputs:
                     f"logits=True)`. Received: a network that ends in {op.lower()}"
                 )
 
-    def parameters(self, outputs: Any) -> list[tf.Tensor]:
+    def parameters(self, outputs: Any, first: int = 0) -> list[tf.Tensor]:
         """Outputs `[draws, n, ...]` as each likelihood's `[draws, n] + elements + [p]`."""
         pairs = zip(self.likelihoods, self.flat(outputs), strict=True)
-        return [likelihood.read_outputs(tf.convert_to_tensor(y)) for likelihood, y in pairs]
+        return [likelihood.read_outputs(tf.convert_to_tensor(y), first) for likelihood, y in pairs]
 
     def observe(self, params: list[tf.Tensor], y: Any, sample_weight: Any = None) -> list[Observed]:
         """Each likelihood's targets."""

@@ -9,16 +9,17 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from bayesconv.likelihoods.base import Likelihood, parameter
+from bayesconv.likelihoods.base import Likelihood, Observed, parameter
+from bayesconv.ops.axes import shape_of
 from bayesconv.utils import checks, config, lazy
-from bayesconv.utils.types import Distribution
+from bayesconv.utils.types import Distribution, TensorLike
 from bayesconv.weights.priors import mean_magnitude
 
 
 class _LocationScale(Likelihood):
     """Parameters are a location and a scale."""
 
-    has_closed_form = True
+    has_closed_form = has_location = True
 
     def mean(self, params: tf.Tensor) -> tf.Tensor:
         return parameter(params, 0)
@@ -55,15 +56,19 @@ class _Normal(_LocationScale):
 class OneScale(_LocationScale):
     """The outputs are locations. One scale, fixed or learned, serves them all or each channel."""
 
+    has_one_scale = True
+
     def __init__(
         self,
         scale: float | Sequence[float] | None = None,
         *,
         outputs: int | None = None,
         gain: float = 5.0,
+        draw_factors: ArrayLike | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.draw_factors = None if draw_factors is None else np.array(draw_factors, float)
         self.gain = checks.positive(gain, "gain")
         self.outputs = checks.optional_integer(outputs, "outputs")
         self.fixed_scale: Any = None
@@ -104,6 +109,31 @@ class OneScale(_LocationScale):
     def lacks_scale(self) -> bool:  # type: ignore[override]
         return not (self.has_given_scale or self.log_scale.numpy().any())
 
+    @property
+    def learns_scale(self) -> bool:  # type: ignore[override]
+        return not self.has_given_scale and self.log_scale.trainable
+
+    def set_scale(self, scale: TensorLike) -> None:
+        """Sets a scale that is learned."""
+        self.log_scale.assign(tf.math.log(tf.cast(scale, tf.float32)) / self.gain)
+
+    def _squares(self, errors: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+        """Terms whose mean is the square of the likeliest scale, if that is `scale`."""
+        return tf.square(errors)
+
+    def squared_errors(self, params: tf.Tensor, observed: Observed) -> tf.Tensor:
+        """`[2] + scale.shape`: a sum and its weight, whose ratio is the square of a likelier scale.
+
+        `params` have an axis of draws, over which it averages.
+        """
+        loc, scale = tf.unstack(params, 2, -1)
+        # An exact fit would send the scale to zero, far under the rounding of the targets.
+        least = tf.square(1e-7 * observed.values) + 1e-20
+        squares = tf.reduce_mean(self._squares(observed.values - loc, scale), 0) + least
+        both = tf.stack([squares, tf.ones_like(squares)]) * observed.weights
+        kept = None if self.outputs is None else 1 + self.axis % squares.shape.rank
+        return tf.reduce_sum(both, [axis for axis in range(1, both.shape.rank) if axis != kept])
+
     def _with(self, **settings: Any) -> Self:
         return type(self).from_config(self.get_config() | settings)
 
@@ -117,7 +147,7 @@ class OneScale(_LocationScale):
 
     def per_output(self) -> list[Likelihood]:
         scales = np.ravel(self.scale).tolist() if self.outputs else []
-        return [self._with(scale=scale, outputs=None) for scale in scales]
+        return [self._with(scale=scale, outputs=None, draw_factors=None) for scale in scales]
 
     def check_outputs(self, outputs: np.ndarray) -> None:
         if self.lacks_scale:
@@ -126,6 +156,26 @@ class OneScale(_LocationScale):
                 "will be wrong. Give one, as in `Gaussian(0.1)`.",
                 stacklevel=3,
             )
+
+    def sampled(self, scales: np.ndarray) -> Self:
+        """A copy for draws that have these scales of their own, `[draws] + scale.shape`."""
+        typical = np.sqrt(np.mean(np.square(scales, dtype=float), 0))
+        return self._with(scale=typical.tolist(), draw_factors=scales / typical)
+
+    def with_factors(self, params: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+        """`[draws, n, ...]` of `params`, with their scales times `[draws] + scale.shape`."""
+        loc, scale = tf.unstack(params, 2, -1)
+        shape = [-1] + [1] * (scale.shape.rank - 1)
+        if self.outputs is not None:
+            shape[2 if self.axis == 1 else -1] = self.outputs
+        return tf.stack([loc, scale * tf.reshape(tf.cast(factors, scale.dtype), shape)], -1)
+
+    def read_outputs(self, outputs: tf.Tensor, first: int = 0) -> tf.Tensor:
+        params = super().read_outputs(outputs)
+        if self.draw_factors is None:
+            return params
+        rows = (first + tf.range(shape_of(outputs)[0])) % len(self.draw_factors)
+        return self.with_factors(params, tf.gather(self.draw_factors, rows))
 
     def parameters(self, outputs: tf.Tensor) -> tf.Tensor:
         scale = tf.cast(self.scale, outputs.dtype)
@@ -143,7 +193,8 @@ class OneScale(_LocationScale):
 
     def get_config(self) -> dict[str, Any]:
         scale = np.asarray(self.fixed_scale).tolist()
-        return super().get_config() | {"scale": scale, "outputs": self.outputs, "gain": self.gain}
+        own = {"scale": scale, "outputs": self.outputs, "gain": self.gain}
+        return super().get_config() | own | {"draw_factors": np.asarray(self.draw_factors).tolist()}
 
 
 @config.register
@@ -152,10 +203,11 @@ class Gaussian(OneScale, _Normal):
 
     Args:
         scale: The noise's standard deviation, or a list with one for each output. By default it is
-            learned, starting from 1.
+            learned: it follows the network's errors in training.
         outputs: The number of output channels, to learn a scale for each and not one for all.
-        gain: A learned scale is `exp(gain * log_scale)`. Adam moves a variable by about its
-            learning rate, and this lets the scale cross orders of magnitude in an ordinary run.
+        gain: A learned scale is `exp(gain * log_scale)`. A weights file must be loaded under the
+            gain that wrote it.
+        draw_factors: For each draw in turn, a factor on `scale`. The samplers set them.
     """
 
     def fisher(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
@@ -202,7 +254,7 @@ class StudentT(OneScale):
     """The outputs plus heavy-tailed noise, which outliers sway less.
 
     Args:
-        scale: The noise's scale. By default it is learned, starting from 1.
+        scale: The noise's scale. By default it is learned.
         df: The degrees of freedom; above 2, so that the variance exists.
         **kwargs: Those of `Gaussian`, such as `outputs`.
     """
@@ -223,6 +275,9 @@ class StudentT(OneScale):
         constant = math.lgamma((df + 1) / 2) - math.lgamma(df / 2) - math.log(df * math.pi) / 2
         tail = tf.math.log1p(tf.square((y - loc) / scale) / df)
         return constant - tf.math.log(scale) - (df + 1) / 2 * tail
+
+    def _squares(self, errors: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+        return tf.square(errors) * (self.df + 1) / (self.df + tf.square(errors / scale))
 
     def variance(self, params: tf.Tensor) -> tf.Tensor:
         return tf.square(parameter(params, 1)) * (self.df / (self.df - 2))
@@ -245,7 +300,10 @@ class Poisson(Likelihood):
     """Counts. The outputs are the logarithms of the rates."""
 
     discrete = has_closed_form = True
-    support = "be counts: whole numbers of at least 0"
+    support = (
+        "be counts: whole numbers of at least 0; for missing targets, give the likelihood an "
+        "`ignore_label`"
+    )
     link_op, refused_ops = "Exp", ("Exp",)
 
     def distribution(self, params: tf.Tensor) -> Distribution:

@@ -37,13 +37,24 @@ def places(net: Network) -> frozenset[str]:
     return frozenset(place for layer, place in structure.walk(net).items() if _drops(layer))
 
 
+def is_custom(layer: Network) -> bool:
+    """Whether it is told of training, and has code of its own that may then drop something."""
+    home = type(layer).__module__
+    is_known = home.startswith(("keras.", "bayesconv.")) and ".applications." not in home
+    return not is_known and not _drops(layer) and "training" in layer.call_signature_parameters
+
+
+def under_flag(layer: Network, training: bool) -> Callable[..., Any]:
+    """The layer's `call`, with this flag in the place of Keras's."""
+    call, takes_flag = layer.call, "training" in layer.call_signature_parameters
+    return lambda *args, **kwargs: call(
+        *args, **kwargs | ({"training": training} if takes_flag else {})
+    )
+
+
 def switched_on(layer: Network) -> dict[str, Callable[..., Any]]:
     """The methods, by name, with which `layer` drops whatever Keras's flag says."""
     call = layer.call
-
-    def in_training(*args: Any, **kwargs: Any) -> Any:
-        takes_flag = "training" in layer.call_signature_parameters
-        return call(*args, **kwargs | ({"training": True} if takes_flag else {}))
 
     def one_mask(inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
         ones = tf.ones(tf.concat([[1], tf.shape(inputs)[1:]], 0), inputs.dtype)
@@ -67,4 +78,4 @@ def switched_on(layer: Network) -> dict[str, Callable[..., Any]]:
     masks = {
         name: of_first_example(getattr(layer, name)) for name in _CELL_MASKS if hasattr(layer, name)
     }
-    return {"call": in_training} | masks
+    return {"call": under_flag(layer, True)} | masks

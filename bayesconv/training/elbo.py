@@ -16,15 +16,17 @@ from bayesconv.engine import live, passes
 from bayesconv.engine.executor import Chunk, Executor, State
 from bayesconv.engine.program import Program
 from bayesconv.engine.tracing import specs_of
-from bayesconv.interop import decay
 from bayesconv.layers import BatchNormalization
 from bayesconv.layers.masks import read as read_masks
 from bayesconv.likelihoods import LikelihoodArgument
+from bayesconv.likelihoods.base import Observed
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import structure, table
+from bayesconv.ops.axes import product, shape_of
 from bayesconv.ops.compiled import graphs
 from bayesconv.training import guard, update
 from bayesconv.training.class_weights import ClassWeights
+from bayesconv.training.noise import NoiseTracker
 from bayesconv.training.scoring import NO_LOSS, KerasScores
 from bayesconv.training.views import View, completed
 from bayesconv.utils import arrays, checks, data, limits
@@ -55,6 +57,8 @@ class _Terms(NamedTuple):
     x: Tensors
     views: list[View]
     passed: dict[str, tf.Tensor]
+    params: list[tf.Tensor]
+    observed: list[Observed]
 
 
 class _Switch:
@@ -103,6 +107,7 @@ class ElboSteps(KerasScores):
         )
         self.kl_scale = KLScale()
         self._guard = guard.Guard()
+        self._noise = NoiseTracker(self._outputs.likelihoods)
         self._fitting = _Switch()
         self._class_weights = ClassWeights()
         # The `loss_weights` that weigh the likelihoods, out of reach of Keras's tracking.
@@ -228,8 +233,8 @@ class ElboSteps(KerasScores):
         views = [completed(*parts, class_weights) for parts in zip(*each, strict=True)]
         replicas = self.distribute_strategy.num_replicas_in_sync
         with setting(_called, program.live(x, program.own)):
-            added = self._keras_loss(x, views, training)
-        loss = (nll + tf.cast(kl_weight * kl, nll.dtype)) / replicas + tf.cast(added, nll.dtype)
+            added = tf.cast(self._keras_loss(x, views, training), nll.dtype)
+        loss = (nll + tf.cast(kl_weight * kl, nll.dtype)) / replicas + self._weighed(added, params)
         passed = {
             "inputs": guard.all_finite(x),
             "sample_weight": guard.are_weights(sample_weight),
@@ -237,7 +242,20 @@ class ElboSteps(KerasScores):
             "kl": guard.all_finite(kl),
             "loss": guard.all_finite(loss),
         }
-        return _Terms(loss, kl_factor, nll, kl, x, views, passed)
+        return _Terms(loss, kl_factor, nll, kl, x, views, passed, params, observed)
+
+    def _weighed(self, added: tf.Tensor, params: list[tf.Tensor]) -> tf.Tensor:
+        """Keras's part of the loss, at the weight that it has beside a plain model's own loss.
+
+        That loss is a mean over an example's elements, where `nll` is a sum. Under a learned noise
+        scale it is the squared error, so the gradient is also divided by twice the variance.
+        """
+        elements = tf.reduce_max([product(shape_of(p)[2:-1]) for p in params])
+        added *= tf.cast(elements, added.dtype)
+        if (variance := self._noise.variance()) is None:
+            return added
+        held = tf.stop_gradient(added)
+        return held + (added - held) / tf.stop_gradient(tf.cast(2 * variance, added.dtype))
 
     def _log(self, terms: _Terms) -> dict[str, Any]:
         size = tf.shape(keras.tree.flatten(terms.x)[0])[0]
@@ -255,16 +273,17 @@ class ElboSteps(KerasScores):
             terms = self._terms(program, batch, training=True)
         step = update.Step(tape, terms.loss, program.owners, terms.kl_factor)
         variables = self.trainable_weights
-        self._spare_scales()
         gradients = update.rule_of(self.optimizer).gradients(step, self.optimizer, variables)
+        gradients = self._noise.damped(gradients, variables)
         if self.distribute_strategy.num_replicas_in_sync > 1:
             gradients = guard.cleared_if_empty(batch.x, gradients)
         # Loss scaling overflows on purpose, and skips such steps itself.
         if not isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
             terms.passed["gradients"] = guard.all_finite(gradients)
         good = self._guard.record(batch.y, **terms.passed)
-        if variables:
-            guard.apply_if(good, self.optimizer, gradients, variables)
+        with self._noise.following(terms.params, terms.observed, good):
+            if variables:
+                guard.apply_if(good, self.optimizer, gradients, variables)
         if statistics and self.distribute_strategy.num_replicas_in_sync > 1:
             guard.pool(statistics, tf.shape(keras.tree.flatten(batch.x)[0])[0])
         is_finite = guard.all_finite([variable.value for variable, _ in statistics])
@@ -291,12 +310,6 @@ class ElboSteps(KerasScores):
 
         return self._guard.watch(marked, support, training)
 
-    def _spare_scales(self) -> None:
-        """Keeps weight decay to the means; before the optimiser is built."""
-        scales = [v for _, x in table.owners(self.network) for v in x.variables_beside_means()]
-        noise = [v for each in self._outputs.likelihoods for v in each.weights]
-        decay.spare(self.optimizer, scales + noise)
-
 
 def _unpacked(batch: Any) -> Batch:
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
@@ -308,12 +321,18 @@ def _unpacked(batch: Any) -> Batch:
 
 def _refuse_shared_statistics(program: Program, called: list[str]) -> None:
     """Each member would train on batch statistics of its own, and predict with their average."""
-    layers = dict(program.owners)
-    owners = [layers[place] for place in called if place in layers]
-    for layer in itertools.dropwhile(lambda each: not each.members, owners):
-        if isinstance(layer, BatchNormalization) and layer.trainable and not layer.members:
-            count = table.members(program.owners)
-            rule = f"be {count} in '{layer.name}' too: each member needs statistics of its own"
+    layers = {place: layer for layer, place in reversed(structure.walk(program.net).items())}
+    split = {id(weight.target) for weight in program.own.values() if weight.members}
+    in_order = (layers[place] for place in called)
+    for layer in itertools.dropwhile(lambda each: not getattr(each, "members", None), in_order):
+        is_shared = isinstance(layer, BatchNormalization) and not layer.members
+        if isinstance(layer, keras.layers.BatchNormalization):
+            is_shared = id(layer.moving_mean) not in split
+        if is_shared and layer.trainable:
+            rule = (
+                f"be {table.members(program.owners)} in '{layer.name}' too, as a "
+                "`bayesconv.layers.BatchNormalization`: each member needs statistics of its own"
+            )
             raise checks.refuse("members", rule, None)
 
 

@@ -91,7 +91,7 @@ class Guard:
         if tf.distribute.has_strategy():
             states = tf.distribute.get_replica_context().all_gather(states, axis=0)
         # Not a subscript, which XLA would treat as a constant and compile again on every step.
-        state = tf.gather(states, tf.argmax(tf.cast(states[:, 0] > 0, tf.int32)))
+        state = tf.gather(states, tf.argmax(tf.sign(states[:, 0])))
         self._state.assign(state)
         return state[0] == 0
 
@@ -126,6 +126,7 @@ def pool(saved: list[tuple[Any, tf.Tensor]], examples: tf.Tensor) -> None:
     Keras leaves each replica its own statistics, so workers would end with different models.
     """
     everyone = tf.distribute.get_replica_context()
+    examples = tf.cast(examples, tf.float32)  # GPUs cannot sum int32 across devices.
     share = examples / everyone.all_reduce("SUM", examples)
     saved = [(variable, before) for variable, before in saved if before.dtype.is_floating]
     # Without examples, a stock normalisation has statistics that are not numbers.

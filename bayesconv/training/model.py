@@ -4,9 +4,8 @@ import contextlib
 import copy
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -20,10 +19,12 @@ from bayesconv.interop import epochs, workers
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import structure, table
 from bayesconv.prediction.prediction import Predictions
+from bayesconv.prediction.sampling import Sampling
 from bayesconv.predictors import sharding, tiling
-from bayesconv.predictors.draws import Draws
-from bayesconv.predictors.receptive_field import Shapes
-from bayesconv.training import summary, update
+from bayesconv.predictors.draws import Draws, sampled_as
+from bayesconv.predictors.sizes import Shapes
+from bayesconv.training import continual, sample, summary, update
+from bayesconv.training.adaptation import Adaptation
 from bayesconv.training.collapse import CollapseWarning
 from bayesconv.training.elbo import ElboSteps
 from bayesconv.training.saving import SafeSaving
@@ -32,6 +33,7 @@ from bayesconv.utils import arrays, checks, config, data, versions
 from bayesconv.utils.arrays import widen
 from bayesconv.utils.types import Arrays, Data, Network, Strategy, Tensors
 from bayesconv.weights.current_pass import current_pass
+from bayesconv.weights.posteriors import Point
 
 DEFAULT_DRAWS = 32
 
@@ -42,7 +44,8 @@ class BayesianModel(ElboSteps, SafeSaving):
 
     `loss = nll + kl_weight * KL / dataset_size`, plus Keras's regularisers and any `loss=` given to
     `compile`. `nll` is summed over an example's elements, then averaged over examples and draws.
-    That `loss=`, and `metrics=`, see the predictive mean of the step's draws.
+    The added terms count once for each element, so they weigh as they do in plain Keras. That
+    `loss=`, and `metrics=`, see the predictive mean of the step's draws.
 
     In validation and in `evaluate`, `nll` and the metrics are those of the mixture of
     `validation_draws` draws, the same each time. `val_loss` leaves out the KL, so that Keras's
@@ -78,25 +81,16 @@ class BayesianModel(ElboSteps, SafeSaving):
         self.kl_weight = kl_weight
         # Whether `train_function` has class weights, and the one that differs in that, if made.
         self._other_step: tuple[bool, Any] = (False, None)
+        # False under weights from before format 6, which go on predicting what they did.
+        self._corrects_information = True
+        self._adaptation = Adaptation(self._outputs, self._noise)
+        self._inferred_size: int | None
         self.set_dataset_size(dataset_size)
         if dataset_size is None and inferred is not None:
             self.kl_scale.set(inferred)
-        self._warn_of_pooled_statistics()
+            self._inferred_size = inferred
         if self.network.built:
             self._build_for(structure.input_specs(self.network))
-
-    def _warn_of_pooled_statistics(self) -> None:
-        own = {id(w.target) for w in table.entries(table.owners(self.network)).values()}
-        kind = keras.layers.BatchNormalization
-        norms = (x for x in structure.walk(self.network) if isinstance(x, kind) and x.trainable)
-        pooled = [x.name for x in norms if id(getattr(x, "moving_mean", x)) not in own]
-        if self._members() > 1 and pooled:
-            warnings.warn(
-                f"The members share the batch statistics of {pooled}: each trains on its own and "
-                "predicts with their average, which can ruin it. Use "
-                "`bayesconv.layers.BatchNormalization(members=...)`.",
-                stacklevel=3,
-            )
 
     @property
     def distribute_strategy(self) -> Strategy:
@@ -125,6 +119,7 @@ class BayesianModel(ElboSteps, SafeSaving):
         """Fixes the number of training examples; None lets `fit` infer it again."""
         # TensorFlow skips a property's setter when the value is the one that the getter gives.
         self._given_size = checks.optional_integer(n, "dataset_size")
+        self._inferred_size = None
         if self._given_size is not None:
             self._require_size(self._given_size)
 
@@ -172,7 +167,6 @@ class BayesianModel(ElboSteps, SafeSaving):
         """A step that makes variables is traced twice, which takes minutes for a large network."""
         whole = all(layer.built for layer in structure.walk(self.network))
         if whole and self.optimizer is not None and not self.optimizer.built:
-            self._spare_scales()
             with self.distribute_strategy.scope():
                 self.optimizer.build(self.trainable_weights)
 
@@ -206,9 +200,6 @@ class BayesianModel(ElboSteps, SafeSaving):
         super().compile(**options)
         self.loss = NO_LOSS if options.get("loss") is None else options["loss"]
         self._other_step, self._output_weights.given = (False, None), given
-        if self.built and not getattr(self.optimizer, "built", True):
-            # Under a distribution strategy Keras builds the optimiser before any step is made.
-            self._spare_scales()
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         # Keras's own does nothing once `compile` is overridden, which would lose the optimiser.
@@ -219,22 +210,38 @@ class BayesianModel(ElboSteps, SafeSaving):
     def fit(
         self, x: Data | None = None, y: Arrays | None = None, *args: Any, **kwargs: Any
     ) -> keras.callbacks.History:
-        """Keras's `fit`. It checks arrays first, and learns the dataset size from them."""
+        """Keras's `fit`. It checks arrays first, and learns the dataset size from them.
+
+        The first call also fits the default priors and bounds to the units of the data. To learn
+        from new examples without the old ones, use `update`.
+        """
         options = _by_name(keras.Model.fit, (x, y, *args), kwargs)
-        size = self._given_size
-        if not data.is_stream(x):
+        wanted, self._corrects_information = self._adaptation.sample_size, True
+        if data.is_stream(x):
+            self._require_size(self._given_size)
+            found, x = sample.of_stream(x, wanted) if wanted else (None, x)
+        else:
             if y is None:
                 raise ValueError("`y` must hold the targets of the arrays `x`. Received: y=None")
             x, y = _for_keras(x, y)
-            self._check_arrays(x, y, options.get("sample_weight"))
-            split = 0 if options.get("validation_data") else options.get("validation_split") or 0
-            size = size or max(1, math.floor(data.length(x) * (1.0 - split)))
+            self._check_arrays(*(given := data.Batch(x, y, options.get("sample_weight"))))
+            split = 0 if options.get("validation_data") else options.get("validation_split")
+            total = max(1, math.floor(data.length(x) * (1.0 - (split or 0))))
+            self._require_size(self._given_size or self._inferred(total))
+            found = (
+                sample.of_arrays(given, total, options.get("batch_size") or 32, wanted)
+                if wanted
+                else None
+            )
         if isinstance(held := options.get("validation_data"), tuple | list):
             options["validation_data"] = _for_keras(*held)
-        self._require_size(size)
         if options.get("validation_data") is not None or options.get("validation_split"):
             self._drop_stale_test_step()
         ours = [CollapseWarning(), *update.rule_of(getattr(self, "optimizer", None)).callbacks()]
+        if found and self.compiled:
+            with self.distribute_strategy.scope():
+                program = self._program(found.rows.x)
+            ours += self._adaptation.begin(program, found, self.distribute_strategy)
         options |= {"x": x, "y": y, "callbacks": _joined(ours, options.get("callbacks"))}
         _minimise_ours(getattr(options["callbacks"], "callbacks", options["callbacks"]))
         # Several steps at once, or several replicas, would read past the end of an epoch.
@@ -243,6 +250,68 @@ class BayesianModel(ElboSteps, SafeSaving):
             options = epochs.as_one_stream(options)
         with self._weighting(options.pop("class_weight", None)), self._fitting.on():
             return super().fit(**options)
+
+    def _inferred(self, examples: int) -> int:
+        if 2 * examples < (self._inferred_size or 0):
+            raise ValueError(
+                f"`x` must hold most of the {self._inferred_size} examples that this model has "
+                "learned from, since `fit` forgets those that it is not given. To add new examples "
+                "to the old, call `model.update(x, y)`. To move on to these alone, first call "
+                f"`model.set_dataset_size({examples})`. Received: {examples} examples"
+            )
+        self._inferred_size = examples
+        return examples
+
+    def update(
+        self,
+        x: Data,
+        y: Arrays | None = None,
+        sample_weight: Arrays | None = None,
+        *,
+        replay: tuple[Arrays, ...] | None = None,
+        seed: int | None = 0,
+    ) -> Self:
+        """Learns from new examples without the old ones: the posterior so far is the prior.
+
+        The Gaussian posteriors move and narrow, a learned noise scale is pooled with the new
+        errors, and `dataset_size` grows. Points and stock variables stay as they are. It needs no
+        optimiser, and all that it learns is saved with the weights.
+
+        Args:
+            x: The new inputs: arrays, or a batched dataset that yields their targets too.
+            y: The targets of arrays.
+            sample_weight: As in `fit`.
+            replay: `(x, y)` of a few old examples, which help a network not to forget.
+            seed: Fixes the draws that it trains on.
+
+        Returns:
+            This model.
+        """
+        new, old = continual.read(x, y, sample_weight, replay)
+        program, count = self._program(new[0].x), sum(data.count(batch.x) for batch in new)
+        for batch in new + old:
+            self._check_arrays(*batch)
+        known = self.dataset_size or self._adaptation.examples
+        if not known:
+            raise ValueError(
+                "`update` needs a model that has learned from some data: call `fit` first, or for "
+                "weights trained elsewhere, `set_dataset_size`. Received: dataset_size=None"
+            )
+        weight = checks.positive(float(self.kl_weight.numpy()), "kl_weight")
+        continual.Update(program, self._outputs, weight, seed).learn(new, old, known)
+        self._given_size, self._inferred_size = self._given_size and known + count, known + count
+        self._require_size(known + count)
+        return self
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        self._adaptation.save(store, self.dataset_size)
+        store["corrects_information"] = np.array(int(self._corrects_information))
+
+    def load_own_variables(self, store: Any) -> None:
+        entries = {name: np.array(store[name]) for name in list(store.keys())}
+        self._corrects_information = bool(entries.pop("corrects_information", False))
+        super().load_own_variables(self._adaptation.load(entries))
 
     def evaluate(
         self, x: Data | None = None, y: Arrays | None = None, *args: Any, **kwargs: Any
@@ -318,7 +387,10 @@ class BayesianModel(ElboSteps, SafeSaving):
         count = self._default_draws(program, x) if draws is None else draws
         snapshot = Snapshot.of_posterior(program, count, seed, budget)
         origin = np.arange(count) % (table.members(program.owners) or 1)
-        return Draws(self.network, snapshot, self.likelihood, origin=origin)
+        made = Draws(self.network, snapshot, self.likelihood, origin=origin)
+        points = all(isinstance(weight.posterior, Point) for weight in program.own.values())
+        is_sample = not points or (draws is None and count > self._members())
+        return sampled_as(made, Sampling(is_sample and self._corrects_information))
 
     def predict_distribution(
         self,
@@ -337,7 +409,13 @@ class BayesianModel(ElboSteps, SafeSaving):
             shapes = Shapes(first, self._outputs.likelihoods[0].axis)
             sizes = tuple(map(min, tiling.sizes_of(shapes, tile), shapes.sizes))
             first = None if self.network.built else shapes.blank(sizes)
-        program = Program(self.network) if first is None else self._program(first)
+        try:
+            program = Program(self.network) if first is None else self._program(first)
+        except ValueError:
+            if not self.network.built:
+                raise
+            # The draws pad sizes that the network refuses, and report anything else.
+            program, first = Program(self.network), None
         program.lasts = False
         made = self._draw(program, first, draws, seed, memory_budget)
         if not program.states:

@@ -54,7 +54,7 @@ class SparseRows:
             a = scipy.sparse.coo_array((a.values.numpy(), where), (self.shape[0], width))
         self._rows = scipy.sparse.csr_array(a)
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
         return self._rows[rows].toarray().reshape(-1, *self.shape[1:])
 
 

@@ -111,7 +111,8 @@ def _is_endless(x: Any) -> bool:
     return isinstance(x, tf.data.Dataset) and x.cardinality() == tf.data.INFINITE_CARDINALITY
 
 
-def _batches(x: Any) -> Any:
+def raw_batches(x: Any) -> Any:
+    """What a stream yields, unchecked."""
     if not isinstance(x, keras.utils.PyDataset):
         return x
     return (x[i] for i in (itertools.count() if _is_endless(x) else range(x.num_batches)))
@@ -130,7 +131,7 @@ def labelled(x: Any, y: Any = None, sample_weight: Any = None) -> Iterator[Batch
     if _is_endless(x):
         raise ValueError("`x` must end. Received: a dataset that repeats for ever")
     empty = True
-    for batch in _batches(x):
+    for batch in raw_batches(x):
         empty = False
         # Unlike in Keras, a list holds several inputs.
         batch = batch if isinstance(batch, tuple) else (batch,)
@@ -173,5 +174,5 @@ def first_batches(x: Any, steps: int, batch_size: int) -> Any:
     if isinstance(x, tf.data.Dataset):
         return x.take(steps)
     if is_stream(x):
-        return itertools.islice(_batches(x), steps)
+        return itertools.islice(raw_batches(x), steps)
     return take(arrays.each_input(arrays.lazily, x), slice(steps * batch_size))

@@ -20,11 +20,16 @@ RECOMPUTED = (
 
 @dataclass
 class Call:
-    """One call of a layer: its first argument, and once it is over, its result."""
+    """One call of a layer: its first argument, and once it is over, its result.
+
+    Attributes:
+        ops: In a graph, the indices of the operations that it added.
+    """
 
     layer: Any
     inputs: Any
     outputs: Any = None
+    ops: range = range(0)
 
 
 @dataclass

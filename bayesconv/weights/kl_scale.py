@@ -16,7 +16,7 @@ class KLScale(SharedWithVariables):
 
     def __init__(self) -> None:
         self.dataset_size: int | None = None
-        self.elements_per_example = 1
+        self.elements_per_example: int | None = None
         self._divisor: Any = None
         self.warmup: Any = None
         self._count = 0
@@ -30,14 +30,14 @@ class KLScale(SharedWithVariables):
             with tf.init_scope():
                 self.examples.assign(float(count))
 
-    def set(self, dataset_size: int, elements_per_example: int = 1) -> None:
+    def set(self, dataset_size: int, elements_per_example: int | None = None) -> None:
         self.dataset_size, self.elements_per_example = dataset_size, elements_per_example
         self.set_examples(dataset_size)
         with tf.init_scope():
             if self._divisor is None:
                 self._divisor = tf.Variable(1.0, trainable=False, dtype=tf.float64)
                 self.warmup = tf.Variable(1.0, trainable=False)
-            self._divisor.assign(float(dataset_size * elements_per_example))
+            self._divisor.assign(float(dataset_size * (elements_per_example or 1)))
 
     def per_example(self, kl: tf.Tensor) -> tf.Tensor:
         """`kl` divided by the size of the data."""

@@ -11,6 +11,7 @@ from bayesconv.utils.types import Distribution, Params
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.priors import Prior
 from bayesconv.weights.spec import WeightSpec
+from bayesconv.weights.units import Units
 
 _UNIT_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
 DEFAULT_SCALE = 0.01
@@ -38,6 +39,7 @@ class Posterior(config.Configurable):
     """
 
     spec: WeightSpec
+    units: Units | None = None
     fixed: tuple[str, ...] = ()
     factorized = False
 
@@ -104,7 +106,8 @@ class Posterior(config.Configurable):
                 name: tf.tile(v, [repeats] + [1] * (v.shape.rank - 1))[first : first + count]
                 for name, v in params.items()
             }
-        index = tf.range(start, start + count) % members
+        # XLA needs the ends of a range to be constants.
+        index = (start + tf.cast(tf.range(count), start.dtype)) % members
         return {name: tf.gather(value, index) for name, value in params.items()}
 
     def draw(self, params: Params, noise: Noise) -> tf.Tensor:
@@ -113,6 +116,13 @@ class Posterior(config.Configurable):
 
     def ceilings(self, params: Params, examples: tf.Tensor) -> Params:
         """The most that training on so many `examples` may raise some of the parameters to."""
+        return {}
+
+    def narrowed(self, params: Params, factor: float | tf.Tensor) -> Params:
+        """The parameters that change when each entry's deviation is multiplied by `factor`.
+
+        `BayesianModel.update` leaves a posterior alone that returns none.
+        """
         return {}
 
     def pulled(self, params: Params, pull: tf.Tensor) -> Params:
@@ -194,7 +204,12 @@ class MeanField(Posterior):
             square = tf.reduce_mean(tf.square(mean), range(-len(spec.shape), 0), keepdims=True)
             share = _RELATIVE_NOISE * _FEW_EXAMPLES / tf.maximum(examples, _FEW_EXAMPLES)
             largest = tf.maximum(largest, share * tf.sqrt(square))
-        return (self.bound or math.inf) * largest
+        unit = 1.0 if self.units is None else self.units.of_bound(spec.dtype)
+        return (self.bound or math.inf) * unit * largest
+
+    def narrowed(self, params: Params, factor: float | tf.Tensor) -> Params:
+        change = tf.math.log(tf.cast(factor, self.spec.dtype)) / self.gain
+        return {"raw_scale": params["raw_scale"] + change}
 
     def ceilings(self, params: Params, examples: tf.Tensor) -> Params:
         if self.bound is None:
@@ -299,6 +314,11 @@ class LowRank(MeanField):
     def variance(self, params: Params) -> tf.Tensor:
         shared = tf.reduce_sum(tf.square(params["factor"]), -2)
         return super().variance(params) + self._unflatten(shared)
+
+    def narrowed(self, params: Params, factor: float | tf.Tensor) -> Params:
+        each = tf.cast(factor, self.spec.dtype) * tf.ones_like(params["mean"])
+        shared = params["factor"] * self._flat(each)[..., None, :]
+        return super().narrowed(params, factor) | {"factor": shared}
 
     def _flat(self, values: tf.Tensor) -> tf.Tensor:
         leading = values.shape.rank - len(self.spec.shape)

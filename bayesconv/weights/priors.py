@@ -15,6 +15,7 @@ from bayesconv.utils import checks, config, lazy
 from bayesconv.utils.types import Distribution, Params, TensorLike
 from bayesconv.weights import tfp_config
 from bayesconv.weights.spec import WeightSpec
+from bayesconv.weights.units import Units
 
 if TYPE_CHECKING:
     import tensorflow_probability as tfp
@@ -38,6 +39,7 @@ class Prior(config.Configurable):
 
     spec: WeightSpec
     params: Params
+    units: Units | None = None
     fixed: tuple[str, ...] = ()
 
     def build(self, initial: tf.Tensor) -> Params:
@@ -50,6 +52,10 @@ class Prior(config.Configurable):
 
     def expected_log_prob(self, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor | None:
         """The mean of `log_prob` under Gaussian entries, or None where there is no closed form."""
+        return None
+
+    def precision(self) -> tf.Tensor | None:
+        """One over the variance of Gaussian entries; None for any other prior."""
         return None
 
     def entries(self) -> Distribution:
@@ -90,6 +96,9 @@ class _Gaussian(Prior):
     def log_prob(self, weights: tf.Tensor) -> tf.Tensor:
         return _normal_log_prob(*self._loc_and_scale(), weights)
 
+    def precision(self) -> tf.Tensor:
+        return self._loc_and_scale()[1] ** -2
+
     def entries(self) -> Distribution:
         return lazy.tfd().Normal(*self._loc_and_scale())
 
@@ -117,21 +126,28 @@ def _check_broadcasts(shape: Sequence[int], spec: WeightSpec, name: str) -> None
 
 @config.register
 class Normal(_Gaussian):
-    """Independent Gaussian entries. `Normal(1.0)` is the layers' default.
+    """Independent Gaussian entries. `Normal(1.0, relative=True)` is the layers' default.
 
     Args:
         scale: The standard deviation.
         loc: The mean: a number, an array of weights, or `"initial"` for the layer's own initial
             weights, which are then kept in a variable.
         fan_in: Divide `scale` by the root of the fan-in. Narrow priors underfit on small data.
+        relative: Let the first `fit` of a `BayesianModel` widen it, where the units of the data
+            call for weights far above 1. A layer's `priors` show the result.
     """
 
     fixed = ("loc",)
 
     def __init__(
-        self, scale: float = 1.0, *, loc: TensorLike | str = 0.0, fan_in: bool = False
+        self,
+        scale: float = 1.0,
+        *,
+        loc: TensorLike | str = 0.0,
+        fan_in: bool = False,
+        relative: bool = False,
     ) -> None:
-        self.scale, self.fan_in = checks.positive(scale, "scale"), fan_in
+        self.scale, self.fan_in, self.relative = checks.positive(scale, "scale"), fan_in, relative
         self.loc: Any = loc
         if isinstance(loc, str):
             checks.one_of(loc, "loc", ["initial"])
@@ -149,6 +165,8 @@ class Normal(_Gaussian):
 
     def _loc_and_scale(self) -> tuple[tf.Tensor, tf.Tensor]:
         scale = self.scale / math.sqrt(self.spec.fan_in) if self.fan_in else self.scale
+        if self.relative and self.units is not None:
+            scale *= self.units.of_prior(self.spec.dtype)
         return self._constant(self.params.get("loc", self.loc)), self._constant(scale)
 
 
@@ -275,6 +293,10 @@ class FromTFP(Prior, Shared):
             return self._core.log_prob(loc + mean_magnitude(mean - loc, variance))
         return _normal_log_prob(loc, scale, mean, variance)
 
+    def precision(self) -> tf.Tensor | None:
+        is_normal = type(self._core) is lazy.tfd().Normal
+        return self._constant(self._core.scale) ** -2 if is_normal else None
+
     def entries(self) -> Distribution:
         return None if self._core.event_shape.rank else self._core
 
@@ -314,7 +336,7 @@ _NAMED = {
 def get(identifier: Any, name: str = "prior") -> Prior:
     """The prior that an argument stands for."""
     if identifier is None:
-        return Normal()
+        return Normal(relative=True)
     known = (
         isinstance(identifier, Prior | str | dict) or "tensorflow_probability" not in sys.modules
     )

@@ -14,6 +14,7 @@ from bayesconv.weights.noise import Noise
 from bayesconv.weights.posteriors import Posterior
 from bayesconv.weights.priors import Prior
 from bayesconv.weights.spec import WeightSpec
+from bayesconv.weights.units import Units
 
 
 class RandomWeight(SharedWithVariables):
@@ -25,7 +26,10 @@ class RandomWeight(SharedWithVariables):
     Attributes:
         target: The stock variable for which this weight's draws stand in. None for a weight of one
             of our layers, which asks for its draws itself.
+        units: Set by `create`, for a weight with a prior.
     """
+
+    units: Units
 
     def __init__(
         self,
@@ -69,6 +73,8 @@ class RandomWeight(SharedWithVariables):
 
         Without members, the `target` itself serves as the mean.
         """
+        if self.prior is not None:
+            self.units = self.posterior.units = self.prior.units = Units()
         for prefix, part, variables in self._parts():
             with tf.init_scope():
                 values = self._initial_values(part, starts)
@@ -121,6 +127,11 @@ class RandomWeight(SharedWithVariables):
             for name, variable in variables.items():
                 if variable.trainable != (wanted := trainable and name not in part.fixed):
                     variable.trainable = wanted
+
+    def narrow(self, factor: float | tf.Tensor) -> None:
+        """Multiplies each entry's standard deviation by `factor`."""
+        for name, value in self.posterior.narrowed(self.params(), factor).items():
+            self.variables[name].assign(value)
 
     def store(self, per_draw: tf.Tensor) -> None:
         """Sets a statistic to the mean of its draws' values; each member's to that of its own."""

@@ -183,13 +183,21 @@ def backbone_and_head():
     return model
 
 
-def test_a_frozen_backbone_gets_advice_that_works():
-    model = backbone_and_head()
+@pytest.mark.parametrize("options", [{}, {"members": 2}, {"include": "all"}])
+def test_a_frozen_backbone_stays_frozen_and_exact(options):
+    model, x = backbone_and_head(), normal(3, 6, 6, 2)
     model.layers[0].trainable = False
-    with pytest.warns(UserWarning, match="frozen.*layers=lambda layer: layer.trainable"):
+    net = bc.convert(model, **options)
+    assert set(bc.draw_weights(net, 2)) == {"2/kernel", "2/bias"}
+    assert_same(net.layers[0](x), model.layers[0](x), 0)
+
+
+def test_a_frozen_layer_is_converted_by_name_alone():
+    model = backbone_and_head()
+    model.trainable = False
+    with pytest.raises(ValueError, match="`layers` must name the layers to convert"):
         bc.convert(model)
-    net = bc.convert(model, layers=lambda layer: layer.trainable)
-    assert set(bc.mean_weights(net)) == {"2/kernel", "2/bias"}
+    assert "2/kernel" in bc.mean_weights(bc.convert(model, [model.layers[-1].name]))
 
 
 @pytest.mark.parametrize("include", [None, "all"])
@@ -264,3 +272,9 @@ def test_bad_arguments_are_refused():
         bc.convert(architectures.ResNet())
     with pytest.raises(ValueError, match="`layers` must name"):
         bc.convert(architectures.resnet(), ["missing"])
+
+
+def test_an_estimator_that_no_layer_could_use_is_refused():
+    model = keras.Sequential([keras.Input((3, 2)), stock.LSTM(2)])
+    with pytest.raises(ValueError, match="`estimator` must be the default"):
+        bc.convert(model, include="all", estimator="flipout")

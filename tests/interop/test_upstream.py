@@ -1,13 +1,14 @@
 """Each test names one behaviour of Keras, TensorFlow or TFP on which `interop` rests."""
 
 import contextlib
+from functools import partial
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from bayesconv.interop import decay, epochs, internals, patching, workers
+from bayesconv.interop import call_stack, decay, epochs, internals, patching, workers
 from bayesconv.interop.copying import Copier
 from bayesconv.interop.scope import Scope, is_seed_state
 from tests.helpers import assert_same, normal
@@ -161,23 +162,54 @@ def test_a_layer_is_its_attributes_and_a_graph_model_those_and_its_graph():
     assert not any(v is each for v in model.weights for each in saved)
 
 
-def test_excluding_variables_from_decay_replaces_the_earlier_choice():
+@pytest.mark.parametrize("kind", ["SGD", "AdamW", "Lion", "Adafactor"])
+def test_every_optimiser_decays_through_one_method(kind):
     variables = [keras.Variable(1.0, name=name) for name in ("theirs", "ours", "other")]
-    optimizer = keras.optimizers.SGD(1.0, weight_decay=0.5)
+    optimizer = getattr(keras.optimizers, kind)(1.0, weight_decay=0.5)
     optimizer.exclude_from_weight_decay(var_list=variables[:1])
-    decay.spare(optimizer, variables[1:2])
+    decay.spare(variables[1:2])
     optimizer.apply([tf.zeros([])] * 3, variables)
     assert list(map(float, variables)) == [1, 1, 0.5]
 
 
-def test_regularisers_run_inside_the_models_compute_loss():
+def test_regularisers_run_inside_the_models_compute_loss_and_train_step():
     seen = []
-    model = dense(
-        kernel_regularizer=lambda w: seen.append(decay.optimizer_in_use()) or tf.zeros([])
-    )
+
+    def noting(weights):
+        seen.append((call_stack.elements_in_loss(), call_stack.training_step() is not None))
+        return tf.zeros([])
+
+    model = dense(kernel_regularizer=noting)
     model.compile("sgd", "mse")
     model.train_on_batch(X, X[:, :2])
-    assert model.optimizer in seen
+    assert (2, True) in seen
+    assert (call_stack.elements_in_loss(), call_stack.training_step()) == (1, None)
+
+
+def test_a_layer_is_called_inside_its_models_call():
+    seen = []
+    layer = L.Lambda(lambda x: seen.append(call_stack.index_in_caller(layer)) or x, (3,))
+    keras.Sequential([L.ReLU(), layer])(X)
+    layer(X)
+    assert seen[-2] > 0
+    assert seen[-1] is None
+
+
+def test_a_train_function_takes_one_step_on_a_python_iterator_of_one_batch():
+    model, seen = dense(), []
+    model.compile("sgd", "mse", steps_per_execution=3)
+    note = partial(
+        patching.after_each_step, model, lambda: seen.append(int(model.optimizer.iterations))
+    )
+    each = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda batch, logs: note())
+    model.fit(X[:4], X[:4, :2], batch_size=1, epochs=2, callbacks=[each], verbose=0)
+    assert seen == list(range(1, 9))
+
+
+def test_a_device_scope_around_a_trace_shows_in_the_eager_context():
+    name = tf.function(lambda: tf.__internal__.eager_context.get_device_name(), autograph=False)
+    with tf.device("CPU"):
+        assert b"CPU" in name().numpy()
 
 
 def test_keras_tells_a_strategy_of_several_workers_by_its_class():
@@ -203,7 +235,7 @@ def test_tfp_calls_the_underscored_methods_of_a_subclass():
     assert found.log_prob(found.sample(4)) == 24
 
 
-def test_the_batches_of_fit_come_from_an_adapter_that_shuffles_anew_on_each_repeat():
+def test_the_batches_of_fit_come_from_an_adapter_that_shuffles_each_epoch():
     rows = np.arange(25)
     options = epochs.as_one_stream(
         {"x": rows, "y": -rows, "batch_size": 8, "validation_split": 0.2}
@@ -211,6 +243,6 @@ def test_the_batches_of_fit_come_from_an_adapter_that_shuffles_anew_on_each_repe
     batches = [x for x, _ in options["x"].take(2 * options["steps_per_epoch"])]
     assert list(map(len, batches)) == [8, 8, 4] * 2
     first, second = np.concatenate(batches).reshape(2, 20).tolist()
-    assert first != second
+    assert first != sorted(first)
     assert sorted(first) == sorted(second) == list(range(20))
     assert_same(options["validation_data"][:2], (rows[20:], -rows[20:]))

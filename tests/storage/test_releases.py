@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bayesconv as bc
-from tests.fixtures import make_methods
+from tests.fixtures import make_frozen, make_methods
 from tests.helpers import ROOT, assert_same
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -38,3 +38,14 @@ def test_a_released_ensemble_opens():
     rebuilt.load_weights(METHODS / "ensemble.weights.h5")
     for model in (rebuilt, keras.saving.load_model(METHODS / "ensemble.keras")):
         assert_as_released(model.predict_distribution(make_methods.data()[0], 4, 0), "ensemble")
+
+
+def test_released_weights_of_a_converted_frozen_base_predict_as_they_did(tmp_path):
+    (model := make_frozen.converted()).save_weights(tmp_path / "new.weights.h5")
+    model.load_weights(tmp_path / "new.weights.h5")
+    assert len(bc.draw_weights(model, 1)) == 2
+    model.load_weights(FIXTURES / "v5/frozen.weights.h5")
+    model.save(tmp_path / "again.keras")
+    for each in (model, keras.saving.load_model(tmp_path / "again.keras")):
+        found = each.predict_distribution(make_frozen.X, 4, 0, keep_draws=True).draws
+        assert_same(found, np.load(FIXTURES / "v5/frozen.npy"))

@@ -85,6 +85,20 @@ def test_predictions_open(version):
         assert_same(loaded.columns(), p.columns())
 
 
+@pytest.mark.parametrize("version", range(6, FORMAT_VERSION + 1))
+def test_sampled_noise_and_units_open(version):
+    folder = ROOT / f"tests/fixtures/v{version}"
+    expected, draws = np.load(folder / "sampled.npz"), bc.Draws.load(folder / "chains.h5")
+    for p in (
+        draws.predict_distribution(expected["x"]),
+        bc.Prediction.load(folder / "prediction_chains.h5"),
+    ):
+        assert_same([p.draws, p.standard_error], [expected["draws"], expected["error"]], 1e-4)
+    (model := make.raw_regression()).load_weights(folder / "raw.weights.h5")
+    assert_same(bc.kl_divergence(model), expected["kl"])
+    assert model.update(expected["x"], expected["x"][:, :1]).dataset_size == 64
+
+
 @pytest.mark.slow
 def test_a_new_process_needs_no_custom_objects_and_no_tfp(tmp_path):
     model, (x, y) = compiled(cnn(prior="empirical_bayes")), images()

@@ -97,7 +97,7 @@ def test_named_targets_reach_their_outputs_in_every_method():
 
 def test_loss_weights_weigh_the_likelihoods_and_are_saved(tmp_path):
     net, x, y = two_heads(), normal(8, 2), [normal(8, 1, seed=1), normal(8, 1, seed=2)]
-    model = bc.BayesianModel(net, ["gaussian", "gaussian"], 8)
+    model = bc.BayesianModel(net, [bc.likelihoods.Gaussian(1.0) for _ in y], 8)
     terms = [
         -stats.norm.logpdf(target, mean).mean() for target, mean in zip(y, net(x), strict=True)
     ]
@@ -185,7 +185,7 @@ def test_only_means_decay_and_the_users_exclusions_stay(wrapped):
         keras.utils.set_random_seed(0)
         net = cnn(posterior="low_rank", prior="empirical_bayes", bias_initializer="ones")
         bc.set_dataset_size(net, 24)
-        model = bc.BayesianModel(net, "gaussian") if wrapped else net
+        model = bc.BayesianModel(net, bc.likelihoods.Gaussian(1.0)) if wrapped else net
         model.set_weights([w + 0.1 for w in model.get_weights()])
         optimizer = keras.optimizers.AdamW(0.01, decay)
         optimizer.exclude_from_weight_decay([net.layers[0].weights[0]], ["bias"])
@@ -196,13 +196,6 @@ def test_only_means_decay_and_the_users_exclusions_stay(wrapped):
     pairs = zip(trained(0.0), trained(10.0), strict=True)
     moved = [a for a, b in pairs if not np.allclose(a, b, atol=1e-6)]
     assert [(a.name, a.ndim) for a in moved] == [("kernel_mean", 2)]
-
-
-def test_decay_warns_where_it_cannot_be_kept_from_the_scales():
-    model, optimizer = bc.BayesianModel(cnn()), keras.optimizers.AdamW()
-    optimizer.build(model.trainable_weights)
-    with pytest.warns(UserWarning, match="acts on the posteriors' scales"):
-        model.compile(optimizer) or model.fit(*images(), verbose=0)
 
 
 def test_the_kl_stays_while_only_the_scales_train():

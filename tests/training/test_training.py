@@ -232,7 +232,7 @@ def test_per_pixel_losses_sum_over_pixels_with_masks_and_class_weights(axis):
         options = {"metrics": ["accuracy"], "loss": "sparse_categorical_crossentropy"}
         logs = frozen_fit(model, x, np.where(mask, y, 255), compile=options)
         assert_same(logs["accuracy"], np.mean((model.predict(x).argmax(-1) == y)[mask]))
-        assert_same(logs["loss"] - logs["kl"], masked + np.mean(terms * mask), 1e-3)
+        assert_same(logs["loss"] - logs["kl"], 2 * masked, 1e-3)
     weighted = frozen_fit(model, x, y, class_weight=dict(enumerate(classes)))["nll"]
     assert_same(weighted, (terms * classes[y]).sum((1, 2)).mean())
     assert model.predict(x).shape == net(x).shape

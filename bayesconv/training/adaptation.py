@@ -1,0 +1,68 @@
+"""What a model does in `fit` to suit the scale of its data, and what it keeps of that."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from bayesconv.engine.program import Program
+from bayesconv.interop import workers
+from bayesconv.likelihoods.outputs import Outputs
+from bayesconv.training import tuning, units
+from bayesconv.training.noise import NoiseTracker
+from bayesconv.training.noise_limit import Record
+from bayesconv.training.sample import Sample
+from bayesconv.utils.types import Strategy
+
+# The units of the data are measured on one batch, within these sizes.
+_UNIT_EXAMPLES = (8, 32)
+
+
+class Adaptation:
+    """A first `fit` sets the priors' units, and each one tunes a regression's noise."""
+
+    def __init__(self, outputs: Outputs, noise: NoiseTracker) -> None:
+        self._outputs, self._noise, self._record = outputs, noise, Record()
+        self._is_regression = any(each.has_location for each in outputs.likelihoods)
+
+    @property
+    def sample_size(self) -> int:
+        """How many examples the next `fit` is to measure; 0 if it needs none."""
+        if self._is_regression:
+            return tuning.LAST_TARGETS
+        return 0 if self._record else _UNIT_EXAMPLES[1]
+
+    @property
+    def examples(self) -> int:
+        """How many the weights that were last loaded had learned from; 0 if that is unknown."""
+        return int(self._record.get("examples", 0))
+
+    def begin(
+        self, program: Program, sample: Sample, strategy: Strategy
+    ) -> list[keras.callbacks.Callback]:
+        """Does what comes before the first step, and returns the callbacks for the rest."""
+        if program.states:  # A sample has no order, which a stateful layer needs.
+            return []
+        growth = 1.0
+        if not self._record:
+            batch = sample.first(np.clip(sample.batch_size, *_UNIT_EXAMPLES))
+            growth, offset = workers.mean(strategy, units.measure(program, self._outputs, batch))
+            units.widen(program, growth, offset)
+        if self._is_regression:
+            return [
+                tuning.Tuning(program, self._outputs, self._noise, self._record, sample, growth)
+            ]
+        self._record["passes"] = np.zeros(())
+        return []
+
+    def save(self, store: Any, examples: int | None) -> None:
+        """Adds its entries to a model's own in a weights file."""
+        entries = self._record | {"examples": examples or self.examples} if self._record else {}
+        for name, value in entries.items():
+            store[name] = np.asarray(value, "float64")
+
+    def load(self, entries: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Takes its entries, and returns the others, which Keras numbers."""
+        self._record.clear()
+        self._record |= {name: value for name, value in entries.items() if not name.isdigit()}
+        return {name: value for name, value in entries.items() if name.isdigit()}

@@ -1,0 +1,159 @@
+"""Measures a regression's errors from time to time in `fit`, and sets what has to follow them."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from bayesconv.engine.program import Program
+from bayesconv.interop import workers
+from bayesconv.likelihoods.outputs import Outputs
+from bayesconv.training import errors, noise_limit, optimism, units
+from bayesconv.training.linear import LinearHead
+from bayesconv.training.noise import NoiseTracker
+from bayesconv.training.noise_limit import Record
+from bayesconv.training.sample import Sample
+from bayesconv.training.tail_average import TailAverage
+from bayesconv.utils import data
+from bayesconv.weights.posteriors import MeanField
+
+# The steps between two measurements: a fifth of those so far, within these.
+_SPACING = (20, 200)
+# How many targets a measurement takes in training, and at its end.
+_TARGETS, LAST_TARGETS = 256, 2048
+# The factor on a bound that is to hold nothing back.
+_UNBOUNDED = 1e30
+# With so many targets for each weight, a network fits little of their noise; with half, not all.
+_SAFE_TARGETS = 4
+
+
+class Tuning(keras.callbacks.Callback):
+    """Serves one `fit` of a `BayesianModel`, whose parts the arguments are.
+
+    `growth` is the factor by which `units.measure` expects the kernels to grow.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        outputs: Outputs,
+        noise: NoiseTracker,
+        record: Record,
+        sample: Sample,
+        growth: float,
+    ) -> None:
+        super().__init__()
+        self._program, self._outputs, self._noise = program, outputs, noise
+        self._record, self._sample, self._growth = record, sample, growth
+        self._bounded = {
+            key: weight
+            for key, weight in program.own.items()
+            if isinstance(weight.posterior, MeanField) and weight.posterior.bound
+            if weight.variables["raw_scale"].trainable
+        }
+        trained = [weight for weight in program.whole.values() if weight.home.trainable]
+        self._weights = sum(math.prod(weight.spec.shape) for weight in trained)
+        self._average = TailAverage([w.variables["mean"] for w in trained if self._bounded])
+        self._elements = data.numbers(sample.rows.y)
+        self._head: LinearHead | None = None
+        self._steps = self._measured_at = self._epoch = 0
+
+    @property
+    def _targets_per_weight(self) -> float:
+        return self.model.dataset_size * self._elements / max(self._weights, 1)
+
+    def _rows(self, targets: int) -> data.Batch:
+        """Neighbouring elements tell much the same, so it takes several examples in any case."""
+        return self._sample.first(targets // min(self._elements, 64))
+
+    def _errors(self, targets: int) -> errors.Errors:
+        strategy = self.model.distribute_strategy
+        return errors.measure(self._program, self._outputs, self._rows(targets), strategy)
+
+    def _begin(self) -> None:
+        """Runs just before the first step, and so after any backup is restored."""
+        if not self._record:
+            self._first_sight(self._errors(_TARGETS))
+        if "deviation" not in self._record:
+            return
+        self._noise.set_damping(self._record["deviation"][0], self._record["first_errors"][0])
+        if self.model.kl_weight.numpy() > 0:
+            x = self._sample.rows.x
+            targets = min(self.model.dataset_size, data.count(x)) * self._elements
+            self._head = LinearHead.find(self._program, self._outputs, self._bounded, x, targets)
+        for weight in self._bounded.values() if self._head else ():
+            weight.units.set(bound=_UNBOUNDED)
+        self._refresh(_TARGETS)
+
+    def _first_sight(self, found: errors.Errors) -> None:
+        each = self._outputs.likelihoods
+        sizes = [
+            units.size_of(seen.values, seen.weights, one.axis) if one.has_location else (1, 1)
+            for one, seen in zip(each, found.observed, strict=True)
+        ]
+        own = [deviation or rms or 1 for rms, deviation in sizes]
+        deviation = workers.mean(self.model.distribute_strategy, own)
+        if np.isfinite([deviation, found.squared]).all():
+            self._record |= noise_limit.first_record(deviation, found, self._growth)
+            if np.isinf(self._record["honest_errors"]).any() and any(k.lacks_scale for k in each):
+                noise_limit.narrow_converted(self._bounded, found)
+
+    def _refresh(self, targets: int) -> None:
+        steps, self._measured_at = self._steps - self._measured_at, self._steps
+        found, examples, shrink = self._errors(targets), self.model.dataset_size, 1.0
+        if "deviation" not in self._record or not np.isfinite([found.squared, found.added]).all():
+            return
+        self._record["passes"] += steps * self._sample.batch_size / examples
+        if self._head is not None:
+            # Exact scales add about this share of the noise's variance, however wide they are now.
+            share = self._head.size / (examples * self._elements - self._head.size)
+            shrink = min(share * found.squared[0] / (found.added[0] + 1e-300), 1) ** 0.5
+        elif self._bounded:
+            can_memorise = self._targets_per_weight < _SAFE_TARGETS / 2
+            shrink = noise_limit.apply(self._record, self._bounded, found, examples, can_memorise)
+        errors.fit_noise(self._outputs, found, shrink, self.model.distribute_strategy)
+        if self._head is not None:
+            x = self._rows(targets).x
+            factor = examples / data.count(x) / self.model.kl_weight.numpy()
+            weights = factor * np.asarray(found.observed[0].weights, float)
+            self._head.set_scales(x, weights, self.model.distribute_strategy)
+
+    def _length(self, name: str) -> float:
+        return (self.params or {}).get(name) or math.inf
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if not self._steps:
+            self._begin()
+        elif self._steps - self._measured_at >= np.clip(self._steps / 5, *_SPACING):
+            self._refresh(_TARGETS)
+        left = (self._length("epochs") - self._epoch) * self._length("steps") - batch
+        self._average.note(self._steps, left)
+        self._steps += int(
+            np.clip(self._length("steps") - batch, 1, self.model.steps_per_execution)
+        )
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self.on_epoch_end(self._epoch)
+        if self._steps - self._measured_at >= _SPACING[0]:
+            self._refresh(_TARGETS)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        """The last measurement comes before the last validation and checkpoint."""
+        if epoch + 1 == self._length("epochs"):
+            self.on_train_end()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._steps == self._measured_at:
+            return
+        self._average.adopt_if_better(lambda: self._errors(LAST_TARGETS).squared.prod())
+        self._refresh(LAST_TARGETS)
+        examples, strategy = self.model.dataset_size, self.model.distribute_strategy
+        is_exposed = self._bounded and not self._head and self._targets_per_weight < _SAFE_TARGETS
+        if is_exposed and self._record.get("passes", 0) > noise_limit.HONEST_PASSES:
+            optimism.widen_noise(
+                self._program, self._outputs, self._sample.rows, examples, strategy
+            )
