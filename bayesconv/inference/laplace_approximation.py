@@ -1,5 +1,6 @@
 """The Laplace approximation (MacKay 1992)."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -7,26 +8,35 @@ import tensorflow as tf
 
 from bayesconv.calibration import fitting
 from bayesconv.conversion import selection
+from bayesconv.engine import linearity
 from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.inference import noise_scale, subjects
 from bayesconv.inference.curvature import kronecker, linear_views
 from bayesconv.inference.curvature import prior_precision as precisions
 from bayesconv.inference.curvature.gauss_newton import Block, PerExample, Summand
+from bayesconv.inference.curvature.linear_views import LinearView
 from bayesconv.inference.curvature.training_data import TrainingData
 from bayesconv.inference.gaussian import gaussian_draws
 from bayesconv.inference.subjects import Subject
 from bayesconv.likelihoods import LikelihoodArgument
+from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import stateful, structure, table
-from bayesconv.predictors.draws import Draws
+from bayesconv.prediction.sampling import Sampling
+from bayesconv.predictors.draws import Draws, sampled_as
 from bayesconv.predictors.predictor import adjusted
 from bayesconv.utils import checks, data, limits
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Data, Network, Params
 from bayesconv.weights.noise import Noise, as_seed
+from bayesconv.weights.random_weight import Table
 
 # How many draws show whether a prior is too wide.
 _TRIAL_DRAWS = 8
+# Up to so many weights, the full matrix costs little.
+_SMALL = 1024
+# Those of the fixed point between the noise scale and the prior.
+_ROUNDS = 5
 
 
 def laplace(
@@ -61,13 +71,14 @@ def laplace(
         subset: The `"last"` dense or convolutional layer, or `"all"` the trainable variables. By
             default the last, except with the diagonal.
         curvature: `"kronecker"`, `"full"` or `"diagonal"`. Kronecker factors serve the dense and
-            convolutional layers, and leave other variables a diagonal.
+            convolutional layers, and leave other variables a diagonal. A layer that is called more
+            than once gets its own full matrix, or a diagonal if it is large.
         validation_data: Held-out `(x, y)`, `(x, y, sample_weight)` or a dataset of those. Their NLL
             then picks the prior's precision, and a temperature or any noise scale not given.
         sample_weight: The weights that training gave to the arrays' examples or elements.
         prior_precision: Of a zero-mean Gaussian prior, which replaces the layers' own. By default
-            that of highest marginal likelihood, raised until the draws leave the predictions on `x`
-            nearly as they are. It is in the result's `diagnostics`.
+            that of highest marginal likelihood. For a network it is raised until the draws leave
+            the predictions on `x` nearly as they are. It is in the result's `diagnostics`.
         draws: How many draws.
         seed: Fixes them, and any random probes of the curvature.
         dataset_size: Where `x` is a sample of the training data, the size of the whole.
@@ -86,8 +97,9 @@ def laplace(
     stateful.refuse(subject.network, "`laplace`")
     program = Program(subject.network)
     is_given = [each.has_given_scale for each in subject.outputs.likelihoods]
+    fits_noise = noise_scale.is_missing(subject.outputs) and subject.outputs.single and not held_out
     subject = _with_noise(subject, program, training, held_out)
-    noise_scale.warn_if_missing(outputs := subject.outputs, "Pass `y` or `validation_data`")
+    outputs = subject.outputs
 
     summands, is_linear = _summands(subject, program, subset, curvature, training.first.x, seed)
     with progress(None, "Laplace", verbose) as bar:
@@ -98,7 +110,15 @@ def laplace(
     factor = (dataset_size or training.count) / training.count
     gaussian = _Gaussian(program, summands, factor, is_linear, seed)
 
-    if (precision := prior_precision) is None:
+    if _is_determined(program, outputs, training, factor):
+        # The approximation is good here, so the marginal likelihood can be trusted.
+        if fits_noise:
+            wider = gaussian.allow_for_overfitting(training.targets * factor, prior_precision)
+            subject = subject._replace(likelihood=outputs.likelihoods[0].calibrated(wider))
+        precision = prior_precision or gaussian.precision_of_most_evidence()
+    elif prior_precision is not None:
+        precision = prior_precision
+    else:
         least, sample = gaussian.precision_of_most_evidence(), training.sample.rows
         precision = precisions.harmless(least, outputs, lambda at: gaussian.snapshot(at)(sample))
 
@@ -113,7 +133,7 @@ def laplace(
     elif held_out:
         fits = fit(precision)
     result = Draws(subject.network, gaussian.snapshot(precision, draws), subject.likelihood)
-    result.diagnostics["prior_precision"] = precision
+    sampled_as(result, Sampling.of_pairs(draws)).diagnostics["prior_precision"] = precision
     return adjusted(result, [each.adjustment for each in fits]) if fits else result
 
 
@@ -141,14 +161,40 @@ def _replaced(subset: str, curvature: str) -> Callable[[Network], list[Network]]
 def _with_noise(
     subject: Subject, program: Program, training: TrainingData, held_out: list[data.Batch]
 ) -> Subject:
-    """Fits any missing noise scale to the plain network's errors, if there are targets."""
-    if not noise_scale.is_missing(subject.outputs) or not (
-        held_out or training.first.y is not None
-    ):
+    """Fits any missing noise scale to the plain network's errors."""
+    if not noise_scale.is_missing(subject.outputs):
         return subject
+    if not held_out and training.first.y is None:
+        rule = (
+            "hold the targets, to which a noise scale is fitted; or else pass `validation_data`, "
+            "or give the scale, as in `Gaussian(0.1)`"
+        )
+        raise checks.refuse("y", rule, None)
     batches = held_out or training.batches(again=True)
     found = noise_scale.fitted(Snapshot.at_means(program), subject.outputs, batches, not held_out)
     return subject._replace(likelihood=found)
+
+
+def _is_determined(
+    program: Program, outputs: Outputs, training: TrainingData, factor: float
+) -> bool:
+    """Whether the model is small and linear, and its data settles the weights."""
+    free = {key: weight for key, weight in program.whole.items() if weight.home.trainable}
+    size, sample = _size(free), training.sample.rows
+    if not (outputs.single and 0 < size <= _SMALL and linearity.is_linear(program, free, sample)):
+        return False
+    (y,) = outputs.flat(Snapshot.at_means(program)(sample))
+    return precisions.has_enough(outputs.likelihoods[0], y[0], training.targets * factor, size)
+
+
+def _size(weights: Table) -> int:
+    return sum(math.prod(weight.spec.shape) for weight in weights.values())
+
+
+def _of_shared(program: Program, outputs: Outputs, view: LinearView, seed: int) -> Summand:
+    """The gradients of a layer's calls can cancel, which Kronecker factors would miss."""
+    free = {key: program.whole[key] for key in view.keys}
+    return PerExample(program, outputs, free, seed, _size(free) <= _SMALL, view.keys[0])
 
 
 def _summands(
@@ -162,7 +208,9 @@ def _summands(
         if curvature == "kronecker":
             found = linear_views.find(subject.network, program, x).values()
             views = [view for view in found if view and set(view.keys) <= set(free)]
-        summands: list[Summand] = [kronecker.Layers(program, outputs, views, seed)] if views else []
+        summands = [_of_shared(program, outputs, view, seed) for view in views if view.is_shared]
+        if single := [view for view in views if not view.is_shared]:
+            summands.append(kronecker.Layers(program, outputs, single, seed))
         covered = {key for view in views for key in view.keys}
         if rest := {key: weight for key, weight in free.items() if key not in covered}:
             summands.append(PerExample(program, outputs, rest, seed, full))
@@ -179,7 +227,11 @@ def _summands(
         )
     is_output = kronecker.is_output(program, outputs, view, x)
     if is_output and curvature != "diagonal":
+        # With one output, the full matrix is no larger than the patches' factor.
+        full |= view.shape[2] == 1 and view.shape[1] <= _SMALL
         return [kronecker.OutputLayer(program, outputs, view, full)], True
+    if curvature == "kronecker" and view.is_shared:
+        return [_of_shared(program, outputs, view, seed)], False
     if curvature == "kronecker":
         return [kronecker.Layers(program, outputs, [view], seed)], False
     free = {key: program.whole[key] for key in view.keys}
@@ -205,6 +257,23 @@ class _Gaussian:
     def precision_of_most_evidence(self) -> float:
         norm = sum(np.square(np.asarray(self._means[key], "float64")).sum() for key in self._keys)
         return precisions.of_most_evidence([b.eigenvalues for b in self._blocks.values()], norm)
+
+    def allow_for_overfitting(self, targets: float, precision: float | None) -> float:
+        """Widens a noise scale that was fitted in training, and returns the factor (MacKay 1992).
+
+        Each direction that the data determines takes up the error of one of the `targets`.
+        """
+        blocks, ratio = self._blocks, 1.0
+        for _ in range(_ROUNDS):
+            prior = precision or self.precision_of_most_evidence()
+            used = sum(
+                np.sum(b.eigenvalues / (b.eigenvalues + prior)) for b in self._blocks.values()
+            )
+            ratio = targets / (targets - used)
+            self._blocks = {
+                k: b._replace(eigenvalues=b.eigenvalues / ratio) for k, b in blocks.items()
+            }
+        return math.sqrt(ratio)
 
     def snapshot(self, precision: float, draws: int = _TRIAL_DRAWS) -> Snapshot:
         parts = [

@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import tensorflow as tf
 
 from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
@@ -13,7 +14,7 @@ from bayesconv.network import dropout as masks
 from bayesconv.network import structure, table
 from bayesconv.predictors.draws import Draws
 from bayesconv.utils import limits
-from bayesconv.utils.types import Network
+from bayesconv.utils.types import Network, Tensors
 from bayesconv.weights.noise import as_seed
 
 
@@ -26,7 +27,9 @@ def dropout(
     """Draws in which a trained model's own dropout stays on, with one set of masks each.
 
     That covers Keras's dropout layers, and the dropout inside its recurrent and attention layers.
-    All else runs as at inference, so batch normalisation uses its stored statistics.
+    It also covers a layer of your own that is random in training, such as stochastic depth, unless
+    that comes before any weights, as augmentation does. All else runs as at inference, so batch
+    normalisation uses its stored statistics.
 
     Args:
         model: A trained stock model. A Bayesian one has its weights drawn too.
@@ -36,9 +39,9 @@ def dropout(
     """
     count, seed = limits.draws(draws), int(as_seed(seed))
     subject = subjects.prepare(model, likelihood, lambda _: [], allow_members=True)
-    places = masks.places(subject.network)
-    program = Program(subject.network, places)
     specs = structure.input_specs(subject.network)
+    places = masks.places(subject.network) | _custom_places(subject.network, specs)
+    program = Program(subject.network, places)
     trace = None if specs is None else program.trace(specs)
     if not (places if trace is None else trace.is_random):
         raise ValueError(
@@ -56,3 +59,27 @@ def dropout(
     snapshot = Snapshot.take(program, WeightSource.drawing(program.own, count, seed), seed=seed)
     origin = np.arange(count) % (table.members(program.owners) or 1)
     return Draws(subject.network, snapshot, subject.likelihood, origin=origin)
+
+
+def _custom_places(net: Network, specs: Tensors | None) -> frozenset[str]:
+    """The layers of the user's whose own code draws random numbers once it is told to train."""
+    candidates = frozenset(at for x, at in structure.walk(net).items() if masks.is_custom(x))
+    if specs is None or not candidates:
+        return frozenset()
+    places = structure.walk((program := Program(net, candidates)).net)
+
+    def look(x: Tensors) -> frozenset[str]:
+        calls, graph = program.calls(x, needs_gradients=False)[1], tf.compat.v1.get_default_graph()
+        weighted = (call for call in calls if _has_kernel(call.layer))
+        first, found = next(weighted, calls[0]).ops.start, set()
+        for index, op in enumerate(graph.get_operations()[first:], first):
+            # Calls are listed as they begin, so the last one around an op is the one that made it.
+            if "Random" in op.type and (around := [c for c in calls if index in c.ops]):
+                found.add(places[around[-1].layer])
+        return candidates & found
+
+    return program.inspect(look, specs, 2)
+
+
+def _has_kernel(layer: Network) -> bool:
+    return any(variable.ndim > 1 for variable in structure.direct_variables(layer).values())

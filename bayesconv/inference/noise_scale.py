@@ -44,7 +44,7 @@ def fitted(
 
 
 def warn_if_missing(outputs: Outputs, remedy: str) -> None:
-    """Warns the caller of an inference method, which calls this itself."""
+    """Warns the caller of a method whose mean and `epistemic` are right without a scale."""
     if is_missing(outputs):
         warnings.warn(
             "The likelihood's noise scale was never fitted, so it stands at 1, and intervals and "

@@ -90,6 +90,12 @@ def with_normalizations(model: Network) -> list[Network]:
     return selection.linear_layers(model) + selection.batch_normalizations(model)
 
 
+def unfrozen(model: Network) -> list[Network]:
+    """Those of them that training changes. The others are stored, and where possible run, once."""
+    layers = with_normalizations(model)
+    return [layer for layer in layers if layer.trainable]
+
+
 def trained(program: Program) -> Table:
     """The entries of all the variables that training moves, of which there must be some."""
     found = {key: weight for key, weight in program.whole.items() if weight.home.trainable}

@@ -17,6 +17,7 @@ from bayesconv.engine.snapshot import Snapshot
 from bayesconv.engine.weight_source import WeightSource
 from bayesconv.inference import noise_scale, subjects
 from bayesconv.inference.gaussian import gaussian_draws
+from bayesconv.interop.patching import after_each_step
 from bayesconv.layers.normalization import STATISTICS, BatchNormalization
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import structure, table
@@ -43,7 +44,8 @@ class SWAG(keras.callbacks.Callback):
 
     Args:
         start_epoch: The first epoch, from 0, at which to collect.
-        every: Collect every so many steps; by default at the end of each epoch.
+        every: Collect every so many steps; by default at the end of each epoch. While it does,
+            `fit` takes its steps one at a time, whatever `steps_per_execution` is.
         rank: How many of the latest deviations make the covariance's low-rank half.
     """
 
@@ -54,16 +56,8 @@ class SWAG(keras.callbacks.Callback):
         self._recent: Any = collections.deque(maxlen=checks.integer(rank, "rank", 2))
         self._mean: dict[str, Any] = collections.defaultdict(float)
         self._squares: dict[str, Any] = collections.defaultdict(float)
-        self._count = self._steps = self._batches = 0
+        self._count = self._steps = 0
         self._started, self._next_epoch = False, self.start_epoch
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        if self.every and (together := self.model.steps_per_execution) > self.every:
-            warnings.warn(
-                f"SWAG sees the weights only once in `steps_per_execution={together}` steps, so it "
-                f"will miss iterates at `every={self.every}`. Lower the one or raise the other.",
-                stacklevel=1,
-            )
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if epoch > self._next_epoch:
@@ -72,16 +66,16 @@ class SWAG(keras.callbacks.Callback):
                 f"backup holds them. Train for longer, or accept that with `start_epoch={epoch}`.",
                 stacklevel=1,
             )
-        self._started, self._batches = epoch >= self.start_epoch, 0
+        self._started = epoch >= self.start_epoch
         self._next_epoch = max(self._next_epoch, epoch + 1)
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        # One call stands for all the steps of an execution, of which an epoch's last may be short.
-        done = self._batches + self.model.steps_per_execution
-        done = min(done, (self.params or {}).get("steps") or done)
-        before, self._steps = self._steps, self._steps + self._started * (done - self._batches)
-        self._batches = done
-        if self.every and self._steps // self.every > before // self.every:
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._started and self.every:
+            after_each_step(self.model, self._count_step)
+
+    def _count_step(self) -> None:
+        self._steps += 1
+        if self.every and self._steps % self.every == 0:
             self._collect()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -124,7 +118,7 @@ class SWAG(keras.callbacks.Callback):
                 "SWAG needs at least 2 iterates: train past `start_epoch`, or lower `every`. "
                 f"Received: {self._count}"
             )
-        subject = subjects.prepare(self.model, likelihood, subjects.with_normalizations)
+        subject = subjects.prepare(self.model, likelihood, subjects.unfrozen)
         program, rank = Program(subject.network), len(self._recent)
         collected = {key: subject.sources.get(key, key) for key in program.whole}
         collected = {key: source for key, source in collected.items() if source in self._mean}

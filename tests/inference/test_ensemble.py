@@ -49,7 +49,8 @@ def test_members_start_apart():
 
 def test_inconsistent_ensembles_are_reported():
     layers = [bc.layers.Dense(2, members=2), keras.layers.BatchNormalization(name="pooled")]
-    with pytest.warns(UserWarning, match="pooled"):
-        bc.BayesianModel(keras.Sequential(layers))
+    (model := bc.BayesianModel(keras.Sequential(layers))).compile("sgd")
+    with pytest.raises(ValueError, match="`members` must be 2 in 'pooled' too"):
+        model.fit(np.ones((2, 2)), np.arange(2), verbose=0)
     with pytest.raises(ValueError, match="`members` must be the same"):
         bc.BayesianModel(keras.Sequential([layers[0], bc.layers.Dense(2, members=3)]))

@@ -264,12 +264,12 @@ def test_ignored_labels_and_sample_weights_count_as_in_training(options, how, pr
     assert_close(found, problem.design.T * weights.ravel() @ problem.design)
 
 
-def test_class_weights_count_and_missing_labels_are_warned_of(precision_of):
+def test_class_weights_count_and_missing_labels_are_refused(precision_of):
     model, x, y = sequential((2,), stock.Dense(3)), normal(4, 2), np.array([0, 1, 2, 1])
     likelihood = bc.likelihoods.Categorical(class_weights=[0, 2, 1])
     found = precision_of(model, x, y, likelihood=likelihood, curvature="full")
     assert_close(found, gauss_newton(model, x[[1, 1, 2, 3, 3]]))
-    with pytest.warns(UserWarning, match="without `y` every element counts"):
+    with pytest.raises(ValueError, match="`y` must hold the targets, since the likelihood"):
         precision_of(model, x, likelihood=likelihood)
 
 

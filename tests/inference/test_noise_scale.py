@@ -48,7 +48,6 @@ def test_it_is_fitted_to_the_targets(method):
 @pytest.mark.parametrize(
     "method",
     [
-        lambda: laplace(X, prior_precision=1),
         swag,
         lambda: bc.inference.dropout(trained(keras.layers.Dropout(0.1)), "student_t"),
     ],
@@ -63,14 +62,11 @@ def test_a_given_scale_is_kept():
     assert laplace(X, Y, validation_data=(X, Y), **options).likelihood.scale == 0.7
 
 
-def test_errors_that_say_nothing_of_the_noise_are_warned_of():
-    model, target = trained(), bc.inference.LogPosterior
+def test_laplace_needs_errors_that_tell_of_the_noise():
+    with pytest.raises(ValueError, match="`y` must hold the targets, to which a noise scale"):
+        laplace(X, prior_precision=1)
     with pytest.warns(UserWarning, match="fits its training targets almost exactly"):
-        target(model, X[:2], model(X[:2]), likelihood="gaussian")
-    best = model.get_weights()[0].reshape(1, 1, 2)
-    model.set_weights([np.zeros((2, 1))])
-    with pytest.warns(UserWarning, match="the draws are too wide"):
-        target(model, X, Y, likelihood="gaussian").draws(best)
+        laplace(X[:2], trained()(X[:2]))
 
 
 @pytest.mark.slow

@@ -43,10 +43,9 @@ def collected(swag, together=1, **options):
     return swag._count
 
 
-def test_swag_counts_steps_and_warns_of_iterates_that_it_cannot_see():
+def test_swag_counts_the_steps_inside_an_execution():
     assert collected(bc.inference.SWAG(every=8), together=8, epochs=4) == 10
-    with pytest.warns(UserWarning, match="`steps_per_execution=8` steps"):
-        collected(bc.inference.SWAG(every=1), together=8)
+    assert collected(bc.inference.SWAG(every=1), together=8, epochs=4) == 80
 
 
 def test_swag_warns_of_iterates_lost_before_a_resumed_run():

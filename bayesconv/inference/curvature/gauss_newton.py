@@ -6,19 +6,17 @@ likelihood's Fisher information, then those of their gradients add up to the Gau
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple, Protocol
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.engine import live
+from bayesconv.engine import example_gradients
 from bayesconv.engine.program import Program
-from bayesconv.engine.weight_source import DEFAULT_BUDGET
+from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.outputs import Outputs
-from bayesconv.network import table
 from bayesconv.utils import checks, data
-from bayesconv.utils.arrays import widen
 from bayesconv.utils.types import Params, Tensors
 from bayesconv.weights.random_weight import Table
 
@@ -82,16 +80,18 @@ class Probes:
             yield [part.reshape(weights.shape) * np.sqrt(weights) for part, weights in parts]
 
 
+def probe(likelihood: Likelihood, y: tf.Tensor, unit: tf.Tensor) -> tf.Tensor:
+    """The probe at the outputs `y`: `unit` times a root of the Fisher information."""
+    d, u = likelihood.fisher(tf.cast(y, tf.float64))
+    found = tf.sqrt(d) * unit
+    if u is not None:
+        found -= u * tf.reduce_sum(found, likelihood.axis, keepdims=True)
+    return tf.cast(found, y.dtype)
+
+
 def along(outputs: Outputs, flat: list[tf.Tensor], units: list[tf.Tensor]) -> list[tf.Tensor]:
-    """The probes at the outputs `flat`: `units` times a root of the Fisher information."""
-    probes = []
-    for likelihood, y, unit in zip(outputs.likelihoods, flat, units, strict=True):
-        d, u = likelihood.fisher(tf.cast(y, tf.float64))
-        probe = tf.sqrt(d) * unit
-        if u is not None:
-            probe -= u * tf.reduce_sum(probe, likelihood.axis, keepdims=True)
-        probes.append(tf.cast(probe, y.dtype))
-    return probes
+    """The `probe` of each output."""
+    return list(map(probe, outputs.likelihoods, flat, units))
 
 
 def check_full(size: int) -> None:
@@ -107,33 +107,28 @@ def full_block(matrix: np.ndarray, unflatten: Callable[[tf.Tensor], Params]) -> 
 
 
 class PerExample:
-    """The diagonal, or the whole matrix, for any variables.
-
-    Each example is a draw of its own, so one backward pass gives all their gradients apart.
-    """
+    """The diagonal, or the whole matrix, for any variables."""
 
     def __init__(
-        self, program: Program, outputs: Outputs, free: Table, seed: int, full: bool = False
+        self,
+        program: Program,
+        outputs: Outputs,
+        free: Table,
+        seed: int,
+        full: bool = False,
+        name: str = "full",
     ) -> None:
+        self._name = name
         self.keys, self._shapes = list(free), [weight.spec.shape for weight in free.values()]
         self._program, self._outputs, self._full = program, outputs, full
         if full:
             check_full(sum(map(math.prod, self._shapes)))
-        self._entries = program.table_for(free)
-        self._size = max(1, DEFAULT_BUDGET // (32 * table.bytes_per_draw(self._entries.values())))
+        self._size = example_gradients.batch_size(program, free)
         self._probes, self._totals = Probes(seed, exact=full, many=full), Totals()
 
     def _products(self, x: Tensors, units: list[tf.Tensor]) -> list[tf.Tensor]:
-        n, means = data.count(x), table.means(self._entries)
-        copies = {key: tf.broadcast_to(mean, [n, *mean.shape]) for key, mean in means.items()}
-        free = [copies[key] for key in self.keys]
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(free)
-            own = keras.tree.map_structure(lambda a: a[:, None], x)
-            y = live.run(self._program, self._entries, own, copies, n, per_draw=True)
-            flat = [widen(output[:, 0]) for output in self._outputs.flat(y)]
-        gradients = tape.gradient(flat, free, along(self._outputs, flat, units), "zero")
-        gradients = list(map(tf.convert_to_tensor, gradients))
+        n, probes = data.count(x), partial(along, self._outputs, units=units)
+        gradients = example_gradients.at_means(self._program, self._outputs, self.keys, x, probes)
         if not self._full:
             return [tf.reduce_sum(tf.square(gradient), 0) for gradient in gradients]
         return [tf.concat([tf.cast(tf.reshape(g, [n, -1]), tf.float64) for g in gradients], 1)]
@@ -156,7 +151,7 @@ class PerExample:
 
     def finish(self) -> dict[str, Block]:
         if self._full:
-            return {"full": full_block(self._totals.sums[0], self._unflatten)}
+            return {self._name: full_block(self._totals.sums[0], self._unflatten)}
         pairs = zip(self.keys, self._totals.sums, strict=True)
         return {key: Block(total, lambda z, key=key: {key: z}) for key, total in pairs}  # type: ignore[misc]
 

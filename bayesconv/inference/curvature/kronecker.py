@@ -82,7 +82,7 @@ def _block(view: LinearView, patches: np.ndarray, weight: float, gradients: np.n
 
 
 class Layers:
-    """The Kronecker factors of any linear layers. A shared one counts all its calls."""
+    """The Kronecker factors of linear layers that are called once each."""
 
     def __init__(
         self, program: Program, outputs: Outputs, views: list[LinearView], seed: int
@@ -95,9 +95,8 @@ class Layers:
         _, calls = self._program.calls(x)
         terms: list[tf.Tensor] = []
         for view in self._views:
-            own = (call.inputs for call in calls if call.layer is view.layer)
-            each = [_patch_terms(view, inputs, self._outputs, weights) for inputs in own]
-            terms += map(tf.add_n, zip(*each, strict=True))
+            (inputs,) = (call.inputs for call in calls if call.layer is view.layer)
+            terms += _patch_terms(view, inputs, self._outputs, weights)
         return terms
 
     def _gradient_terms(self, x: Tensors, units: list[tf.Tensor]) -> list[tf.Tensor]:
@@ -111,8 +110,8 @@ class Layers:
             flat, before, gauss_newton.along(self._outputs, flat, units), "zero"
         )
         return [
-            tf.add_n([_outer_sum(view.by_group(tf.convert_to_tensor(g))) for g in each])
-            for view, each in zip(self._views, gradients, strict=True)
+            _outer_sum(view.by_group(tf.convert_to_tensor(gradient)))
+            for view, (gradient,) in zip(self._views, gradients, strict=True)
         ]
 
     def add(self, examples: Examples) -> None:

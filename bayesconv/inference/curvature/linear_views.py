@@ -26,10 +26,12 @@ class LinearView:
     Attributes:
         layer: The layer in the program's network.
         keys: Those of its kernel and of any bias.
+        is_shared: Whether the network calls it more than once.
         shape: The matrices', `[groups, patch size, outputs per group]`.
     """
 
-    def __init__(self, layer: Network, twin: LinearLayer, place: str) -> None:
+    def __init__(self, layer: Network, twin: LinearLayer, place: str, is_shared: bool) -> None:
+        self.is_shared = is_shared
         self.layer, self._twin, self.is_channels_first = layer, twin, twin.channels_first
         self.keys = [place + name for name in twin.random_weights]
         is_depthwise = isinstance(twin, DepthwiseConv)
@@ -65,12 +67,13 @@ def find(original: Network, program: Program, x: Arrays) -> dict[str, LinearView
 
     None stands for one that has no view: it has two kernels or code of its own, or a loop calls it.
     """
-    places, looped = structure.walk(program.net), set()
+    places, looped, shared = structure.walk(program.net), set(), set()
     shapes: dict[Network, Any] = {}
 
     def look(x: Tensors) -> None:
         for call in program.calls(x)[1]:
             if isinstance(call.layer, LINEAR):
+                shared.update({call.layer} & shapes.keys())
                 shapes.pop(call.layer, None)
                 shapes[call.layer] = getattr(call.inputs, "shape", None)
                 if getattr(call.inputs, "graph", None) is not tf.compat.v1.get_default_graph():
@@ -90,7 +93,7 @@ def find(original: Network, program: Program, x: Arrays) -> dict[str, LinearView
             twin.build(tuple(shapes[layer]))
         if twin.kernel_names != ["kernel"]:
             return None
-        found = LinearView(layer, twin, places[layer])
+        found = LinearView(layer, twin, places[layer], layer in shared)
         return found if all(key in program.whole for key in found.keys) else None
 
     return {places[layer]: view(layer) for layer in shapes}

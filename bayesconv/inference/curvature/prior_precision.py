@@ -23,7 +23,7 @@ _LITTLE_DOUBT = 0.1
 _NOISE_SHARE = 0.25
 # So much doubt is granted to every class, lest a network that is certain leave nothing to weigh by.
 _LEAST_DOUBT = 1e-6
-_STEPS = 8
+_LABELS_PER_WEIGHT, _STEPS = 5, 8
 # The factor between the precisions that held-out data chooses among.
 _RATIO = 4.0
 
@@ -39,6 +39,19 @@ def of_most_evidence(eigenvalues: Collection[np.ndarray], squared_norm: float) -
 
     is_inside = slope(-20) > 0 > slope(20)
     return math.exp(brentq(slope, -20, 20, xtol=1e-6) if is_inside else math.copysign(20, slope(0)))
+
+
+def has_enough(likelihood: Likelihood, y: tf.Tensor, numbers: float, weights: int) -> bool:
+    """Whether so many numbers in outputs like `y` determine the weights of a linear model.
+
+    A class tells far less than a real value does, and one that is certain tells nothing.
+    """
+    if not likelihood.has_classes:
+        return numbers > weights
+    d, u = likelihood.fisher(tf.cast(y, tf.float64))
+    doubt = 2 * np.mean(d) if u is None else np.mean(d * (1 - d))
+    labels = numbers if u is None else numbers / y.shape[likelihood.axis]
+    return labels >= _LABELS_PER_WEIGHT * weights and doubt * numbers >= weights / 2
 
 
 def _excess(likelihood: Likelihood, y: np.ndarray) -> float:
@@ -85,7 +98,10 @@ def harmless(least: float, outputs: Outputs, run: Callable[[float], Arrays]) -> 
 
 
 def of_least_nll(start: float, fit: Callable[[float], list[Fit]]) -> tuple[float, list[Fit]]:
-    """Walks from `start` for as long as the held-out score improves, and returns its fits too."""
+    """Walks from `start` for as long as the held-out score improves, and returns its fits too.
+
+    It stays at `start` unless the gain is clear.
+    """
     first = fit(start)
 
     def walk(ratio: float) -> tuple[float, list[Fit]]:
@@ -97,7 +113,7 @@ def of_least_nll(start: float, fit: Callable[[float], list[Fit]]) -> tuple[float
             best, fits = best * ratio, found
         return best, fits
 
-    wider, fits = walk(1 / _RATIO)
-    if wider == start:
-        return walk(_RATIO)
-    return (wider, fits) if fitting.is_clearly_better(fits, first) else (start, first)
+    found, fits = walk(1 / _RATIO)
+    if found == start:
+        found, fits = walk(_RATIO)
+    return (found, fits) if fitting.is_clearly_better(fits, first) else (start, first)

@@ -1,7 +1,6 @@
 """Feeds the training data to the curvature of the Laplace approximation."""
 
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -13,7 +12,7 @@ from bayesconv.engine.snapshot import Snapshot
 from bayesconv.inference.curvature.gauss_newton import Examples
 from bayesconv.likelihoods import Likelihood, targets
 from bayesconv.likelihoods.outputs import Outputs, check_sample_weight, checked
-from bayesconv.utils import data
+from bayesconv.utils import checks, data
 from bayesconv.utils.reservoir import Reservoir
 from bayesconv.utils.types import Arrays, Data
 
@@ -29,12 +28,13 @@ class TrainingData:
     Attributes:
         first: Its first batch.
         count: How many examples `examples` has yielded.
+        targets: The summed weights of the numbers in their outputs.
         sample: Some of their inputs.
     """
 
     def __init__(self, x: Data, y: Arrays | None, sample_weight: Arrays | None) -> None:
         self._given, batches = (x, y, sample_weight), data.labelled(x, y, sample_weight)
-        self.first, self.count = next(batches), 0
+        self.first, self.count, self.targets = next(batches), 0, 0.0
         self._unread: Iterable[data.Batch] | None = itertools.chain([self.first], batches)
         self.sample = Reservoir()
 
@@ -51,11 +51,8 @@ class TrainingData:
         each = outputs.likelihoods
         by_label = any(k.ignore_label is not None or getattr(k, "class_weights", 0) for k in each)
         if by_label and first.y is None:
-            warnings.warn(
-                "The likelihood ignores or weights some labels, but without `y` every element "
-                "counts in full, so the draws may be far too sure. Pass `y`.",
-                stacklevel=3,
-            )
+            rule = "hold the targets, since the likelihood ignores or weights some labels"
+            raise checks.refuse("y", rule, None)
         for block in self.batches():
             outputs.check((trace := program.trace(block.x)).heads)
             shapes = [spec.shape[1:] for spec in outputs.flat(trace.outputs)]
@@ -73,7 +70,7 @@ class TrainingData:
                 parts = zip(each, shapes, *labels, strict=True)
                 weights = [_weights(one, (n, *shape), y, w) for one, shape, y, w in parts]
                 yield Examples(batch.x, weights)
-                self.count += n
+                self.count, self.targets = self.count + n, self.targets + sum(map(np.sum, weights))
 
 
 def _weights(

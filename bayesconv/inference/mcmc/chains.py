@@ -1,8 +1,9 @@
 """The loop that runs any sampler: it warms up, thins, shows progress and diagnoses."""
 
+import contextlib
 import logging
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,10 @@ class Sampler:
     # What the error for diverged chains advises; and the warning for unmixed ones, if there is one.
     if_diverged, if_unmixed = "Likely cause: the steps are too long.", ""
 
+    def start(self, target: LogPosterior, positions: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        """Runs once and eagerly, to measure what it needs. Returns where the chains begin."""
+        return positions
+
     def init(self, target: LogPosterior, positions: tf.Tensor) -> State:
         """The state before the first step."""
         return positions, ()
@@ -49,6 +54,18 @@ class Sampler:
         return {}
 
 
+@contextlib.contextmanager
+def _in_full_precision() -> Iterator[None]:
+    """A GPU's TF32 rounds a product's operands to ten bits, which a chain's energy cannot bear."""
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
+@_in_full_precision()
 def run_chains(
     target: LogPosterior,
     sampler: Sampler,
@@ -70,7 +87,7 @@ def run_chains(
 
         return tf.while_loop(lambda index, _: index < stop, step, (start, state))[1]
 
-    first = target.initial_states(chains, base, sampler.jitter)
+    first = sampler.start(target, target.initial_states(chains, base, sampler.jitter), base)
     state = tf.function(lambda: sampler.init(target, first), autograph=False)()
     done, wanted, positions = 0, set(kept), []
     with progress(kept[-1], "Sampling", verbose) as bar:
@@ -98,7 +115,7 @@ def run_chains(
             warnings.warn(
                 "The chains have not mixed, so these draws may misstate the posterior: "
                 f"{found}. {sampler.if_unmixed}",
-                stacklevel=4,
+                stacklevel=5,
             )
     return result
 

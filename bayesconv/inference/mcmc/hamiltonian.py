@@ -8,15 +8,17 @@ import tensorflow as tf
 
 from bayesconv.inference.mcmc.chains import LEAST_DRAWS, Sampler, State, run_chains
 from bayesconv.inference.mcmc.log_posterior import LogPosterior
+from bayesconv.inference.mcmc.metric import Curvature, times
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.predictors.draws import Draws
 from bayesconv.utils import checks, lazy, limits
 from bayesconv.utils.types import Arrays, Network
+from bayesconv.weights.noise import Noise
 
 _DRAWS, _CHAINS, _WARMUP, _TARGET_ACCEPT = 250, 4, 300, 0.8
 _WINDOWS = 3
 # What dual averaging has learned of the step size.
-_AVERAGES = ("step", "error_sum", "log_averaging_step")
+_AVERAGES = ("step", "error_sum", "log_averaging_step", "log_shrinkage_target")
 _LEAPFROG_STEPS = ("inner_results", "inner_results", "accepted_results", "num_leapfrog_steps")
 
 
@@ -91,7 +93,8 @@ class _Hamiltonian(Sampler):
     """A kernel of TFP's, whose step size and diagonal mass are tuned in windows of the warm-up.
 
     Each window tunes the step size anew. Its later half then sets the mass, except in the last.
-    Beside TFP's results, the state sums the steps, their chances of acceptance and the divergences.
+    The kernel moves in the coordinates of a `Metric`. Beside those and TFP's results, the state
+    sums the steps, their chances of acceptance and the divergences.
     """
 
     jitter = 0.1
@@ -104,42 +107,60 @@ class _Hamiltonian(Sampler):
         ends = range(window, _WINDOWS * window + 1, window)
         self.pauses = {*ends, *(end + window // 2 - window for end in ends[:-1])}
 
+    def start(self, target: LogPosterior, positions: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        curvature = Curvature(target, seed)
+        if target.is_linear:
+            mode, self._metric = curvature.mode(positions[:1])
+            apart = Noise(seed, "start", 0, len(positions), mode.dtype).normal([target.size])
+            positions = mode + times(apart, self._metric.root)
+        else:
+            self._metric = curvature.metric(positions)
+        self._origin = positions
+        return positions
+
+    def _positions(self, coordinates: tf.Tensor) -> tf.Tensor:
+        return self._origin + times(coordinates, self._metric.root)
+
     def init(self, target: LogPosterior, positions: tf.Tensor) -> State:
-        tfp, window = lazy.tfp(), self._window
-        kernel = self._make(target, tf.constant(0.01, positions.dtype))
+        tfp, window, zeros = lazy.tfp(), self._window, tf.zeros_like(positions)
+        length = tf.constant(0.5 / self._metric.largest**0.5, positions.dtype)
+        kernel = self._make(lambda coordinates: target(self._positions(coordinates)), length)
         tuned = tfp.mcmc.DualAveragingStepSizeAdaptation(kernel, window, self._accept)
         adaptation = tfp.experimental.mcmc.DiagonalMassMatrixAdaptation
-        self._kernel = adaptation(tuned, _variance(positions), window - window // 2)
-        results = self._kernel.bootstrap_results(positions)
+        self._kernel = adaptation(tuned, _variance(zeros), window - window // 2)
+        results = self._kernel.bootstrap_results(zeros)
         # The mass is estimated only once `retune` has set this count back.
-        return positions, (results._replace(step=results.num_estimation_steps), tf.zeros(3))
+        return positions, (zeros, results._replace(step=results.num_estimation_steps), tf.zeros(3))
 
     def step(self, target: LogPosterior, state: State, index: tf.Tensor, seed: tf.Tensor) -> State:
-        positions, (results, sums) = state
+        coordinates, results, sums = state[1]
         seeds = tf.random.stateless_uniform([2, 2], [seed, index], 0, 2**31 - 1, tf.int32)
         if self._longest:
             length = tf.random.stateless_uniform([], seeds[0], 1, self._longest + 1, tf.int32)
             results = _replaced(results, _LEAPFROG_STEPS, length)
-        positions, results = self._kernel.one_step(positions, results, seed=seeds[1])
+        coordinates, results = self._kernel.one_step(coordinates, results, seed=seeds[1])
         own = results.inner_results.inner_results
         log_ratio = tf.cast(own.log_accept_ratio, tf.float32)
         diverged = getattr(own, "has_divergence", ~(log_ratio > -1000))
         chance = tf.where(tf.math.is_nan(log_ratio), 0.0, tf.exp(tf.minimum(log_ratio, 0)))
         added = [1.0, tf.reduce_mean(chance), tf.math.count_nonzero(diverged, dtype=tf.float32)]
-        return positions, (results, sums + added)
+        return self._positions(coordinates), (coordinates, results, sums + added)
 
     def retune(self, state: State, done: int) -> State:
-        positions, (results, sums) = state
+        positions, (coordinates, results, sums) = state
         if done % self._window:
-            results = results._replace(step=tf.constant(0), running_variance=[_variance(positions)])
+            results = results._replace(
+                step=tf.constant(0), running_variance=[_variance(coordinates)]
+            )
         elif done < _WINDOWS * self._window:
             old = results.inner_results
             zeros = tf.nest.map_structure(tf.zeros_like, {k: getattr(old, k) for k in _AVERAGES})
+            # Under the new mass each deviation is 1, and the search leans towards such a step.
             results = results._replace(inner_results=old._replace(**zeros))
-        return positions, (results, 0 * sums)
+        return positions, (coordinates, results, 0 * sums)
 
     def diagnostics(self, state: State) -> dict[str, float]:
-        steps, accepted, divergences = state[1][1].numpy().tolist()
+        steps, accepted, divergences = state[1][2].numpy().tolist()
         return {"accept_rate": accepted / steps, "divergences": divergences}
 
 

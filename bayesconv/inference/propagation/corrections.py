@@ -5,6 +5,7 @@ layer and each pooling gets, for every channel, a factor on the variance that it
 shift.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,8 @@ _BATCHES, _ROUNDS = 32, 128
 _MAX_CHANNELS = 1024
 # How many numbers of a batch's outputs are kept, to fit their readout.
 _KEPT_NUMBERS = 2**11
+# Noise has cancelled if, by so many standard errors, less than this share of it is left.
+_ERRORS, _CANCELLED = 2, 0.05
 
 
 def _rows(values: tf.Tensor, axis: int, groups: int = 1) -> tf.Tensor:
@@ -62,9 +65,8 @@ def _measure(
 
     def run(name: str) -> dict[int, tf.Tensor]:
         noise = Noise(seed, name, 0, 1, plan.dtype)
-        return plan.run(
-            x, lambda node, inputs: node.drawn(inputs, lambda s: sign * noise.normal(s)[0])
-        )
+        normal = functools.cache(lambda weight, shape: sign * noise.normal(shape)[0])
+        return plan.run(x, lambda node, inputs: node.drawn(inputs, normal))
 
     first, second = run("first"), run("second")
 
@@ -134,7 +136,10 @@ def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[Sampl
             true_mean, true_variance = measured[node].swapaxes(0, 1)
             variance = by_round(node.inherited(inputs[0].variance), node)
             scale = np.maximum(variance.mean(0), 1e-6 * variance.mean() + 1e-30)
-            node.gain = np.maximum(1 + _shrunk((true_variance - variance) / scale), 0)
+            # Where a shared layer's noise cancels, the draws leave no doubt that none is inherited.
+            most = true_variance.mean(0) + _ERRORS * true_variance.std(0) / math.sqrt(len(rounds))
+            most = np.where(most < scale * _CANCELLED, most / scale, np.inf)
+            node.gain = np.clip(1 + _shrunk((true_variance - variance) / scale), 0, most)
             scale = np.sqrt(np.maximum(true_variance.mean(0), scale))
             node.shift = scale * _shrunk(
                 (true_mean - by_round(node.moments(inputs)[0].mean, node)) / scale

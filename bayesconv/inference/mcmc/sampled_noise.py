@@ -1,0 +1,90 @@
+"""The noise scales that are sampled with the weights."""
+
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from bayesconv.likelihoods import Likelihood, Likelihoods
+from bayesconv.likelihoods.base import Observed
+from bayesconv.likelihoods.outputs import Outputs
+from bayesconv.utils.types import Arrays
+
+# A scale's logarithm has a Gaussian prior of this deviation, about that of the targets' own.
+_PRIOR_WIDTH = 3.0
+# The most rounds of the fixed point that gives the likeliest scale.
+_ROUNDS = 30
+
+
+def _deviation(likelihood: Likelihood, y: Arrays) -> float:
+    """That of the targets which count; of equal ones, their size."""
+    values = np.asarray(y, float)
+    values = values[np.isfinite(values) & ~np.asarray(likelihood.is_ignored(tf.constant(values)))]
+    return (values.size and (values.std() or abs(values[0]))) or 1.0
+
+
+class SampledNoise:
+    """The logarithms of the scales that were not given, in one vector.
+
+    Attributes:
+        size: Its length.
+        first: Its value under the likelihoods as they are.
+        targets: For each entry, how many targets it serves.
+    """
+
+    def __init__(self, outputs: Outputs, y: Arrays) -> None:
+        self._outputs, likelihoods = outputs, enumerate(outputs.likelihoods)
+        self._own: dict[int, Any] = {i: one for i, one in likelihoods if one.learns_scale}
+        self._sizes = np.array([math.prod(one.scale.shape) for one in self._own.values()], int)
+        self.size, given = int(self._sizes.sum()), outputs.targets(y, None)[0]
+
+        deviations = [_deviation(one, given[index]) for index, one in self._own.items()]
+        self._centre = np.log(np.repeat(deviations, self._sizes))
+        counts = [np.size(given[index]) for index in self._own]
+        self.targets = np.repeat(np.divide(counts, self._sizes), self._sizes)
+        self.first = np.log([s for one in self._own.values() for s in np.ravel(one.scale).tolist()])
+
+    def _apart(self, values: tf.Tensor) -> dict[int, tf.Tensor]:
+        """`[draws, size]` as `[draws] + scale.shape`, by the index of each likelihood."""
+        parts = tf.split(values, self._sizes, -1) if self._own else []
+        pairs = zip(self._own.items(), parts, strict=True)
+        return {i: tf.reshape(part, [-1, *one.scale.shape]) for (i, one), part in pairs}
+
+    def factors(self, values: tf.Tensor) -> dict[int, tf.Tensor]:
+        """The scales of `[draws, size]` over the likelihoods' own, by the index of each."""
+        return self._apart(tf.exp(values - self.first))
+
+    def applied(self, params: list[tf.Tensor], values: tf.Tensor) -> list[tf.Tensor]:
+        """The likelihoods' parameters, under each draw's own scales."""
+        found = {
+            i: self._own[i].with_factors(params[i], f) for i, f in self.factors(values).items()
+        }
+        return [found.get(index, p) for index, p in enumerate(params)]
+
+    def log_prior(self, values: tf.Tensor) -> tf.Tensor:
+        return -0.5 * tf.reduce_sum(tf.square((values - self._centre) / _PRIOR_WIDTH), -1)
+
+    def likeliest(self, params: list[tf.Tensor], observed: list[Observed]) -> np.ndarray:
+        """`[draws, size]`: the vector that suits each draw's errors best."""
+        values = np.tile(self.first, [params[0].shape[0], 1])
+        for _ in range(_ROUNDS):
+            now, before = self.applied(params, tf.constant(values)), values.copy()
+            for draw, row in enumerate(values):
+                sums = [
+                    k.squared_errors(now[i][draw : draw + 1], observed[i])
+                    for i, k in self._own.items()
+                ]
+                total, weight = np.concatenate([np.reshape(each, [2, -1]) for each in sums], 1)
+                row[weight > 0] = 0.5 * np.log(total[weight > 0] / weight[weight > 0])
+            if np.allclose(values, before, 0, 0.02):
+                break
+        return values
+
+    def likelihoods(self, values: np.ndarray) -> Likelihoods:
+        """Those of draws that have the vectors `[..., size]`."""
+        rows = tf.constant(np.exp(values.reshape(math.prod(values.shape[:-1]), self.size)))
+        found = {i: self._own[i].sampled(each.numpy()) for i, each in self._apart(rows).items()}
+        return self._outputs.pack(
+            [found.get(*pair) for pair in enumerate(self._outputs.likelihoods)]
+        )
