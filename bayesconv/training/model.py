@@ -89,6 +89,7 @@ class BayesianModel(ElboSteps, SafeSaving):
         if dataset_size is None and inferred is not None:
             self.kl_scale.set(inferred)
             self._inferred_size = inferred
+        self._members()  # Refuses a network with no random weight, or whose members disagree.
         if self.network.built:
             self._build_for(structure.input_specs(self.network))
 

@@ -175,11 +175,12 @@ def test_every_optimiser_decays_through_one_method(kind):
 def test_regularisers_run_inside_the_models_compute_loss_and_train_step():
     seen = []
 
-    def noting(weights):
-        seen.append((call_stack.elements_in_loss(), call_stack.training_step() is not None))
-        return tf.zeros([])
+    class Noting(keras.regularizers.Regularizer):
+        def __call__(self, weights):
+            seen.append((call_stack.elements_in_loss(), call_stack.training_step() is not None))
+            return tf.zeros([])
 
-    model = dense(kernel_regularizer=noting)
+    model = dense(kernel_regularizer=Noting())
     model.compile("sgd", "mse")
     model.train_on_batch(X, X[:, :2])
     assert (2, True) in seen

@@ -1,5 +1,7 @@
 """A predictor's call gives what its predictions summarise, and all outputs have gradients."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
@@ -68,16 +70,16 @@ def assert_differentiates(function, x=X[:3]):
 def test_the_call_is_what_is_summarised(name):
     predictor = PREDICTORS[name]()
     y, p = predictor(X), predictor.predict_distribution(X, keep_draws=True)
-    assert_same(bc.Prediction.from_outputs(y, predictor.likelihood).draws, p.draws)
-    assert_same(
-        tf.function(predictor, input_signature=[tf.TensorSpec([None, 6, 6, 2])])(X), y, 1e-4
-    )
-    assert_same(predictor(tf.data.Dataset.from_tensor_slices(X).batch(30), batch_size=7), y, 1e-4)
+    # Calibrated logits reach 400, and their rounding differs with the size of the batch.
+    close = partial(assert_same, tolerance=max(1e-5, 5e-7 * np.abs(y).max()))
+    close(bc.Prediction.from_outputs(y, predictor.likelihood).draws, p.draws)
+    close(tf.function(predictor, input_signature=[tf.TensorSpec([None, 6, 6, 2])])(X), y)
+    close(predictor(tf.data.Dataset.from_tensor_slices(X).batch(30), batch_size=7), y)
     assert_differentiates(predictor)
     if name not in ("dropout", "moments"):
         weights = predictor.weights
-        assert_same(bc.apply(predictor.network, X, weights), y)
-        assert_same(bc.apply(predictor.network, X, {k: w[1] for k, w in weights.items()}), y[1])
+        close(bc.apply(predictor.network, X, weights), y)
+        close(bc.apply(predictor.network, X, {k: w[1] for k, w in weights.items()}), y[1])
 
 
 def test_a_calibration_that_only_the_likelihood_holds_is_saved(tmp_path):
