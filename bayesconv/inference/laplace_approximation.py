@@ -116,7 +116,8 @@ def laplace(
             wider = gaussian.allow_for_overfitting(training.targets * factor, prior_precision)
             subject = subject._replace(likelihood=outputs.likelihoods[0].calibrated(wider))
         precision = prior_precision or gaussian.precision_of_most_evidence()
-        if not is_linear:  # A network that cannot be linearised is refused now, and not in use.
+        if prior_precision is None and not is_linear:
+            # As in the search below, a network that cannot be linearised is refused at once.
             gaussian.snapshot(precision)(data.take(training.first.x, slice(1)))
     elif prior_precision is not None:
         precision = prior_precision
