@@ -1,5 +1,6 @@
 """What a model does in `fit` to suit the scale of its data, and what it keeps of that."""
 
+import math
 from typing import Any
 
 import keras
@@ -36,6 +37,12 @@ class Adaptation:
     def examples(self) -> int:
         """How many the weights that were last loaded had learned from; 0 if that is unknown."""
         return int(self._record.get("examples", 0))
+
+    def nll_of_guess(self) -> float:
+        """That of one target under a Gaussian fitted to them all; minus infinity if unknown."""
+        if "deviation" not in self._record or not self._outputs.single:
+            return -math.inf
+        return math.log(self._record["deviation"][0] * math.sqrt(2 * math.pi * math.e))
 
     def begin(
         self, program: Program, sample: Sample, strategy: Strategy

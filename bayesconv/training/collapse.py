@@ -1,6 +1,7 @@
 """Notices when training gives up the fit in return for a smaller KL."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -15,10 +16,15 @@ _NATS = 0.2
 
 
 class CollapseWarning(keras.callbacks.Callback):
-    """Warns once if `nll` climbs back towards where it began, while the loss falls."""
+    """Warns once if `nll` climbs back towards where it began, while the loss falls.
 
-    def __init__(self) -> None:
+    `of_guess()` gives the `nll` of one element before any learning, or minus infinity if that is
+    unknown. A regression learns so fast that even its first epoch's mean can lie far below it.
+    """
+
+    def __init__(self, of_guess: Callable[[], float]) -> None:
         super().__init__()
+        self._of_guess = of_guess
         self._epochs: list[list[float]] = []
         self._best, self._best_held_out = np.full(3, np.inf), np.inf
         self._warned = False
@@ -32,7 +38,8 @@ class CollapseWarning(keras.callbacks.Callback):
         self._best_held_out = np.fmin(self._best_held_out, held_out)
         best, rise = self._best[0], nll - self._best[0]
         least = _NATS * self.model.target_size
-        is_lost = rise > max(_SHARE * (self._epochs[0][0] - best), least)
+        start = max(self._epochs[0][0], self._of_guess() * self.model.target_size)
+        is_lost = rise > max(_SHARE * (start - best), least)
         loss_fell = self.model.kl_weight.numpy() * (self._best[1] - kl) > rise
         # Noise that only undoes overfitting raises `nll` too, but leaves `val_nll` near its best.
         is_harmless = held_out < self._best_held_out + least / 2

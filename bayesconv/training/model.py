@@ -238,7 +238,10 @@ class BayesianModel(ElboSteps, SafeSaving):
             options["validation_data"] = _for_keras(*held)
         if options.get("validation_data") is not None or options.get("validation_split"):
             self._drop_stale_test_step()
-        ours = [CollapseWarning(), *update.rule_of(getattr(self, "optimizer", None)).callbacks()]
+        ours = [
+            CollapseWarning(self._adaptation.nll_of_guess),
+            *update.rule_of(getattr(self, "optimizer", None)).callbacks(),
+        ]
         if found and self.compiled:
             with self.distribute_strategy.scope():
                 program = self._program(found.rows.x)
