@@ -50,6 +50,12 @@ class _Scores(NamedTuple):
         return round(float(self.counts.sum()), 6)
 
 
+def _by_channel(values: np.ndarray, counts: np.ndarray, what: str) -> dict[str, _Scores]:
+    """A group for each index of the last axis, named as messages name it."""
+    groups = map(_Scores.of, np.moveaxis(values, -1, 0), np.moveaxis(counts, -1, 0))
+    return {f"{what} {index}": each for index, each in enumerate(groups)}
+
+
 def _threshold(scores: _Scores, level: float) -> float:
     """The smallest score that a new one stays under with probability at least `level`."""
     if (wanted := (scores.size + 1) * level - 1e-6) > scores.size:
@@ -239,8 +245,7 @@ class ConformalIntervals:
         values, weights = scored(p, y, mask, classes=False)
         self.level = checks.fraction(level, "level")
         both = deviations(p, values), as_counts(weights)
-        by_channel = map(_Scores.of, *(np.moveaxis(channels.last(p, a), -1, 0) for a in both))
-        groups = {f"output {index}": each for index, each in enumerate(by_channel)}
+        groups = _by_channel(channels.last(p, both[0]), channels.last(p, both[1]), "output")
         self.threshold: Any
         self.step_thresholds: np.ndarray | None = None
         if not per_output:
@@ -299,8 +304,7 @@ class ConformalMasks:
         scores, inside, counts = (channels.last(p, channels.of_classes(p, each)) for each in parts)
         # An object's pixels share the weight of one image.
         counts = counts / np.maximum(inside.sum(1, keepdims=True), 1e-30)
-        by_channel = map(_Scores.of, *(np.moveaxis(each, -1, 0) for each in (scores, counts)))
-        groups = {f"channel {index}": each for index, each in enumerate(by_channel)}
+        groups = _by_channel(scores, counts, "channel")
         self._limit = _of_each(groups, _risk_threshold, level, "images with an object") + _ROUNDING
         self.threshold = np.exp(-self._limit)
 

@@ -29,7 +29,6 @@ from bayesconv.utils import checks, data, limits
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Data, Network, Params
 from bayesconv.weights.noise import Noise, as_seed
-from bayesconv.weights.random_weight import Table
 
 # How many draws show whether a prior is too wide.
 _TRIAL_DRAWS = 8
@@ -182,22 +181,18 @@ def _is_determined(
     program: Program, outputs: Outputs, training: TrainingData, factor: float
 ) -> bool:
     """Whether the model is small and linear, and its data settles the weights."""
-    free = {key: weight for key, weight in program.whole.items() if weight.home.trainable}
-    size, sample = _size(free), training.sample.rows
+    free = table.trainable(program.whole)
+    size, sample = table.size(free), training.sample.rows
     if not (outputs.single and 0 < size <= _SMALL and linearity.is_linear(program, free, sample)):
         return False
     (y,) = outputs.flat(Snapshot.at_means(program)(sample))
     return precisions.has_enough(outputs.likelihoods[0], y[0], training.targets * factor, size)
 
 
-def _size(weights: Table) -> int:
-    return sum(math.prod(weight.spec.shape) for weight in weights.values())
-
-
 def _of_shared(program: Program, outputs: Outputs, view: LinearView, seed: int) -> Summand:
     """The gradients of a layer's calls can cancel, which Kronecker factors would miss."""
     free = {key: program.whole[key] for key in view.keys}
-    return PerExample(program, outputs, free, seed, _size(free) <= _SMALL, view.keys[0])
+    return PerExample(program, outputs, free, seed, table.size(free) <= _SMALL, view.keys[0])
 
 
 def _summands(

@@ -98,7 +98,7 @@ def unfrozen(model: Network) -> list[Network]:
 
 def trained(program: Program) -> Table:
     """The entries of all the variables that training moves, of which there must be some."""
-    found = {key: weight for key, weight in program.whole.items() if weight.home.trainable}
+    found = table.trainable(program.whole)
     if not found:
         raise ValueError(
             f"`model` must have a trainable variable. Received: '{program.net.name}', with none"

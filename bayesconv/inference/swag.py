@@ -33,7 +33,7 @@ def _iterate(model: Network) -> dict[str, np.ndarray]:
     """The values of the trainable variables, by key."""
     net = structure.unwrap(model)
     entries = table.entries(table.owners(net)) | table.stock_entries(net)
-    means = table.means({key: w for key, w in entries.items() if w.home.trainable})
+    means = table.means(table.trainable(entries))
     return {key: np.array(mean, "float64") for key, mean in means.items()}
 
 

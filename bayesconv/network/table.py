@@ -95,6 +95,16 @@ def stock_entries(net: Network) -> dict[str, RandomWeight]:
     return found
 
 
+def trainable(table: Table) -> dict[str, RandomWeight]:
+    """The entries that training moves."""
+    return {key: weight for key, weight in table.items() if weight.home.trainable}
+
+
+def size(table: Table) -> int:
+    """How many numbers one draw of the entries holds."""
+    return sum(math.prod(weight.spec.shape) for weight in table.values())
+
+
 def priors_from(table: Table) -> dict[str, priors.Prior]:
     """The prior of each weight that has one."""
     return {key: weight.prior for key, weight in table.items() if weight.prior is not None}

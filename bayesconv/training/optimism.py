@@ -32,9 +32,8 @@ _POWER, _MOST = 1.5, 1.5
 
 def _kernel(program: Program, outputs: Outputs, x: Arrays) -> np.ndarray:
     """That of the sum of each example's outputs."""
-    free = {key: weight for key, weight in program.whole.items() if weight.home.trainable}
-    size = sum(math.prod(weight.spec.shape) for weight in free.values())
-    columns = np.random.default_rng(0).permutation(size)[:_COLUMNS]
+    free = table.trainable(program.whole)
+    columns = np.random.default_rng(0).permutation(table.size(free))[:_COLUMNS]
 
     def rows(x: Tensors) -> tf.Tensor:
         found = example_gradients.at_means(program, outputs, free, x, lambda y: [tf.ones_like(*y)])

@@ -9,6 +9,7 @@ import numpy as np
 from bayesconv.engine.program import Program
 from bayesconv.interop import workers
 from bayesconv.likelihoods.outputs import Outputs
+from bayesconv.network import table
 from bayesconv.training import errors, noise_limit, optimism, units
 from bayesconv.training.linear import LinearHead
 from bayesconv.training.noise import NoiseTracker
@@ -52,9 +53,11 @@ class Tuning(keras.callbacks.Callback):
             if isinstance(weight.posterior, MeanField) and weight.posterior.bound
             if weight.variables["raw_scale"].trainable
         }
-        trained = [weight for weight in program.whole.values() if weight.home.trainable]
-        self._weights = sum(math.prod(weight.spec.shape) for weight in trained)
-        self._average = TailAverage([w.variables["mean"] for w in trained if self._bounded])
+        trained = table.trainable(program.whole)
+        self._weights = table.size(trained)
+        self._average = TailAverage(
+            [w.variables["mean"] for w in trained.values() if self._bounded]
+        )
         self._elements = data.numbers(sample.rows.y)
         self._head: LinearHead | None = None
         self._steps = self._measured_at = self._epoch = 0

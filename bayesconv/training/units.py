@@ -65,7 +65,7 @@ def measure(program: Program, outputs: Outputs, batch: data.Batch) -> tuple[floa
         _needs(k, p[0], o) for k, p, o in zip(outputs.likelihoods, params, observed, strict=True)
     ]
     growth, offset = np.nan_to_num(np.max(each, 0), nan=1, posinf=1)
-    depth = sum(w.home.trainable and len(w.spec.shape) > 1 for w in program.whole.values())
+    depth = sum(len(w.spec.shape) > 1 for w in table.trainable(program.whole).values())
     return growth ** (1 / max(depth, 1)), offset
 
 
