@@ -20,8 +20,7 @@ from bayesconv.crossfit import problem
 from bayesconv.crossfit.gradients import Gradients
 from bayesconv.utils.data import Batch
 from benchmarks import networks, rivals, tasks, timing
-
-DRAWS = 32
+from benchmarks.contenders import DRAWS
 
 
 def summaries():

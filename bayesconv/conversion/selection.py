@@ -17,11 +17,10 @@ from bayesconv.utils.types import Network
 # Names of layers, or a predicate on a layer. None is all of them.
 Selection = Collection[str] | Callable[[Network], bool] | None
 
-_ordinary = keras.layers
 _NORMALIZATIONS = (
-    _ordinary.BatchNormalization,
-    _ordinary.LayerNormalization,
-    _ordinary.GroupNormalization,
+    keras.layers.BatchNormalization,
+    keras.layers.LayerNormalization,
+    keras.layers.GroupNormalization,
 )
 
 
@@ -66,7 +65,7 @@ def _variables_by_layer(model: Network) -> dict[Network, list[keras.Variable]]:
     wanted = {id(v) for v in table.ordinary_variables(model).values() if table.is_floating(v)}
     found = {}
     for layer in structure.walk(model):
-        is_wiring = isinstance(layer, keras.Model | _ordinary.TimeDistributed)
+        is_wiring = isinstance(layer, keras.Model | keras.layers.TimeDistributed)
         is_whole = type(layer).__module__.startswith("keras.") and not is_wiring
         held = layer.weights if is_whole else structure.direct_variables(layer).values()
         if own := [v for v in held if v.trainable and id(v) in wanted]:
@@ -98,13 +97,13 @@ def batch_normalizations(model: Network) -> list[Network]:
     """The batch normalisations that ours can replace."""
     found = rebuild.replaceable(model)
     return [
-        x for x in found if type(x) is _ordinary.BatchNormalization and namesakes.has_namesake(x)
+        x for x in found if type(x) is keras.layers.BatchNormalization and namesakes.has_namesake(x)
     ]
 
 
 def statistics(model: Network) -> list[keras.Variable]:
     """The moving statistics of the ordinary batch normalisations that train."""
-    layers = (x for x in structure.walk(model) if isinstance(x, _ordinary.BatchNormalization))
+    layers = (x for x in structure.walk(model) if isinstance(x, keras.layers.BatchNormalization))
     trained = (x for x in layers if x.built and x.trainable)
     return [variable for x in trained for variable in (x.moving_mean, x.moving_variance)]
 

@@ -109,9 +109,7 @@ class Judge:
         likelihood = target.noise.likelihoods(np.asarray(target.split(sample.states)[-1]))
         weights = target.unflatten(sample.states) | sample.statistics
         # The network holds the first draw, so that it is a trained one for `Novelty` and the like.
-        entries = table.entries(table.owners(target.network)) | table.ordinary_entries(
-            target.network
-        )
+        entries = table.all_entries(target.network)
         for key, values in weights.items():
             entries[key].home.assign(values[0, 0])
         made = Draws(target.network, weights, likelihood)

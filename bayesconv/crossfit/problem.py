@@ -190,7 +190,7 @@ def prepare(
     is_large = is_costly or _is_large(size, work, targets)
     members = options.members or (_FEWER_MEMBERS if is_large else _MEMBERS)
     members = min(members, int(groups.max()) + 1)
-    entries = table.entries(table.owners(net)) | table.ordinary_entries(net)
+    entries = table.all_entries(net)
     origins = {k: by_id[id(entries[target.sources.get(k, k)].home)] for k in target.data.free}
     learned = starts.learned(ordinary, origins) if pretrained else set()
     return Problem(

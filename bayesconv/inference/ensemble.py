@@ -55,10 +55,8 @@ def _members_own(models: list[Network]) -> selection.Choice:
     """The layers that ours replace, and every other variable in which the models differ."""
     layers = subjects.with_normalizations(models[0])
     replaced = {id(variable) for layer in layers for variable in layer.weights}
-    variables, choice = (
-        list(map(table.ordinary_variables, models)),
-        selection.Choice(layers, [], []),
-    )
+    variables = list(map(table.ordinary_variables, models))
+    choice = selection.Choice(layers, [], [])
     for key, variable in variables[0].items():
         differs = any(not np.array_equal(variable, other[key]) for other in variables[1:])
         # With no layer of ours, the trainable variables are what makes the members.

@@ -32,7 +32,7 @@ from bayesconv.weights.random_weight import Table
 def _iterate(model: Network) -> dict[str, np.ndarray]:
     """The values of the trainable variables, by key."""
     net = structure.unwrap(model)
-    entries = table.entries(table.owners(net)) | table.ordinary_entries(net)
+    entries = table.all_entries(net)
     means = table.means(table.trainable(entries))
     return {key: np.array(mean, "float64") for key, mean in means.items()}
 

@@ -19,13 +19,11 @@ def as_dataset(options: dict[str, Any], is_endless: bool) -> dict[str, Any]:
     batches = get_data_adapter(*parts, batch_size=size, shuffle=options.get("shuffle", True))
     # The autotuner sleeps between its rounds, and the end of `fit` would wait for it to wake.
     (untuned := tf.data.Options()).autotune.enabled = False
-    dataset = batches.get_tf_dataset().with_options(untuned)
-    endless = {"x": dataset.repeat(), "steps_per_epoch": batches.num_batches}
-    return (
-        options
-        | (endless if is_endless else {"x": dataset})
-        | {
-            "validation_batch_size": options.get("validation_batch_size") or size,
-            "shuffle": False,
-        }
-    )
+    dataset = batches.get_tf_dataset()
+    if is_endless:
+        dataset, options["steps_per_epoch"] = dataset.repeat(), batches.num_batches
+    return options | {
+        "x": dataset.with_options(untuned),
+        "validation_batch_size": options.get("validation_batch_size") or size,
+        "shuffle": False,
+    }

@@ -37,11 +37,11 @@ class Poissons(Mixture):
         return np.where(y < 0, 0, np.minimum(table[rows, np.arange(len(y))], 1))
 
     def quantile(self, q: float) -> np.ndarray:
-        if (table := self._table) is None:
-            return super().quantile(q)
         if q > 1 - _LEFT_OUT:
             moments = Moments(self._mean, self._deviation**2)
             return Mixture(self._likelihood, self._parts[0], moments).quantile(q)
+        if (table := self._table) is None:
+            return super().quantile(q)
         return np.count_nonzero(table < q, 0).astype(float)
 
     def crps(self, y: np.ndarray) -> np.ndarray:

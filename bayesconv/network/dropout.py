@@ -13,11 +13,10 @@ import tensorflow as tf
 from bayesconv.network import structure
 from bayesconv.utils.types import Network
 
-_ordinary = keras.layers
 # Under a given mask, each scales and shifts its input entry by entry.
 _ELEMENTWISE = (
-    *(_ordinary.Dropout, _ordinary.GaussianDropout, _ordinary.AlphaDropout),
-    *(_ordinary.SpatialDropout1D, _ordinary.SpatialDropout2D, _ordinary.SpatialDropout3D),
+    *(keras.layers.Dropout, keras.layers.GaussianDropout, keras.layers.AlphaDropout),
+    *(keras.layers.SpatialDropout1D, keras.layers.SpatialDropout2D, keras.layers.SpatialDropout3D),
 )
 _CELL_MASKS = ("get_dropout_mask", "get_recurrent_dropout_mask")
 
@@ -25,9 +24,11 @@ _CELL_MASKS = ("get_dropout_mask", "get_recurrent_dropout_mask")
 def _drops(layer: Network) -> bool:
     if isinstance(layer, _ELEMENTWISE):
         return layer.rate > 0
-    if isinstance(layer, _ordinary.RNN):
+    if isinstance(layer, keras.layers.RNN):
         return any(map(_drops, list(structure.walk(layer))[1:]))
-    if isinstance(layer, _ordinary.Attention) or all(hasattr(layer, name) for name in _CELL_MASKS):
+    if isinstance(layer, keras.layers.Attention) or all(
+        hasattr(layer, name) for name in _CELL_MASKS
+    ):
         return layer.dropout > 0 or getattr(layer, "recurrent_dropout", 0) > 0
     return False
 
@@ -65,7 +66,7 @@ def switched_on(layer: Network) -> dict[str, Callable[..., Any]]:
             with keras.StatelessScope(state):
                 return call(values, training=True)
 
-        if type(layer) is not _ordinary.AlphaDropout:
+        if type(layer) is not keras.layers.AlphaDropout:
             return inputs * dropped(ones)
         shift = dropped(tf.zeros_like(ones))
         return inputs * (dropped(ones) - shift) + shift

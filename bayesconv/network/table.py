@@ -34,7 +34,7 @@ def require_owners(net: Network, built: bool = True) -> Owners:
     found = owners(net)
     if not found:
         raise ValueError(
-            "`network` must hold a layer from `bayesconv.layers`; `bayesconv.convert` turns a "
+            "`network` must hold a layer from `bayesconv.layers`; `bayesconv.convert` turns an "
             f"ordinary model into one that does. Received: '{net.name}', which holds none"
         )
     if built and not (net.built and any(layer.built for _, layer in found)):
@@ -93,6 +93,11 @@ def ordinary_entries(net: Network) -> dict[str, RandomWeight]:
             found[key] = RandomWeight(spec, posteriors.Point(), priors.Normal(), target=variable)
             found[key].variables["mean"] = variable
     return found
+
+
+def all_entries(net: Network) -> dict[str, RandomWeight]:
+    """The entries of its random weights, and of its ordinary variables."""
+    return entries(owners(net)) | ordinary_entries(net)
 
 
 def trainable(table: Table) -> dict[str, RandomWeight]:

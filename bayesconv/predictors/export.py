@@ -54,10 +54,8 @@ def export(
         pad = padding.needed(runner, signature, axis, TraceCache())
     outputs.check(runner.trace(pad.blank() if pad else signature).heads)
     plain = runner.plain if any(one.about_plain for one in adjustments.each) else None
-    module, parts = (
-        tf.Module(),
-        [each.portable(formats.unrolls(writer)) for each in filter(None, [runner, plain])],
-    )
+    parts = [each.portable(formats.unrolls(writer)) for each in filter(None, [runner, plain])]
+    module = tf.Module()
     module.numbers = formats.held(writer, [numbers for numbers, _ in parts])
 
     def answer(x: Tensors) -> dict[str, tf.Tensor]:

@@ -29,10 +29,8 @@ _CONVOLUTIONS = (
     layers.DepthwiseConv2D,
 )
 _ORDINARY_DEPTHWISE = (keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D)
-_ORDINARY, _POOLINGS = (
-    (*safety.ordinary("Conv{}D"), *_ORDINARY_DEPTHWISE),
-    safety.ordinary("MaxPooling{}D"),
-)
+_ORDINARY = (*safety.ordinary("Conv{}D"), *_ORDINARY_DEPTHWISE)
+_POOLINGS = safety.ordinary("MaxPooling{}D")
 NORMALIZATIONS = (keras.layers.BatchNormalization, layers.BatchNormalization)
 
 

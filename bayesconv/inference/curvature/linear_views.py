@@ -32,11 +32,8 @@ class LinearView:
 
     def __init__(self, layer: Network, namesake: LinearLayer, place: str, is_shared: bool) -> None:
         self.is_shared = is_shared
-        self.layer, self._namesake, self.is_channels_first = (
-            layer,
-            namesake,
-            namesake.channels_first,
-        )
+        self.layer, self._namesake = layer, namesake
+        self.is_channels_first = namesake.channels_first
         self.keys = [place + name for name in namesake.random_weights]
         is_depthwise = isinstance(namesake, DepthwiseConv)
         groups = namesake.input_depth if is_depthwise else getattr(namesake, "groups", 1)
