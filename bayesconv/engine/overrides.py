@@ -94,7 +94,7 @@ class Overrides:
                 # cuDNN has no second derivative, and an export that holds it fails on a CPU.
                 layer.use_cudnn = False
             if type(layer) in upsampling.LAYERS:
-                patch(layer, "call", upsampling.portable_call(layer))
+                patch(layer, "call", upsampling.gathering_call(layer))
             patch(layer, "call", self._watched(layer, layer.call, pins[layer]))
             patch(layer, "rematerialized_call", self._not_rematerialized)
 

@@ -13,6 +13,7 @@ from bayesconv.engine.overrides import Overrides
 from bayesconv.engine.recorder import Recorder
 from bayesconv.engine.shortcuts import safety, splitting
 from bayesconv.interop.copying import Copier, Shared
+from bayesconv.interop.fingerprint import Fingerprint
 from bayesconv.network import stateful, structure, table
 from bayesconv.ops.compiled import graphs
 from bayesconv.utils import data
@@ -63,10 +64,17 @@ class Program(Shared):
                 self._safe = None if dropout else safety.read(self.net)
                 dropping = [x for x, place in structure.walk(self.net).items() if place in dropout]
                 self._overrides = Overrides(self.net, dropping)
+            self._fingerprint = Fingerprint(original) if self._safe and not is_brief else None
         self.owners = [(place, owner) for place, owner in table.owners(self.net) if owner.built]
         self.own = table.entries(self.owners)
         self.states = stateful.states(self.net)
         self.variables = [*self.net.weights, *self.states]
+
+    def serves(self, net: Network) -> bool:
+        """Whether a new program of `net` is known to be the same: it is safe, and unchanged."""
+        return bool(net is self._original and self._fingerprint) and (
+            self._fingerprint == Fingerprint(net)
+        )
 
     @cached_property
     def whole(self) -> dict[str, RandomWeight]:

@@ -1,7 +1,7 @@
-"""Keras's upsampling layers, in ops that TFLite has at any size.
+"""Keras's upsampling layers as gathers, which are quicker and which TFLite has at any size.
 
 Keras repeats values in a way that hides the number of channels from the converter wherever a size
-is left open. The next convolution would then need the Flex delegate.
+is left open. The next convolution would then need the Flex delegate. Its gradient is the quicker.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.engine import fusion
+from bayesconv.ops.compiled import graphs
+from bayesconv.weights.current_pass import current_pass
 
 LAYERS = (keras.layers.UpSampling1D, keras.layers.UpSampling2D, keras.layers.UpSampling3D)
 
@@ -21,15 +23,19 @@ def _repeated(x: tf.Tensor, count: int, axis: int) -> tf.Tensor:
     return tf.gather(x, tf.range(size * count) // count, axis=axis)
 
 
-def portable_call(layer: Any) -> Callable[..., tf.Tensor]:
-    """The layer's `call`, which in an export gathers the values that it would repeat."""
+def gathering_call(layer: Any) -> Callable[..., tf.Tensor]:
+    """The layer's `call`, which in a prediction or an export gathers what it would repeat."""
     ordinary = layer.call
 
     def call(inputs: tf.Tensor) -> tf.Tensor:
-        if not fusion.exporting.get() or getattr(layer, "interpolation", "nearest") != "nearest":
+        current = current_pass.get()
+        predicts = graphs.is_private() and current is not None and not current.needs_gradients
+        is_nearest = getattr(layer, "interpolation", "nearest") == "nearest"
+        if not (is_nearest and (predicts or fusion.exporting.get())):
             return ordinary(inputs)
         first = 2 if getattr(layer, "data_format", None) == "channels_first" else 1
-        for axis, count in enumerate(np.ravel(layer.size).tolist(), first):
+        # The last axis has the shortest pieces, so it comes while there are fewest.
+        for axis, count in reversed([*enumerate(np.ravel(layer.size).tolist(), first)]):
             inputs = _repeated(inputs, count, axis)
         return inputs
 

@@ -27,7 +27,7 @@ class WeightSource:
     take: Callable[[int, int], Params]
     bytes_per_draw: int
     in_memory: bool = False
-    # The bytes of one draw of the largest weight, where they are known.
+    # The bytes of one draw of the largest weight whose making needs temporaries, if that is known.
     largest: int = 0
 
     @classmethod
@@ -49,7 +49,8 @@ class WeightSource:
         def take(start: int, count: int) -> Params:
             return {key: w.draw(seed, key, start, count, params[key]) for key, w in table.items()}
 
-        largest = max((bytes_per_draw([weight]) for weight in table.values()), default=0)
+        staged = (weight for weight in table.values() if not weight.is_drawn_in_place(seed))
+        largest = max((bytes_per_draw([weight]) for weight in staged), default=1)
         return cls(tuple(table), size, take, bytes_per_draw(table.values()), largest=largest)
 
     @classmethod

@@ -49,7 +49,7 @@ def _is_users(module: str | None) -> bool:
     return not str(getattr(sys.modules.get(module or ""), "__file__", "")).startswith(_LIBRARIES)
 
 
-def _is_record(value: Any) -> bool:
+def is_record(value: Any) -> bool:
     """Whether its attributes say all about an object: the user's, or a part of a layer."""
     kind = type(value)
     if kind.__module__.startswith(("keras.", "bayesconv.")):
@@ -172,7 +172,7 @@ class Copier:
             return self._function(old) if _refers_to_parts(old) else old
         if isinstance(old, types.SimpleNamespace):
             return self._fill(old, types.SimpleNamespace())
-        if _is_record(old):
+        if is_record(old):
             return _tracked(old, self._fill(old, object.__new__(type(old))))
         return old
 

@@ -112,8 +112,8 @@ class ElboSteps(KerasScores):
         self._class_weights = ClassWeights()
         # The `loss_weights` that weigh the likelihoods, out of reach of Keras's tracking.
         self._output_weights = types.SimpleNamespace(given=None)
-        # The specs of the last inputs, and those of each test step beside its trace's identity.
-        self._seen = types.SimpleNamespace(inputs=None, tested=[])
+        # The last program, its inputs' specs, and each test step's with its trace's identity.
+        self._seen = types.SimpleNamespace(program=None, inputs=None, tested=[])
         self._nll_tracker = keras.metrics.Mean(name="nll")
         self._kl_tracker = keras.metrics.Mean(name="kl")
 
@@ -128,9 +128,16 @@ class ElboSteps(KerasScores):
         """Keras notes the shapes, and gives a SavedModel's default signature those."""
         self.build(x if x is None else keras.tree.map_structure(lambda a: (None, *a.shape[1:]), x))
 
+    def _present_program(self) -> Program:
+        """That of the network as it is now."""
+        if (program := self._seen.program) is None or not program.serves(self.network):
+            program = self._seen.program = Program(self.network)
+        return program
+
     def _program(self, x: Arrays) -> Program:
         """Builds the model for inputs like `x`, and checks the network against the likelihood."""
-        program = Program(structure.built_for(self.network, x))
+        structure.built_for(self.network, x)
+        program = self._present_program()
         self._outputs.check(program.trace(x).heads)
         self._seen.inputs = program.like
         if not self.built:

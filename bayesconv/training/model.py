@@ -215,7 +215,7 @@ class BayesianModel(ElboSteps, SafeSaving):
     def _drop_stale_test_step(self) -> None:
         """Keras's compiled step would outlive a change to the network."""
         if self._seen.tested and not self._fitting.is_on:
-            program = Program(self.network)
+            program = self._present_program()
             if not all(then and program.trace(x).identity == then for x, then in self._seen.tested):
                 self.test_function = None
 
@@ -445,7 +445,7 @@ class BayesianModel(ElboSteps, SafeSaving):
             A snapshot that predicts, calibrates, saves and exports.
         """
         table.require_owners(self.network)
-        (program := Program(self.network)).like = self._seen.inputs
+        (program := self._present_program()).like = self._seen.inputs
         return self._draw(program, None, draws, seed, memory_budget)
 
     def _draw(
@@ -488,12 +488,12 @@ class BayesianModel(ElboSteps, SafeSaving):
             sizes = tuple(map(min, tiling.sizes_of(shapes, tile), shapes.sizes))
             first = None if self.network.built else shapes.blank(sizes)
         try:
-            program = Program(self.network) if first is None else self._program(first)
+            program = self._present_program() if first is None else self._program(first)
         except ValueError:
             if not self.network.built:
                 raise
             # The draws pad sizes that the network refuses, and report anything else.
-            program, first = Program(self.network), None
+            program, first = self._present_program(), None
         program.lasts = False
         made = self._draw(program, first, draws, seed, memory_budget)
         if not program.states:

@@ -9,7 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv.ops.axes import Size, product
+from bayesconv.ops.axes import Size, product, static
+from bayesconv.ops.compiled import normal as compiled
 from bayesconv.utils import checks
 
 _PHILOX = 1
@@ -70,9 +71,12 @@ class Noise:
         self._seed, self._name, self._calls = seed, name, 0
         self.start, self.count, self.dtype = start, count, dtype
 
-    def _make(self, kind: Callable[..., tf.Tensor], shape: Sequence[Size]) -> tf.Tensor:
+    def _next_salt(self) -> int:
         self._calls += 1
-        salt = tf.constant([hash_name(f"{self._name}#{self._calls}")], tf.int64)
+        return hash_name(f"{self._name}#{self._calls}")
+
+    def _make(self, kind: Callable[..., tf.Tensor], shape: Sequence[Size]) -> tf.Tensor:
+        salt = tf.constant([self._next_salt()], tf.int64)
         # Run eagerly, the twenty ops cost more to dispatch, and to allocate for, than to compute.
         make = _as_graph(kind) if tf.executing_eagerly() else kind
         values = make(self._seed, salt, tf.cast(self.start, tf.int64), self.count, product(shape))
@@ -100,7 +104,29 @@ class Noise:
         Args:
             shape: That of one draw's numbers.
         """
+        if is_compiled(self._seed, self.dtype):
+            return self._compiled(shape)
         return self._make(_normal, shape)
+
+    def _compiled(self, shape: Sequence[Size], *mean_and_scale: tf.Tensor) -> tf.Tensor:
+        start = tf.cast(self.start, tf.int64) if tf.is_tensor(self.start) else self.start
+        whole = [self.count, *shape]
+        values = compiled.draw(self._seed, [self._next_salt(), start], whole, *mean_and_scale)
+        return values if tf.executing_eagerly() else tf.ensure_shape(values, static(whole))
+
+
+def is_compiled(seed: tf.Tensor, dtype: Any) -> bool:
+    """Whether the compiled kernel makes the normal numbers, here and now."""
+    return dtype == "float32" and compiled.is_usable(seed)
+
+
+def gaussian(noise: Noise, shape: Sequence[int], mean: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+    """`mean + scale * noise.normal(shape)`, where it can be in one pass and with no temporary."""
+    whole = static([noise.count, *shape])
+    fits = all(each.shape.as_list() in (whole, whole[1:]) for each in (mean, scale))
+    if fits and is_compiled(noise._seed, noise.dtype):
+        return noise._compiled(shape, mean, scale)
+    return mean + scale * noise.normal(shape)
 
 
 @functools.cache
@@ -135,7 +161,8 @@ def _signs(seed: tf.Tensor, salt: tf.Tensor, start: Size, count: Size, size: Siz
 
 def _normal(seed: tf.Tensor, salt: tf.Tensor, start: Size, count: Size, size: Size) -> tf.Tensor:
     # Box-Muller, with both numbers of a pair cut from one word, since the words are most of the
-    # cost. Evenly spaced angles leave every moment below their number exact.
+    # cost. Evenly spaced angles leave every moment below their number exact. The compiled kernel's
+    # `normal.inc` makes the same numbers.
     words = _words(seed, salt, start, count, (size + 1) // 2)
     radius = tf.sqrt(-2 * tf.math.log(_unit_interval(words, _RADIUS_BITS)))
     turn = tf.cast(tf.bitwise.right_shift(words, _RADIUS_BITS), tf.float32) + 0.5

@@ -8,7 +8,7 @@ import tensorflow as tf
 from bayesconv.ops.axes import Size
 from bayesconv.utils import checks, config, lazy
 from bayesconv.utils.types import Distribution, Params
-from bayesconv.weights.noise import Noise
+from bayesconv.weights.noise import Noise, gaussian
 from bayesconv.weights.priors import Prior
 from bayesconv.weights.spec import WeightSpec
 from bayesconv.weights.units import Units
@@ -327,7 +327,7 @@ class MeanField(Posterior):
         return self.gain * params["raw_scale"]
 
     def sample(self, params: Params, noise: Noise) -> tf.Tensor:
-        return params["mean"] + tf.exp(self._log_scale(params)) * noise.normal(self.spec.shape)
+        return gaussian(noise, self.spec.shape, params["mean"], tf.exp(self._log_scale(params)))
 
     def variance(self, params: Params) -> tf.Tensor:
         return tf.square(tf.exp(self._log_scale(params)))

@@ -10,8 +10,8 @@ import tensorflow as tf
 from bayesconv.interop.copying import SharedWithVariables
 from bayesconv.ops.axes import Size, shape_of, static
 from bayesconv.utils.types import Params
-from bayesconv.weights.noise import Noise
-from bayesconv.weights.posteriors import Posterior
+from bayesconv.weights.noise import Noise, is_compiled
+from bayesconv.weights.posteriors import MeanField, Point, Posterior
 from bayesconv.weights.priors import Prior
 from bayesconv.weights.spec import WeightSpec
 from bayesconv.weights.units import Units
@@ -156,6 +156,11 @@ class RandomWeight(SharedWithVariables):
         """Draws `start` to `start + count`, as `[count] + shape`."""
         noise = Noise(seed, key, start, count, self.spec.dtype)
         return self.posterior.draw(params or self.params(), noise)
+
+    def is_drawn_in_place(self, seed: tf.Tensor) -> bool:
+        """Whether `draw` is known to need no more memory than its result."""
+        is_simple = type(self.posterior) in (Point, MeanField) and not self.members
+        return is_simple and is_compiled(seed, self.spec.dtype)
 
     def kl(self, seed: tf.Tensor, key: str, pull: tf.Tensor | None = None) -> tf.Tensor:
         """The KL divergence from the prior; with members, the mean of theirs.

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "convolution.h"
+#include "normal.h"
 
 using namespace bayesconv;
 using Values = std::vector<float>;
@@ -28,6 +29,7 @@ struct Case {
 
 Case random_case() {
   const bool is_depthwise = generator() % 5 == 0;
+  const bool is_pointwise = !is_depthwise && generator() % 6 == 0;
   const Index rank = one_of({1, 2, 3});
   const Index groups = is_depthwise ? one_of({2, 4, 7, 16, 29, 57, 150}) : one_of({1, 1, 1, 2, 3});
   const char* paddings[] = {"EXPLICIT", "SAME", "CAUSAL"};
@@ -44,7 +46,7 @@ Case random_case() {
          {one_of({0, 1, 1, 2, 2, 5})},
          {}};
   for (Index a = 0; a < rank; ++a) {
-    c.settings.strides.push_back(one_of({1, 1, 1, 2, 3, 5}));
+    c.settings.strides.push_back(is_pointwise ? 1 : one_of({1, 1, 1, 2, 2, 3, 5}));
     c.settings.dilations.push_back(one_of({1, 1, 1, 2, 3}));
     c.settings.pool.push_back(1);
     for (int end = 0; end < 2 && c.settings.padding == "EXPLICIT"; ++end)
@@ -52,12 +54,14 @@ Case random_case() {
     c.x.push_back(generator() % (rank == 1   ? one_of({9, 99, 5000})
                                  : rank == 2 ? one_of({9, 50})
                                              : 11));
-    c.kernel.push_back(one_of({1, 2, 3, 3, 3, 4, 5}));
+    c.kernel.push_back(is_pointwise ? 1 : one_of({1, 2, 3, 3, 3, 4, 5, is_depthwise ? 7 : 5}));
   }
   c.kernel.push_back(
       is_depthwise ? 1 : one_of({1, 1, 2, 3, 8, 17, rank == 1 ? 32 : 4, rank == 1 ? 35 : 2}));
   c.x.push_back(c.kernel.back() * groups);
-  c.kernel.push_back(is_depthwise ? groups : one_of({1, 2, 3, 6, 8, 16, 21, 33, 48}) * groups);
+  c.kernel.push_back(is_depthwise
+                         ? groups
+                         : one_of({1, 2, 3, 6, 8, 16, 21, 33, 48, is_pointwise ? 83 : 8}) * groups);
   if (c.settings.batch_axis >= 0) {
     c.kernel.insert(c.kernel.begin(), one_of({0, 1, 2, 2, 3, 3}));
     c.x.insert(c.x.begin() + c.settings.batch_axis, one_of({1, c.kernel[0], c.kernel[0]}));
@@ -92,9 +96,12 @@ void compare(Case c) {
   const Geometry g = resolve(c.settings, c.x, c.kernel);
   const Values x = random_values(c.x), kernel = random_values(c.kernel);
   const Values dy = random_values(g.y_shape), bias = random_values(g.bias_shape);
+  const Values factor = random_values(g.bias_shape);
   Settings fused = c.settings;
   fused.relu = true, fused.ceiling = one_of({6, 1000000});
-  if (generator() % 3)
+  const bool is_pooled = generator() % 2;
+  const Values addend = !is_pooled && generator() % 2 ? random_values(g.y_shape) : Values();
+  if (is_pooled)
     for (Index& size : fused.pool) size = one_of({1, 2, 2, 3});
   const Geometry pooling = resolve(fused, c.x, c.kernel);
   Values y(dy.size()), dx(x.size()), dw(kernel.size()), pooled(count_of(pooling.y_shape));
@@ -120,16 +127,19 @@ void compare(Case c) {
     for (int a = 0; a < 3; ++a)
       if ((at[a] /= pooling.pool[a]) >= g.output[a] / pooling.pool[a]) return;
     float& most = pooled[place(pooling.y, b, n, at, o)];
-    most = std::clamp(y[target] + bias[b * channels + o], most, fused.ceiling);
+    const float sum = y[target] * factor[b * channels + o] + bias[b * channels + o];
+    most = std::clamp(sum + (addend.empty() ? 0 : addend[target]), most, fused.ceiling);
   });
   for (Index lanes = 4; instruction_set(lanes); lanes *= 2) {
     c.settings.lanes = fused.lanes = lanes;
     const Convolution plain(c.settings, c.x, c.kernel);
     Values found(y.size(), NAN);
-    plain.forward(x.data(), kernel.data(), nullptr, found.data());
+    plain.forward(x.data(), kernel.data(), found.data());
     expect(found, y, "output", c);
     found = Values(pooled.size(), NAN);
-    Convolution(fused, c.x, c.kernel).forward(x.data(), kernel.data(), bias.data(), found.data());
+    Convolution(fused, c.x, c.kernel)
+        .forward(x.data(), kernel.data(), found.data(), bias.data(), factor.data(),
+                 addend.empty() ? nullptr : addend.data());
     expect(found, pooled, "fused output", c);
     found = Values(dw.size(), NAN);
     plain.filter_gradient(x.data(), dy.data(), found.data());
@@ -138,6 +148,23 @@ void compare(Case c) {
     found = Values(dx.size(), NAN);
     plain.input_gradient(kernel.data(), dy.data(), found.data());
     expect(found, dx, "input gradient", c);
+  }
+}
+
+// A draw's numbers depend on neither the other draws nor the vectors, and take a mean and a scale.
+void compare_normal_numbers() {
+  const Index size = generator() % one_of({9, 300, 70000}), count = one_of({0, 1, 3});
+  const Index key = generator(), start = one_of({0, 5, Index{1} << 40});
+  const Values mean = random_values({count, size}), scale = random_values({size});
+  Values expected(count * size, NAN);
+  for (Index i = 0; i < count; ++i)
+    Normal(key, start + i, {1, size}).draw({}, {}, 1, 4, expected.data() + i * size);
+  for (Index i = 0; i < count * size; ++i) expected[i] = mean[i] + scale[i % size] * expected[i];
+  for (Index lanes = 4; instruction_set(lanes); lanes *= 2) {
+    Values found(count * size, NAN);
+    Normal(key, start, {count, size})
+        .draw({mean.data(), size}, {scale.data(), 0}, 3, lanes, found.data());
+    expect(found, expected, "normal numbers", {{}, {count, size}, {}});
   }
 }
 
@@ -153,6 +180,7 @@ void spoil(Case& c) {
 int main(int, char** arguments) {
   int compared = 0, refused = 0;
   for (int left = std::atoi(arguments[1]); left > 0; --left) {
+    if (left % 20 == 0) compare_normal_numbers();
     Case c = random_case();
     if (left % 3 == 0) spoil(c);
     try {

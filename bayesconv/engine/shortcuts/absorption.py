@@ -1,19 +1,23 @@
-"""Joins a convolution with the steps that follow it, for prediction.
+"""Joins a convolution with the steps around it, for prediction.
 
-A batch normalisation moves into its weights. A ReLU and a maximum pooling become part of the
-compiled op, where that runs; elsewhere TensorFlow fuses the bias and the ReLU itself.
+Where the compiled op runs, they all become part of it. Elsewhere a batch normalisation moves into
+the weights, and TensorFlow fuses the bias and the ReLU itself.
 """
 
 import math
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bayesconv import layers
 from bayesconv.engine.shortcuts import safety
+from bayesconv.interop.internals import op_name
+from bayesconv.layers.base import RandomLayer
 from bayesconv.layers.depthwise import as_grouped
 from bayesconv.layers.normalization import as_affine, weight_names
+from bayesconv.ops.compiled import graphs
 from bayesconv.ops.compiled.lowering import LARGEST_WINDOW, Ending
 from bayesconv.ops.convolution import fused
 from bayesconv.ops.geometry import Window
@@ -29,8 +33,10 @@ _CONVOLUTIONS = (
     layers.DepthwiseConv2D,
 )
 _ORDINARY_DEPTHWISE = (keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D)
+_DEPTHWISE = (*_ORDINARY_DEPTHWISE, layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 _ORDINARY = (*safety.ordinary("Conv{}D"), *_ORDINARY_DEPTHWISE)
 _POOLINGS = safety.ordinary("MaxPooling{}D")
+_PADDINGS = safety.ordinary("ZeroPadding{}D")
 NORMALIZATIONS = (keras.layers.BatchNormalization, layers.BatchNormalization)
 
 
@@ -52,52 +58,83 @@ def window_of(step: Any) -> tuple[int, ...] | None:
 
 
 class Chain(NamedTuple):
-    """A convolution, then any of these three in this order, each the only reader of the last."""
+    """A convolution, after any `pad`, and then any of the other four in this order.
+
+    Each is the only reader of the one before. A chain with an `add` takes a second input.
+    """
 
     conv: Any
     norm: Any = None
+    add: Any = None
     relu: Any = None
     pool: Any = None
+    pad: Any = None
 
-    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+    def __call__(self, x: tf.Tensor, addend: tf.Tensor | None = None) -> tf.Tensor:
         """The result at inference, under the pass in progress."""
         current: Any = current_pass.get()
-        conv, norm, relu, pool = self
-        is_rectified = relu is not None or conv.activation is keras.activations.relu
-        ceiling = getattr(relu, "max_value", None)
-        ending = Ending(relu=is_rectified, ceiling=math.inf if ceiling is None else float(ceiling))
-        if type(conv) in _ORDINARY:
-            y = self._of_ordinary(x, ending._replace(pool=window_of(pool)))
-            return _in_turn(x, conv, norm, relu, pool) if y is None else y
+        conv, is_ours = self.conv, type(self.conv) in _CONVOLUTIONS
         # Folded draws have few examples, so their kernels may well outweigh their outputs.
-        if current.draws is not None:
-            return _in_turn(x, conv, norm, relu, pool)
-        weights, x = conv.weights_in(current), tf.cast(x, conv.compute_dtype)
-        weights = weights if norm is None else _absorbed(weights, norm, current)
-        window = None if current.needs_gradients else window_of(pool)
-        if (y := conv.ended(x, weights, ending._replace(pool=window))) is not None:
-            return y if window else _in_turn(y, pool)
-        if window and (y := conv.ended(x, weights, ending)) is not None:
-            return _in_turn(y, pool)
-        return _in_turn(conv.activation(conv.pre_activation(x, weights)), relu, pool)
+        is_folded = is_ours and current.draws is not None
+        if not is_folded and conv.dtype_policy.name == "float32":
+            # A pooling's gradient would run the convolution again.
+            can_pool = not (is_ours and current.needs_gradients)
+            if can_pool and (y := self._compiled(x, addend)) is not None:
+                return y
+            if self.pool and (y := self._replace(pool=None)._compiled(x, addend)) is not None:
+                return _in_turn(y, self.pool)
+        if is_folded or not is_ours:
+            y = _in_turn(x, self.pad, conv, self.norm)
+        else:
+            x = tf.cast(_in_turn(x, self.pad), conv.compute_dtype)
+            y = conv.activation(conv.pre_activation(x, _absorbed(*self._weights())))
+        return _in_turn(y if addend is None else y + tf.cast(addend, y.dtype), self.relu, self.pool)
 
-    def _of_ordinary(self, x: tf.Tensor, ending: Ending) -> tf.Tensor | None:
-        conv = self.conv
-        if conv.dtype_policy.name != "float32":
+    def _weights(self) -> tuple[tf.Tensor, tf.Tensor | None, tf.Tensor | None]:
+        """The kernel, and the factor and the bias that follow it."""
+        weights = _read(self.conv, ["kernel", "bias"][: 1 + self.conv.use_bias])
+        kernel, bias = weights["kernel"], weights.get("bias")
+        if self.norm is None:
+            return kernel, None, bias
+        own = _read(self.norm, weight_names(self.norm))
+        own = {name: tf.cast(value, kernel.dtype) for name, value in own.items()}
+        factor, offset = as_affine(own, self.norm.epsilon)
+        return kernel, factor, offset if bias is None else bias * factor + offset
+
+    def _compiled(self, x: tf.Tensor, addend: tf.Tensor | None) -> tf.Tensor | None:
+        conv, x = self.conv, tf.cast(x, tf.float32)
+        if not graphs.is_private() or not (addend is None or self._fits(x, addend)):
             return None
-        names = ["kernel", "bias"][: 1 + conv.use_bias]
-        weights = {name: tf.convert_to_tensor(getattr(conv, name)) for name in names}
-        weights = (
-            weights if self.norm is None else _absorbed(weights, self.norm, current_pass.get())
-        )
-        window = Window.parse(conv.rank, conv.strides, conv.padding, conv.dilation_rate)
-        ending = ending._replace(bias=weights.get("bias"))
-        kernel = (
-            as_grouped(weights["kernel"])
-            if type(conv) in _ORDINARY_DEPTHWISE
-            else weights["kernel"]
-        )
-        return fused(tf.cast(x, tf.float32), kernel, window, "BNHWC", ending)
+        kernel, factor, bias = self._weights()
+        is_rectified = self.relu is not None or conv.activation is keras.activations.relu
+        most = getattr(self.relu, "max_value", None)
+        ceiling = math.inf if most is None else float(most)
+        ending = Ending(bias, is_rectified, window_of(self.pool), ceiling, factor, addend)
+        padding = np.reshape(self.pad.padding, (-1, 2)).tolist() if self.pad else conv.padding
+        window = Window.parse(conv.rank, conv.strides, padding, conv.dilation_rate)
+        kernel = as_grouped(kernel) if type(conv) in _DEPTHWISE else kernel
+        return fused(x, kernel, window, "BNHWC", ending)
+
+    def _fits(self, x: tf.Tensor, addend: tf.Tensor) -> bool:
+        """Whether it has the outputs' own type and shape, with nothing to broadcast."""
+        shape = tuple(x.shape)
+        for step in filter(None, [self.pad, self.conv]):
+            shape = tuple(step.compute_output_shape(shape))
+        is_known = None not in shape[1:]
+        return is_known and addend.dtype == tf.float32 and tuple(addend.shape) == shape
+
+
+def _read(layer: Any, names: list[str]) -> Params:
+    if isinstance(layer, RandomLayer):
+        return layer.weights_in(current_pass.get())
+    return {name: tf.convert_to_tensor(getattr(layer, name)) for name in names}
+
+
+def _absorbed(kernel: tf.Tensor, factor: tf.Tensor | None, bias: tf.Tensor | None) -> Params:
+    if factor is not None:
+        # A depthwise kernel has its output channels on two axes.
+        kernel = tf.reshape(tf.reshape(kernel, [-1, factor.shape[-1]]) * factor, kernel.shape)
+    return {"kernel": kernel} if bias is None else {"kernel": kernel, "bias": bias}
 
 
 def _in_turn(x: tf.Tensor, *steps: Any) -> tf.Tensor:
@@ -117,27 +154,31 @@ def begun(step: Any, *, in_trunk: bool) -> Chain | None:
     return Chain(step) if is_plain else None
 
 
-def extended(chain: Any, step: Any) -> Chain | None:
-    """A chain with `step` joined to it, if that can be."""
-    if not isinstance(chain, Chain) or chain.pool or not isinstance(step, keras.Layer):
-        return None
-    if (conv := chain.conv).dtype_policy.name != step.dtype_policy.name:
+def _is_addition(step: Any) -> bool:
+    return type(step) is keras.layers.Add or op_name(step) == "Add"
+
+
+def joined(before: Any, step: Any, inputs: int) -> Chain | None:
+    """One chain for a step of so many inputs and for what makes one of them, if that can be."""
+    if isinstance(step, Chain):
+        is_padding = type(before) in _PADDINGS and before.data_format == "channels_last"
+        can_pad = is_padding and step.conv.padding == "valid" and _agree(before, step.conv)
+        return step._replace(pad=before) if can_pad else None
+    if not isinstance(before, Chain) or before.pool or not _agree(step, before.conv):
         return None
     if window_of(step):
-        return chain._replace(pool=step)
-    if chain.relu or conv.activation is keras.activations.relu:
+        return None if before.add else before._replace(pool=step)
+    if before.relu or before.conv.activation is keras.activations.relu:
         return None
-    if type(step) in NORMALIZATIONS and not chain.norm and step.axis in (-1, conv.rank + 1):
-        return chain._replace(norm=step)
-    return chain._replace(relu=step) if _is_relu(step) else None
+    if _is_addition(step) and inputs == 2 and not before.add:
+        return before._replace(add=step)
+    if type(step) in NORMALIZATIONS and not (before.norm or before.add):
+        return before._replace(norm=step) if step.axis in (-1, before.conv.rank + 1) else None
+    return before._replace(relu=step) if _is_relu(step) else None
 
 
-def _absorbed(weights: Params, norm: keras.Layer, current: Any) -> Params:
-    is_ours = isinstance(norm, layers.BatchNormalization)
-    own = norm.weights_in(current) if is_ours else {n: getattr(norm, n) for n in weight_names(norm)}
-    own = {n: tf.cast(tf.convert_to_tensor(v), weights["kernel"].dtype) for n, v in own.items()}
-    factor, offset = as_affine(own, norm.epsilon)
-    # A depthwise kernel has its output channels on two axes.
-    kernel = weights["kernel"]
-    scaled = tf.reshape(tf.reshape(kernel, [-1, factor.shape[-1]]) * factor, kernel.shape)
-    return {"kernel": scaled, "bias": weights.get("bias", 0) * factor + offset}
+def _agree(step: Any, conv: keras.Layer) -> bool:
+    """Whether it computes in the convolution's precision. An operation follows its inputs."""
+    if isinstance(step, keras.Layer):
+        return step.dtype_policy.name == conv.dtype_policy.name
+    return conv.dtype_policy.name == "float32"

@@ -27,13 +27,16 @@ def _absorbing(steps: list[Step], outputs: list[Any], in_trunk: bool) -> list[St
     readers = collections.Counter(map(id, outputs + [t for step in steps for t in step.inputs]))
     merged: dict[int, Step] = {}
     for step in steps:
-        source = id(step.inputs[0]) if len(step.inputs) == 1 else 0
-        before = merged.get(source) if readers[source] == 1 else None
-        if before is not None and (chain := absorption.extended(before.operation, step.operation)):
-            del merged[source]
-            step = Step(chain, (tuple(before.inputs), {}), step.outputs)
-        elif chain := absorption.begun(step.operation, in_trunk=in_trunk):
+        if chain := absorption.begun(step.operation, in_trunk=in_trunk):
             step = Step(chain, (tuple(step.inputs), {}), step.outputs)
+        is_uniform = len({(t.shape, t.dtype) for t in step.inputs}) == 1
+        for source in (t for t in step.inputs if is_uniform and readers[id(t)] == 1):
+            before, count = merged.get(id(source)), len(step.inputs)
+            if before and (chain := absorption.joined(before.operation, step.operation, count)):
+                del merged[id(source)]
+                others = (t for t in step.inputs if t is not source)
+                step = Step(chain, ((*before.inputs, *others), {}), step.outputs)
+                break
         merged[id(step.outputs[0])] = step
     return list(merged.values())
 

@@ -10,7 +10,7 @@ FOLDER = Path(__file__).parent
 SOURCES = FOLDER / "core"
 # Holds the reason, where the last build failed.
 FAILURE = FOLDER / "failure.txt"
-FLAGS = ["-std=c++17", "-ffp-contract=fast", "-pthread", "-Wall", "-Wextra"]
+FLAGS = ["-std=c++17", "-ffp-contract=fast", "-fno-math-errno", "-pthread", "-Wall", "-Wextra"]
 
 
 def compiler() -> list[str]:

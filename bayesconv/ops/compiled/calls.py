@@ -15,6 +15,7 @@ from bayesconv.ops.axes import shape_of, static
 from bayesconv.ops.compiled import library
 
 INPUT, KERNEL, OUTPUT = range(3)
+_FACTOR = 3
 _NAMES = ("BayesconvInputGradient", "BayesconvFilterGradient", "BayesconvForward")
 
 
@@ -44,6 +45,7 @@ class Spec(NamedTuple):
 
 # Runs the op of a role on its three inputs, whose result has this static shape. In the place of its
 # own operand an op takes that one's shape, or for the forward pass a bias, which may be empty.
+# A factor and an addend may follow that.
 Call = Callable[[int, Spec, Sequence[tf.Tensor], tuple[int | None, ...]], tf.Tensor]
 
 
@@ -53,12 +55,15 @@ def call(
     """A `Call` of the compiled op itself."""
     ops = library.loaded().ops
     name = ("bayesconv_input_gradient", "bayesconv_filter_gradient", "bayesconv_forward")[role]
+    if role == OUTPUT and len(inputs) == 3:
+        inputs = [*inputs, *[nothing()] * 2]
     y = getattr(ops, name)(*inputs, **spec._asdict())
     return y if tf.executing_eagerly() else tf.ensure_shape(y, shape)
 
 
-def no_bias() -> tf.Tensor:
-    return tf.zeros([0])
+def nothing() -> tf.Tensor:
+    """Stands for an optional input that is left out."""
+    return tf.constant([], tf.float32)
 
 
 def _derivative(run: Call, role: int, spec: Spec, operands: list[tf.Tensor]) -> tf.Tensor:
@@ -67,7 +72,7 @@ def _derivative(run: Call, role: int, spec: Spec, operands: list[tf.Tensor]) -> 
     if is_shared:
         shape[axis] = shape_of(operands[KERNEL])[0]
     inputs = list(operands)
-    inputs[role] = no_bias() if role == OUTPUT else tf.stack(shape)
+    inputs[role] = nothing() if role == OUTPUT else tf.stack(shape)
     found = run(role, spec, inputs, tuple(static(shape)))
     return tf.reduce_sum(found, axis, keepdims=True) if is_shared else found
 
@@ -99,28 +104,49 @@ def _through_pooling(spec: Spec, inputs: list[tf.Tensor], upstream: tf.Tensor) -
     return tape.gradient(y, inputs, upstream)
 
 
+def _through_factor(
+    spec: Spec, inputs: Sequence[tf.Tensor], upstream: tf.Tensor, skipped: Collection[int]
+) -> list[Any]:
+    """Those by the input, a lone kernel and a factor, which is the same as one on the kernel."""
+    x, kernel, bias, factor, _ = inputs
+    skipped = set(skipped) - (set() if _FACTOR in skipped else {KERNEL})
+    by_x, by_scaled, _ = gradients(
+        call, OUTPUT, spec, [x, kernel * factor, bias], upstream, skipped
+    )
+    if by_scaled is None:
+        return [by_x, None, None]
+    return [by_x, by_scaled * factor, tf.raw_ops.BiasAddGrad(out_backprop=by_scaled * kernel)]
+
+
 def _registered(role: int, op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
-    spec = Spec.of(op)
+    spec, inputs = Spec.of(op), list(op.inputs)
     if max(spec.pool) > 1:
-        return _through_pooling(spec, list(op.inputs), upstream)
+        return _through_pooling(spec, inputs, upstream)
     upstream = tf.convert_to_tensor(upstream)
     if spec.relu:
         upstream = tf.raw_ops.ReluGrad(gradients=upstream, features=op.outputs[0])
     if spec.ceiling < math.inf:
         upstream = tf.raw_ops.ReluGrad(gradients=upstream, features=spec.ceiling - op.outputs[0])
     skipped = getattr(op, "skip_input_indices", None) or ()
-    found = gradients(
-        call, role, spec._replace(relu=False, ceiling=math.inf), op.inputs, upstream, skipped
+    spec = spec._replace(relu=False, ceiling=math.inf)
+    if role != OUTPUT:
+        return gradients(call, role, spec, inputs, upstream, skipped)
+    has_bias, has_factor, has_addend = (each.shape != [0] for each in inputs[2:])
+    by_x, by_kernel, by_factor = (
+        _through_factor(spec, inputs, upstream, skipped)
+        if has_factor
+        else gradients(call, role, spec, inputs[:3], upstream, skipped)
     )
-    if role == OUTPUT and op.inputs[2].shape != [0]:
-        axes = [axis for axis in range(upstream.shape.rank - 1) if axis != spec.batch_axis]
-        is_plain = spec.batch_axis < 0
-        found[2] = (
-            tf.raw_ops.BiasAddGrad(out_backprop=upstream)
-            if is_plain
-            else tf.reduce_sum(upstream, axes)
-        )
-    return found
+    by_bias = _summed_by_channel(upstream, spec.batch_axis) if has_bias else None
+    return [by_x, by_kernel, by_bias, by_factor, upstream if has_addend else None]
+
+
+def _summed_by_channel(values: tf.Tensor, batch_axis: int) -> tf.Tensor:
+    if batch_axis < 0:
+        return tf.raw_ops.BiasAddGrad(out_backprop=values)
+    return tf.reduce_sum(
+        values, [axis for axis in range(values.shape.rank - 1) if axis != batch_axis]
+    )
 
 
 for _role, _name in enumerate(_NAMES):

@@ -79,3 +79,8 @@ def threads() -> int:
     given = tf.config.threading.get_intra_op_parallelism_threads()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(given or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0) or cores or 1, 1)
+
+
+def lanes() -> int:
+    """The floats in a vector of the instructions that are in use."""
+    return LANES[str(kernel_status().instructions)]

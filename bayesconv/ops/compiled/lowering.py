@@ -21,16 +21,22 @@ LARGEST_WINDOW = 64
 class Ending(NamedTuple):
     """What the kernel does to the sums before it stores them, in a private graph.
 
+    An output is `factor * sum + bias + addend`, rectified and pooled.
+
     Attributes:
         bias: The kernel's batch shape, of at most one axis, and its last size.
         pool: The window of a maximum whose strides equal it. Only for a lone kernel.
         ceiling: The most that the ReLU gives, as 6 in a mobile network.
+        factor: One for each output channel. Only for a lone kernel.
+        addend: Of the outputs' shape. Only for a lone kernel, and without a pooling.
     """
 
     bias: tf.Tensor | None = None
     relu: bool = False
     pool: tuple[int, ...] | None = None
     ceiling: float = math.inf
+    factor: tf.Tensor | None = None
+    addend: tf.Tensor | None = None
 
 
 def lacks(p: Problem) -> str | None:
@@ -119,10 +125,10 @@ def run(p: Problem, ending: Ending = Ending()) -> tf.Tensor:  # noqa: B008 (a tu
     if padding not in ("SAME", "CAUSAL"):
         padding, pads = "EXPLICIT", sum(window.pads([0] * rank, [1] * rank), ())
     pool = ending.pool or (1,) * rank
-    lanes = library.LANES[str(library.kernel_status().instructions)]
+    lanes = library.lanes()
     settings = axis, p.sizes["g"], ending.relu, pool, library.threads(), lanes, ending.ceiling
     spec = calls.Spec(window.strides, window.dilations, str(padding), pads, *settings)
-    bias = calls.no_bias() if ending.bias is None else ending.bias
+    bias = calls.nothing() if ending.bias is None else ending.bias
     if axis >= 0 and ending.bias is not None:
         bias = tf.broadcast_to(bias, [p.size(batch), p.size(y_axes[-1])])
     elif bias.shape.rank > 1:
@@ -130,5 +136,7 @@ def run(p: Problem, ending: Ending = Ending()) -> tf.Tensor:  # noqa: B008 (a tu
     for name, size in zip(p.output, pool, strict=True):
         p.sizes[name] = p.sizes[name] if size == 1 else p.sizes[name] // size
     call = calls.call if graphs.is_private() else twins.call
-    inputs = p.x(x_axes), p.kernel(kernel_axes), bias
+    inputs, more = [p.x(x_axes), p.kernel(kernel_axes), bias], (ending.factor, ending.addend)
+    if any(each is not None for each in more):
+        inputs += [calls.nothing() if each is None else each for each in more]
     return p.result(call(calls.OUTPUT, spec, inputs, tuple(map(p.known, y_axes))), y_axes)

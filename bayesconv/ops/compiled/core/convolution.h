@@ -2,130 +2,16 @@
 
 #pragma once
 
-#include <cstring>
 #include <memory>
-#include <utility>
+#include <numeric>
 
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
-
-#include "depthwise.h"
-#include "sweep.h"
+#include "instructions.h"
 #include "threads.h"
 
 namespace bayesconv {
 
-// The rows that the filter's gradient sums at a time, which keeps them in the first cache.
-constexpr Index kChunk = 96;
 // Multiply-adds that are worth waking one more thread for.
 constexpr double kWorkPerThread = 2e6;
-
-// Floats that will soon be read.
-struct Stretch {
-  const float* start;
-  Index count;
-};
-
-struct Routines {
-  void (*pack_in_order)(const Sweep&, const float*, float*);
-  void (*transform_weights)(const Sweep&, const float*, float*);
-  void (*load)(const Sweep&, const Block&, const float*, float*);
-  void (*forward)(const Sweep&, const Rows&, const float*, const float*, Range, float*, float*,
-                  Stretch);
-  void (*filter_gradient)(const Sweep&, const Rows&, const float*, const float*, Index, float*,
-                          float*, Stretch);
-};
-
-struct InstructionSet {
-  Vectors vectors;
-  Routines (*routines)(const Sweep&);
-  void (*depthwise_forward)(const Depthwise&, const DepthwiseLine&, const float*, const float*,
-                            const float*, Range, float*);
-  void (*depthwise_filter_gradient)(const Depthwise&, const DepthwiseLine&, const float*,
-                                    const float*, float*);
-};
-
-// Each set has as many vectors in a panel as its registers allow. `repeat_wide` fills a vector with
-// copies of `N` floats, and `load_some` and `store_some` move fewer than a whole one.
-
-// NEON on a 64-bit ARM, and SSE2 on an x86.
-namespace baseline {
-#define TARGET
-#ifdef __aarch64__
-constexpr int kLanes = 4, kPanel = 4;
-#else
-constexpr int kLanes = 4, kPanel = 2;
-#endif
-template <int N>
-void repeat_wide(const float*);
-typedef float Four __attribute__((vector_size(16)));
-inline Four load_some(const float* from, Index count) {
-  return Four{from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0};
-}
-inline void store_some(float* to, Four values, Index count) {
-  for (int i = 0; i < 3; ++i)
-    if (i < count) to[i] = values[i];
-}
-#include "passes.inc"
-#undef TARGET
-}  // namespace baseline
-
-#ifdef __x86_64__
-namespace avx2 {
-#define TARGET __attribute__((target("avx2,fma")))
-constexpr int kLanes = 8, kPanel = 2;
-template <int N>
-TARGET inline __m256 repeat_wide(const float* from) {
-  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from));
-}
-TARGET inline __m256i first_lanes(Index count) {
-  return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
-}
-TARGET inline __m256 load_some(const float* from, Index count) {
-  return _mm256_maskload_ps(from, first_lanes(count));
-}
-// AMD's processors take long over a masked store.
-TARGET inline void store_some(float* to, __m256 values, Index count) {
-  __m128 rest = _mm256_castps256_ps128(values);
-  if (count & 4) _mm_storeu_ps(to, rest), to += 4, rest = _mm256_extractf128_ps(values, 1);
-  if (count & 2)
-    _mm_storel_pi(reinterpret_cast<__m64*>(to), rest), to += 2, rest = _mm_movehl_ps(rest, rest);
-  if (count & 1) _mm_store_ss(to, rest);
-}
-#include "passes.inc"
-#undef TARGET
-}  // namespace avx2
-
-namespace avx512 {
-#define TARGET __attribute__((target("avx512f,avx2,fma")))
-constexpr int kLanes = 16, kPanel = 4;
-template <int N>
-TARGET inline __m512 repeat_wide(const float* from) {
-  if constexpr (N == 4) return _mm512_maskz_broadcast_f32x4(0xffff, _mm_loadu_ps(from));
-  return _mm512_castpd_ps(
-      _mm512_maskz_broadcast_f64x4(0xff, _mm256_castps_pd(_mm256_loadu_ps(from))));
-}
-TARGET inline __m512 load_some(const float* from, Index count) {
-  return _mm512_maskz_loadu_ps((1 << count) - 1, from);
-}
-TARGET inline void store_some(float* to, __m512 values, Index count) {
-  _mm512_mask_storeu_ps(to, (1 << count) - 1, values);
-}
-#include "passes.inc"
-#undef TARGET
-}  // namespace avx512
-#endif
-
-// The one for vectors of so many floats, or null if this processor has none.
-inline const InstructionSet* instruction_set(Index lanes) {
-#ifdef __x86_64__
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (lanes == 16 && has_avx2 && __builtin_cpu_supports("avx512f")) return &avx512::kSet;
-  if (lanes == 8 && has_avx2) return &avx2::kSet;
-#endif
-  return lanes == 4 ? &baseline::kSet : nullptr;
-}
 
 // Floats that start on a cache line, and are not cleared.
 class Floats {
@@ -181,9 +67,16 @@ class Convolution {
     threads_ = std::clamp<double>(work * waste / kWorkPerThread, 1, settings.threads);
   }
 
-  // `bias` may be null.
-  void forward(const float* x, const float* kernel, const float* bias, float* y) const {
-    if (y_count_) run(forward_lines(), Result::kOutput, x, kernel, bias, y);
+  // The last three make the `Ending`, and may be null.
+  void forward(const float* x, const float* kernel, float* y, const float* bias = nullptr,
+               const float* factor = nullptr, const float* addend = nullptr) const {
+    require(!addend || g.pool == Triple{1, 1, 1}, "An `addend` takes no `pool`",
+            {g.pool[0], g.pool[1], g.pool[2]});
+    if (!y_count_) return;
+    const Ending ending{factor, bias, addend, range_};
+    if (Pointwise::serves(g, set_->vectors))
+      return run(Pointwise(g, set_->vectors), x, kernel, ending, y);
+    run({forward_lines()}, Result::kOutput, x, kernel, ending, y);
   }
 
   // Refuses what the two gradients do not serve.
@@ -198,13 +91,13 @@ class Convolution {
 
   void input_gradient(const float* kernel, const float* dy, float* dx) const {
     if (!x_count_) return;
+    std::vector<Lines> phases;
     for (Index d = 0; d < std::min(g.stride[0], g.input[0]); ++d)
       for (Index h = 0; h < std::min(g.stride[1], g.input[1]); ++h)
-        for (Index w = 0; w < std::min(g.stride[2], g.input[2]); ++w) {
-          const std::array<Line, 3> lines{backward_line(g, 0, d), backward_line(g, 1, h),
-                                          backward_line(g, 2, w)};
-          run(lines, Result::kInputGradient, dy, kernel, nullptr, dx);
-        }
+        for (Index w = 0; w < std::min(g.stride[2], g.input[2]); ++w)
+          phases.push_back(
+              {backward_line(g, 0, d), backward_line(g, 1, h), backward_line(g, 2, w)});
+    run(phases, Result::kInputGradient, dy, kernel, {nullptr, nullptr, nullptr, range_}, dx);
   }
 
   // Each matrix is summed in fixed parts and in a fixed order, so the result is repeatable.
@@ -212,7 +105,7 @@ class Convolution {
     std::fill_n(dw, kernel_count_, 0.f);
     if (!y_count_) return;
     if (Depthwise::serves(g))
-      return filter_gradient(Depthwise(g, forward_lines(), false), x, dy, dw);
+      return filter_gradient(Depthwise(g, forward_lines(), Result::kFilterGradient), x, dy, dw);
     const Sweep s(g, forward_lines(), Result::kFilterGradient, set_->vectors, threads_);
     const Routines routines = set_->routines(s);
     const Index blocks = s.blocks(), height = divide_up(s.steps.size(), kAtOnce) * kAtOnce;
@@ -251,11 +144,19 @@ class Convolution {
   const Index x_count_, y_count_, kernel_count_;
   Index threads_;
 
-  std::array<Line, 3> forward_lines() const {
+  Lines forward_lines() const {
     return {forward_line(g, 0), forward_line(g, 1), forward_line(g, 2)};
   }
 
+  // The widest whose vectors the channels fill.
+  const InstructionSet* depthwise_set() const {
+    const InstructionSet* set = set_;
+    while (set->vectors.lanes > g.groups) set = instruction_set(set->vectors.lanes / 2);
+    return set;
+  }
+
   void filter_gradient(const Depthwise& s, const float* x, const float* dy, float* dw) const {
+    const InstructionSet* const set = depthwise_set();
     // Parts of a bounded length also keep the rounding of the sums small.
     const Index wanted = std::max(divide_up(4 * threads_, g.kernels), s.count() / 512);
     const Index parts = std::min(s.count(), wanted);
@@ -265,28 +166,52 @@ class Convolution {
       for (Index task; tasks.next(task);)
         for (Index part = task % parts, i = s.count() * part / parts;
              i < s.count() * (part + 1) / parts; ++i) {
-          s.find(task / parts, i, line);
-          set_->depthwise_filter_gradient(s, line, x, dy, &sums[task * s.size]);
+          s.find(task / parts, s.line_at(i), line);
+          set->depthwise_filter_gradient(s, line, x, dy, &sums[task * s.size]);
         }
     });
     for (Index task = 0; task < g.kernels * parts; ++task)
       for (Index i = 0; i < s.size; ++i) dw[task / parts * s.size + i] += sums[task * s.size + i];
   }
 
-  void run(const std::array<Line, 3>& lines, Result result, const float* source,
-           const float* kernel, const float* bias, float* target) const {
-    if (!Depthwise::serves(g))
-      return run(sweep_of(g, lines, result, set_->vectors, threads_), source, kernel, bias, target);
-    const Depthwise s(g, lines, result == Result::kInputGradient);
+  void run(const Pointwise& s, const float* x, const float* kernel, const Ending& ending,
+           float* y) const {
+    std::vector<std::int32_t> steps(g.in);
+    std::iota(steps.begin(), steps.end(), 0);
+    Helpers::run(s.count(), threads_, [&](Tasks tasks) {
+      const Floats panel({s.panel_size()});
+      for (Index task; tasks.next(task);)
+        set_->pointwise_forward(s, s.piece(task), x, kernel, ending, steps.data(), panel.get(), y);
+    });
+  }
+
+  void run(const std::vector<Lines>& phases, Result result, const float* source,
+           const float* kernel, const Ending& ending, float* target) const {
+    if (Depthwise::serves(g) && !ending.addend) {
+      std::vector<Depthwise> each;
+      for (const Lines& lines : phases) each.emplace_back(g, lines, result);
+      return run(each, source, kernel, ending, target);
+    }
+    for (const Lines& lines : phases)
+      run(sweep_of(g, lines, result, set_->vectors, threads_), source, kernel, ending, target);
+  }
+
+  // A task takes the same line of every phase, since those read the same source. The first phase
+  // has the most.
+  void run(const std::vector<Depthwise>& phases, const float* source, const float* kernel,
+           const Ending& ending, float* target) const {
+    const InstructionSet* const set = depthwise_set();
+    const Depthwise& first = phases[0];
     // The lines are taken in the order in which they lie in memory.
-    const bool is_interleaved = s.target.axis[2] > g.groups;
-    Helpers::run(g.kernels * s.count(), threads_, [&](Tasks tasks) {
+    const bool is_interleaved = first.target.axis[2] > g.groups;
+    Helpers::run(g.kernels * first.count(), threads_, [&](Tasks tasks) {
       DepthwiseLine line;
       for (Index task; tasks.next(task);) {
-        const Index own = is_interleaved ? task % g.kernels : task / s.count();
-        s.find(own, is_interleaved ? task / g.kernels : task % s.count(), line);
-        set_->depthwise_forward(s, line, source, kernel + own * s.size,
-                                bias ? bias + own * g.groups : nullptr, range_, target);
+        const Index own = is_interleaved ? task % g.kernels : task / first.count();
+        const Triple at = first.line_at(is_interleaved ? task / g.kernels : task % first.count());
+        for (const Depthwise& s : phases)
+          if (s.find(own, at, line))
+            set->depthwise_forward(s, line, source, kernel, ending, target);
       }
     });
   }
@@ -312,7 +237,7 @@ class Convolution {
   }
 
   // Under the transform, `plain` takes the matrix first.
-  void pack(const Sweep& s, Index matrix, const float* kernel, const float* bias, float* plain,
+  void pack(const Sweep& s, Index matrix, const float* kernel, const Ending& ending, float* plain,
             float* packed) const {
     const Routines routines = set_->routines(s);
     const Index depth = s.depth, step = s.out_step;
@@ -328,15 +253,18 @@ class Convolution {
     }
     if (s.tile > 1) routines.transform_weights(s, plain, packed);
     float* biases = packed + s.points * s.steps.size() * s.width;
-    std::fill_n(biases, s.row_size(), 0.f);
-    for (Index output = 0; bias && output < s.together; ++output)
-      std::copy_n(bias + matrix * s.out, s.out, biases + output * s.out);
+    float* factors = std::fill_n(biases, s.row_size(), 0.f);
+    std::fill_n(factors, s.row_size(), 1.f);
+    for (Index column = 0; column < s.together * s.out; column += s.out) {
+      if (ending.bias) std::copy_n(ending.bias + matrix * s.out, s.out, biases + column);
+      if (ending.factor) std::copy_n(ending.factor + matrix * s.out, s.out, factors + column);
+    }
   }
 
-  void run(const Sweep& s, const float* source, const float* kernel, const float* bias,
+  void run(const Sweep& s, const float* source, const float* kernel, const Ending& ending,
            float* target) const {
     const Routines routines = set_->routines(s);
-    const Index blocks = s.blocks(), size = s.points * s.steps.size() * s.width + s.row_size();
+    const Index blocks = s.blocks(), size = s.points * s.steps.size() * s.width + 2 * s.row_size();
     // Where the kernels' outputs share cache lines, a task takes one block under all of them, so
     // all are packed and kept. Else it takes one matrix's block, and packs that matrix if it is
     // new.
@@ -350,10 +278,11 @@ class Convolution {
         const Index share = next.count / held;
         for (Index i = 0, matrix = task / blocks; i < held; ++i, ++matrix) {
           if (task / blocks != last)
-            pack(s, matrix, kernel, bias, plain.get(), packed.get() + i * size);
+            pack(s, matrix, kernel, ending, plain.get(), packed.get() + i * size);
           const Block b = s.block_at(matrix, task % blocks);
           if (i == 0 || s.source.kernel || g.groups > 1) space.load(routines, s, b, source);
-          routines.forward(s, space.rows, space.buffer.get(), packed.get() + i * size, range_,
+          routines.forward(s, space.rows, space.buffer.get(), packed.get() + i * size,
+                           ending.addend ? ending.addend + s.target_of(b) : nullptr, range_,
                            space.spare.get(), target + s.target_of(b),
                            {next.start + i * share, share});
         }

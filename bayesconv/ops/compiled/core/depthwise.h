@@ -1,7 +1,8 @@
 // Lays out a depthwise convolution, in which each channel meets a filter of its own.
 //
 // That is no matrix product: a vector holds neighbouring channels, which never mix. The work is cut
-// into lines of outputs along the last spatial axis, which read the source in place.
+// into lines of outputs along the last spatial axis, which read the source in place. A few rows of
+// the filter stay in registers as they slide along a line, so each input is loaded once for them.
 
 #pragma once
 
@@ -9,86 +10,79 @@
 
 namespace bayesconv {
 
-// A run of floats in a tensor.
 struct Span {
   Index start, end;
 };
 
-// Asks for a span to be brought into the cache, a little at a time.
-struct Lookahead {
-  const float* tensor;
-  Span left;
-
-  void fetch(Index floats) {
-    const Index end = std::min(left.start + floats, left.end);
-    for (; left.start < end; left.start += 16) __builtin_prefetch(tensor + left.start, 0, 2);
-  }
-};
-
-// One line of outputs along the last spatial axis, and the taps that can reach the source from it.
+// One line of outputs, and the lines of the source that the filter's rows reach from it.
 struct DepthwiseLine {
-  struct Tap {
-    // The first output would read at `source`, which is `offset` positions into its line.
-    Index source, offset, weights;
+  struct Row {
+    Index source, weights;
   };
-  Index target;
-  // What the next line will newly read, and write; empty where other kernels' data lies between.
-  Span next_source, next_target;
-  std::vector<Tap> taps;
+  Index kernel, target;
+  std::vector<Row> rows;
 };
 
 // One pass of the filters over a source, as a `Sweep` is.
 class Depthwise {
  public:
   const Geometry g;
-  const std::array<Line, 3> lines;
+  const Lines lines;
   const Layout source, target;
   // The floats of one kernel.
   const Index size;
+  // A *run* is so many taps along the last axis that read neighbouring positions. `weights_step`
+  // floats lie between the weights of two, and `runs` holds the first tap of each.
+  Index run = 1, weights_step = 0;
+  std::vector<Line::Tap> runs;
 
   static bool serves(const Geometry& g) {
-    return g.groups > 1 && g.in == 1 && g.out == 1 && g.pool == Triple{1, 1, 1};
+    return g.groups >= 4 && g.in == 1 && g.out == 1 && g.pool == Triple{1, 1, 1};
   }
 
-  Depthwise(const Geometry& geometry, const std::array<Line, 3>& along, bool is_backward)
+  Depthwise(const Geometry& geometry, const Lines& along, Result result)
       : g(geometry),
         lines(along),
-        source(is_backward ? g.y : g.x),
-        target(is_backward ? g.x : g.y),
-        size(g.filter[0] * g.filter[1] * g.filter[2] * g.groups) {}
+        source(result == Result::kInputGradient ? g.y : g.x),
+        target(result == Result::kInputGradient ? g.x : g.y),
+        size(g.filter[0] * g.filter[1] * g.filter[2] * g.groups),
+        runs(lines[2].taps) {
+    std::sort(runs.begin(), runs.end(), [](auto a, auto b) { return a.offset < b.offset; });
+    const Index count = runs.size(), step = lines[2].step;
+    const bool has_routine =
+        count == 3 || count == 5 ? step <= 2 : (count == 2 || count == 7) && step == 1;
+    if (!has_routine || runs.back().offset - runs[0].offset >= count) return;
+    run = count, weights_step = (runs[1].filter_index - runs[0].filter_index) * g.groups;
+    runs.resize(1);
+  }
 
   // The lines of outputs under one kernel.
   Index count() const { return g.examples * lines[0].count * lines[1].count; }
 
-  void find(Index kernel, Index index, DepthwiseLine& found) const {
-    const Index h = index % lines[1].count, d = index / lines[1].count % lines[0].count;
-    const Index example = index / lines[1].count / lines[0].count;
+  // The example of a line, and its place along the first two spatial axes.
+  Triple line_at(Index index) const {
+    const Index plane = index / lines[1].count;
+    return {plane / lines[0].count, plane % lines[0].count, index % lines[1].count};
+  }
+
+  // False if this pass has no such line.
+  bool find(Index kernel, Triple at, DepthwiseLine& found) const {
+    const auto [example, d, h] = at;
+    if (d >= lines[0].count || h >= lines[1].count) return false;
     const Triple first{lines[0].first + d * lines[0].spacing, lines[1].first + h * lines[1].spacing,
                        lines[2].first};
+    found.kernel = kernel;
     found.target = kernel * target.kernel + example * target.example + Sweep::place(target, first);
-    found.taps.clear();
+    found.rows.clear();
     const Index start = kernel * source.kernel + example * source.example;
     for (const Line::Tap& deep : lines[0].taps)
       for (const Line::Tap& high : lines[1].taps) {
         const Index plane = d * lines[0].step + deep.offset, row = h * lines[1].step + high.offset;
         if (plane < 0 || plane >= lines[0].size || row < 0 || row >= lines[1].size) continue;
         const Index before = (deep.filter_index * g.filter[1] + high.filter_index) * g.filter[2];
-        for (const Line::Tap& wide : lines[2].taps)
-          found.taps.push_back({start + Sweep::place(source, {plane, row, wide.offset}),
-                                wide.offset, (before + wide.filter_index) * g.groups});
+        found.rows.push_back({start + Sweep::place(source, {plane, row, 0}), before * g.groups});
       }
-    Index last = 0;
-    for (const DepthwiseLine::Tap& tap : found.taps)
-      last = std::max(last, tap.source - tap.offset * source.axis[2]);
-    found.next_source = rows_after(last, lines[1].step, source, lines[2].size);
-    found.next_target = rows_after(found.target, 1, target, lines[2].count);
-  }
-
- private:
-  Span rows_after(Index row, Index count, const Layout& layout, Index width) const {
-    const bool is_dense = layout.axis[2] == g.groups && layout.axis[1] == width * g.groups;
-    const Index start = row + layout.axis[1];
-    return {start, start + is_dense * count * layout.axis[1]};
+    return true;
   }
 };
 

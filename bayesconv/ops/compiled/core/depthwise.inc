@@ -1,114 +1,181 @@
-// One line's share of each depthwise pass. `V` counts the vectors of channels that are taken at
-// once, and is 0 for the last few channels, which fill no whole vector.
+// One line's share of each depthwise pass. They need a whole vector of channels.
+//
+// `Rows` by `Run` weights are in registers, and each output moves on by `Step` positions, so that
+// `kOpen` outputs read any one of them. A lone tap takes any stride as a `Step` of 1.
 
-template <int V>
-TARGET inline Vector channels_at(const float* from, Index count) {
-  return V ? at(from) : Vector(load_some(from, count));
-}
+// The outputs that are taken for all the channels before the next ones. Few stay in the cache.
+constexpr Index kSegment = 16;
 
-template <int V>
-TARGET inline void put_channels(float* to, Vector values, Index count) {
-  if constexpr (V == 0) return store_some(to, values, count);
-  put(to, values);
-}
+// One run of taps in some rows of the filter, over some outputs and channels of a line.
+struct Slide {
+  const DepthwiseLine::Row* rows;
+  Line::Tap run;
+  Span outputs, channels;
+  // Whether it is the first and the last over these outputs.
+  bool is_first, is_last;
+};
 
-// Up to `kAtOnce` outputs from position `first` on, for the channels from `channel` on.
-template <int V>
-TARGET __attribute__((always_inline)) inline void depthwise_outputs(
-    const Depthwise& s, const DepthwiseLine& line, Index first, Index channel, const float* source,
-    const float* kernel, const float* bias, Range range, float* target) {
-  constexpr int kVectors = V ? V : 1;
-  const Index left = s.g.groups - channel, step = s.lines[2].step, size = s.lines[2].size;
-  const Index apart = step * s.source.axis[2], along = s.lines[2].spacing * s.target.axis[2];
-  Vector sums[kAtOnce][kVectors], weights[kVectors];
+// Calls `visit(k, row, tap, values)` for the next `Step` positions, which lie `apart` from `place`
+// on: each is read by that tap of the output that began `k` steps ago. Those past `end` are zeros.
+template <int Rows, int Run, int Step, typename Visit>
+TARGET __attribute__((always_inline)) inline void read_step(const float* const (&rows)[Rows],
+                                                            Index& place, Index apart, Index end,
+                                                            Visit visit) {
 #pragma GCC unroll 2
-  for (int v = 0; v < kVectors; ++v) {
-    const Vector start = bias ? channels_at<V>(bias + channel + v * kLanes, left) : Vector{};
+  for (int i = 0; i < Step; ++i, place += apart) {
+    if (__builtin_expect(std::uint64_t(place) >= std::uint64_t(end), false)) continue;
+#pragma GCC unroll 3
+    for (int r = 0; r < Rows; ++r) {
+      const Vector values = at(rows[r] + place);
+#pragma GCC unroll 7
+      for (int tap = i; tap < Run; tap += Step) visit(tap / Step, r, tap, values);
+    }
+  }
+}
+
+// The outputs, or the input's gradient. It takes no addend.
+struct SlidingSums {
+  const float *source, *kernel;
+  const Ending& ending;
+  float* target;
+
+  template <int Rows, int Run, int Step>
+  TARGET void slide(const Depthwise& s, const DepthwiseLine& line, const Slide& given) const {
+    constexpr int kOpen = (Run + Step - 1) / Step;
+    const Slide how = given;
+    const Index step = s.lines[2].step, apart = step / Step * s.source.axis[2];
+    const Index along = s.lines[2].spacing * s.target.axis[2];
+    const Index start = (how.outputs.start * step + how.run.offset) * s.source.axis[2];
+    const Index end = s.lines[2].size * s.source.axis[2];
+    const Range range = how.is_last ? ending.range : Range{-kInfinity, kInfinity};
+    const float* weights = kernel + line.kernel * s.size + how.run.filter_index * s.g.groups;
+    for (Index channel = how.channels.start; channel < how.channels.end; channel += kLanes) {
+      const Index own = line.kernel * s.g.groups + channel;
+      const Vector factor = ending.factor ? at(ending.factor + own) : 1 - Vector{};
+      const Vector bias = ending.bias && how.is_first ? at(ending.bias + own) : Vector{};
+      const float* rows[Rows];
+      Vector w[Rows][Run], sums[kOpen] = {};
+#pragma GCC unroll 3
+      for (int r = 0; r < Rows; ++r) {
+        rows[r] = source + how.rows[r].source + channel;
+#pragma GCC unroll 7
+        for (int t = 0; t < Run; ++t)
+          w[r][t] = factor * at(weights + how.rows[r].weights + t * s.weights_step + channel);
+      }
+      Index place = start;
+      auto add = [&](int k, int r, int t, Vector values) TARGET { sums[k] += w[r][t] * values; };
+      auto advance = [&]() TARGET __attribute__((always_inline)) {
+#pragma GCC unroll 7
+        for (int k = kOpen - 1; k >= 0; --k) sums[k] = k ? sums[k - 1] : bias;
+        read_step<Rows, Run, Step>(rows, place, apart, end, add);
+      };
 #pragma GCC unroll 6
-    for (int r = 0; r < kAtOnce; ++r) sums[r][v] = start;
+      for (int k = 1; k < kOpen; ++k) advance();
+      float* const to = target + line.target + channel;
+      for (Index i = how.outputs.start * along; i != how.outputs.end * along; i += along) {
+        advance();
+        put(to + i, clipped(how.is_first ? sums[kOpen - 1] : sums[kOpen - 1] + at(to + i), range));
+      }
+    }
   }
-  for (const DepthwiseLine::Tap& tap : line.taps) {
-    const Index position = first * step + tap.offset, from = tap.source + first * apart + channel;
-#pragma GCC unroll 2
-    for (int v = 0; v < kVectors; ++v)
-      weights[v] = channels_at<V>(kernel + tap.weights + channel + v * kLanes, left);
+};
+
+// Adds to the filter's gradient, which is `totals`.
+struct SlidingProducts {
+  const float *x, *gradient;
+  float* totals;
+
+  template <int Rows, int Run, int Step>
+  TARGET void slide(const Depthwise& s, const DepthwiseLine& line, const Slide& how) const {
+    constexpr int kOpen = (Run + Step - 1) / Step;
+    const Index step = s.lines[2].step, apart = step / Step * s.source.axis[2];
+    const Index along = s.target.axis[2], end = s.lines[2].size * s.source.axis[2];
+    const Index start = (how.outputs.start * step + how.run.offset) * s.source.axis[2];
+    // The lanes that an earlier vector, which this one overlaps, has served.
+    Vector lanes;
+    for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+    const auto is_served = lanes < float(-how.channels.start & (kLanes - 1));
+    for (Index channel = how.channels.start; channel < how.channels.end; channel += kLanes) {
+      const float* rows[Rows];
+#pragma GCC unroll 3
+      for (int r = 0; r < Rows; ++r) rows[r] = x + how.rows[r].source + channel;
+      Vector sums[Rows][Run] = {}, open[kOpen] = {};
+      Index place = start;
+      auto add = [&](int k, int r, int t, Vector values) TARGET { sums[r][t] += open[k] * values; };
+      auto advance = [&](Vector next) TARGET __attribute__((always_inline)) {
+#pragma GCC unroll 7
+        for (int k = kOpen - 1; k >= 0; --k) open[k] = k ? open[k - 1] : next;
+        read_step<Rows, Run, Step>(rows, place, apart, end, add);
+      };
+      const float* const from = gradient + line.target + channel;
+      for (Index i = how.outputs.start * along; i != how.outputs.end * along; i += along)
+        advance(at(from + i));
 #pragma GCC unroll 6
-    for (int r = 0; r < kAtOnce; ++r) {
-      if (std::uint64_t(position + r * step) >= std::uint64_t(size)) continue;
-#pragma GCC unroll 2
-      for (int v = 0; v < kVectors; ++v)
-        sums[r][v] += weights[v] * channels_at<V>(source + (from + r * apart) + v * kLanes, left);
+      for (int k = 1; k < kOpen; ++k) advance(Vector{});
+#pragma GCC unroll 3
+      for (int r = 0; r < Rows; ++r)
+#pragma GCC unroll 7
+        for (int t = 0; t < Run; ++t) {
+          float* to =
+              totals + how.rows[r].weights + (how.run.filter_index + t) * s.g.groups + channel;
+          put(to, at(to) + (is_served ? Vector{} : sums[r][t]));
+        }
     }
   }
-  const Index count = s.lines[2].count - first;
-  target += line.target + first * along + channel;
-#pragma GCC unroll 6
-  for (int r = 0; r < kAtOnce; ++r) {
-    if (r >= count) break;
-#pragma GCC unroll 2
-    for (int v = 0; v < kVectors; ++v)
-      put_channels<V>(target + r * along + v * kLanes, clipped(sums[r][v], range), left);
-  }
+};
+
+// Cuts a line into slides, each of up to nine weights.
+template <int Run, int Step, typename Pass>
+void slides(const Depthwise& s, const DepthwiseLine& line, const Pass& pass) {
+  constexpr int kMost = Run <= 3 ? 3 : 1;
+  const Index rows = line.rows.size(), count = s.lines[2].count;
+  const Index channels = s.g.groups, whole = channels / kLanes * kLanes;
+  // The last vector overlaps the one before it.
+  const Span parts[] = {{0, whole}, {channels - kLanes, channels}};
+  for (Index first = 0; first < count; first += kSegment)
+    for (int part = 0; part <= (whole < channels); ++part)
+      for (const Line::Tap& run : s.runs)
+        for (Index row = 0; row < rows; row += kMost) {
+          const Slide how{&line.rows[row],
+                          run,
+                          {first, std::min(first + kSegment, count)},
+                          parts[part],
+                          &run == &s.runs.front() && row == 0,
+                          &run == &s.runs.back() && row + kMost >= rows};
+          if (rows - row >= 3) {
+            pass.template slide<kMost, Run, Step>(s, line, how);
+          } else if (rows - row == 2) {
+            pass.template slide<std::min(kMost, 2), Run, Step>(s, line, how);
+          } else {
+            pass.template slide<1, Run, Step>(s, line, how);
+          }
+        }
 }
 
-// `kernel` and `bias`, which may be null, are those of the line's own kernel.
-TARGET inline void depthwise_forward(const Depthwise& s, const DepthwiseLine& line,
-                                     const float* source, const float* kernel, const float* bias,
-                                     Range range, float* target) {
-  // With many channels a line is read in jumps, which the processor cannot foresee. So the lines
-  // that come next are fetched in order meanwhile.
-  Lookahead reads{source, line.next_source}, writes{target, line.next_target};
-  const Index share = std::min<Index>(kAtOnce, s.lines[2].count) * 2 * kLanes;
-  for (Index first = 0; first < s.lines[2].count; first += kAtOnce) {
-    Index channel = 0;
-    for (; channel + 2 * kLanes <= s.g.groups; channel += 2 * kLanes) {
-      reads.fetch(share * s.lines[1].step * s.lines[2].step), writes.fetch(share);
-      depthwise_outputs<2>(s, line, first, channel, source, kernel, bias, range, target);
-    }
-    for (; channel + kLanes <= s.g.groups; channel += kLanes)
-      depthwise_outputs<1>(s, line, first, channel, source, kernel, bias, range, target);
-    if (channel < s.g.groups)
-      depthwise_outputs<0>(s, line, first, channel, source, kernel, bias, range, target);
-  }
+template <typename Pass>
+void slide_over(const Depthwise& s, const DepthwiseLine& line, const Pass& pass) {
+  const bool is_strided = s.lines[2].step > 1;
+  if (s.run == 2) return slides<2, 1>(s, line, pass);
+  if (s.run == 3) return is_strided ? slides<3, 2>(s, line, pass) : slides<3, 1>(s, line, pass);
+  if (s.run == 5) return is_strided ? slides<5, 2>(s, line, pass) : slides<5, 1>(s, line, pass);
+  s.run == 7 ? slides<7, 1>(s, line, pass) : slides<1, 1>(s, line, pass);
 }
 
-// Adds `count` products of inputs and gradients, which lie `apart` and `along`, to `channels` sums.
-template <int V = 8>
-TARGET inline void depthwise_sums(const float* x, Index apart, const float* gradient, Index along,
-                                  Index count, Index channels, float* sums) {
-  constexpr int kVectors = V ? V : 1, kWidth = kVectors * kLanes;
-  Index done = 0;
-  for (; channels - done >= (V ? kWidth : 1); done += kWidth) {
-    Vector own[kVectors] = {};
-    for (Index i = 0; i < count; ++i)
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v)
-        own[v] += channels_at<V>(x + i * apart + done + v * kLanes, channels) *
-                  channels_at<V>(gradient + i * along + done + v * kLanes, channels);
-#pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      float* to = sums + done + v * kLanes;
-      put_channels<V>(to, channels_at<V>(to, channels) + own[v], channels);
+inline void depthwise_forward(const Depthwise& s, const DepthwiseLine& line, const float* source,
+                              const float* kernel, const Ending& ending, float* target) {
+  if (!line.rows.empty() && !s.runs.empty())
+    return slide_over(s, line, SlidingSums{source, kernel, ending, target});
+  // No tap reaches the source from this line.
+  const Index channels = s.g.groups, along = s.lines[2].spacing * s.target.axis[2];
+  for (Index i = 0; i < s.lines[2].count; ++i)
+    for (Index c = 0; c < channels; ++c) {
+      const float bias = ending.bias ? ending.bias[line.kernel * channels + c] : 0;
+      target[line.target + i * along + c] =
+          std::min(std::max(bias, ending.range.floor), ending.range.ceiling);
     }
-  }
-  if constexpr (V > 0)
-    depthwise_sums<V / 2>(x + done, apart, gradient + done, along, count, channels - done,
-                          sums + done);
 }
 
-TARGET inline void depthwise_filter_gradient(const Depthwise& s, const DepthwiseLine& line,
-                                             const float* x, const float* gradient, float* sums) {
-  const Index step = s.lines[2].step, apart = step * s.source.axis[2], along = s.target.axis[2];
-  // So many positions at a time stay in the first cache for all the taps.
-  const Index stretch = std::max<Index>(1024 / s.g.groups, 16);
-  for (Index start = 0; start < s.lines[2].count; start += stretch)
-    for (const DepthwiseLine::Tap& tap : line.taps) {
-      const Index first = std::max(start, tap.offset < 0 ? divide_up(-tap.offset, step) : 0);
-      const Index end = std::min(
-          {start + stretch, s.lines[2].count, divide_up(s.lines[2].size - tap.offset, step)});
-      if (first < end)
-        depthwise_sums(x + (tap.source + first * apart), apart,
-                       gradient + line.target + first * along, along, end - first, s.g.groups,
-                       sums + tap.weights);
-    }
+inline void depthwise_filter_gradient(const Depthwise& s, const DepthwiseLine& line, const float* x,
+                                      const float* gradient, float* totals) {
+  slide_over(s, line, SlidingProducts{x, gradient, totals});
 }

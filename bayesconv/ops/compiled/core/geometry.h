@@ -33,6 +33,13 @@ struct Range {
   float floor, ceiling;
 };
 
+// An output is `factor * sum + bias + addend`, clipped. The first two hold a number for each
+// channel of each kernel, and the addend lies as the output does. Any of the three may be null.
+struct Ending {
+  const float *factor, *bias, *addend;
+  Range range;
+};
+
 // How many floats lie between neighbours along each axis of an input or output. Channels are last.
 struct Layout {
   Index kernel, example;

@@ -1,4 +1,4 @@
-// Registers the three ops through TensorFlow's C API, when the library is loaded.
+// Registers the ops through TensorFlow's C API, when the library is loaded.
 //
 // The API's functions are looked up in the TensorFlow that is already running. So the build needs
 // none of its headers, and one binary serves every version.
@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 
 #include "convolution.h"
+#include "normal.h"
 
 namespace bayesconv {
 namespace {
@@ -42,6 +43,7 @@ API(TF_DeleteTensor, void(Handle));
 API(TF_NumDims, int(Handle));
 API(TF_Dim, Index(Handle, int));
 API(TF_TensorData, void*(Handle));
+API(TF_NumInputs, int(Handle));
 API(TF_GetInput, void(Handle, int, Handle*, Handle));
 API(TF_AllocateOutput, Handle(Handle, int, int, const Index*, int, std::size_t, Handle));
 API(TF_OpKernelContext_Failure, void(Handle, Handle));
@@ -94,11 +96,11 @@ class Status {
   const Owned owned_{TF_NewStatus(), TF_DeleteStatus};
 };
 
-// The three inputs and the output of one call.
+// The inputs and the output of one call.
 class Call {
  public:
   Call(Handle context, const Status& status) : context_(context), status_(status) {
-    for (int i = 0; i < 3; ++i) {
+    for (int i = 0; i < TF_NumInputs(context); ++i) {
       Handle tensor = nullptr;
       TF_GetInput(context, i, &tensor, status.get());
       keep(tensor);
@@ -113,10 +115,23 @@ class Call {
 
   float* floats(int i) const { return static_cast<float*>(TF_TensorData(tensors_[i].get())); }
 
+  // Null for an input of the shape [0]. Any other must have the shape `wanted`.
+  const float* optional(int i, const Shape& wanted, const char* rule) const {
+    if (shape(i) == Shape{0}) return nullptr;
+    require(shape(i) == wanted, rule, shape(i));
+    return floats(i);
+  }
+
+  // The values of an input of `count` 64-bit integers.
+  const Index* integers(int i, Index count) const {
+    require(count_of(shape(i)) == count, "An input has the wrong number of integers", shape(i));
+    return static_cast<Index*>(TF_TensorData(tensors_[i].get()));
+  }
+
   // The values of an input that is itself a shape.
   Shape sizes(int i) const {
     const Shape own = shape(i);
-    require(own.size() == 1 && own[0] <= 6, "A shape must be a vector of up to 6 sizes", own);
+    require(own.size() == 1 && own[0] <= 32, "A shape must be a vector of up to 32 sizes", own);
     const auto* values = static_cast<std::int32_t*>(TF_TensorData(tensors_[i].get()));
     return Shape(values, values + own[0]);
   }
@@ -124,7 +139,7 @@ class Call {
   float* output(const Shape& shape) {
     keep(TF_AllocateOutput(context_, 0, kFloat, shape.data(), shape.size(), 4 * count_of(shape),
                            status_.get()));
-    return floats(3);
+    return floats(tensors_.size() - 1);
   }
 
  private:
@@ -140,11 +155,12 @@ class Call {
 
 void forward(const Settings& settings, Call& call) {
   const Convolution convolution(settings, call.shape(0), call.shape(1));
-  const bool has_bias = call.shape(2) != Shape{0};
-  require(!has_bias || call.shape(2) == convolution.g.bias_shape,
-          "`bias` must be empty, or have the kernel's batch size and last size", call.shape(2));
-  convolution.forward(call.floats(0), call.floats(1), has_bias ? call.floats(2) : nullptr,
-                      call.output(convolution.g.y_shape));
+  const Geometry& g = convolution.g;
+  const char* rule = "`bias` and `factor` must be empty, or have the kernel's batch and last sizes";
+  const float *bias = call.optional(2, g.bias_shape, rule),
+              *factor = call.optional(3, g.bias_shape, rule),
+              *addend = call.optional(4, g.y_shape, "`addend` must be empty, or as the output");
+  convolution.forward(call.floats(0), call.floats(1), call.output(g.y_shape), bias, factor, addend);
 }
 
 void input_gradient(const Settings& settings, Call& call) {
@@ -159,79 +175,118 @@ void filter_gradient(const Settings& settings, Call& call) {
   convolution.filter_gradient(call.floats(0), call.floats(2), call.output(call.sizes(1)));
 }
 
-void* read_settings(Handle context) {
-  const Status status;
-  Settings* made = nullptr;
-  status.guard(context, TF_OpKernelConstruction_Failure, [&] {
-    auto number = [&](const char* name) {
-      Index value = 0;
-      TF_OpKernelConstruction_GetAttrInt64(context, name, &value, status.get());
-      status.check();
-      return value;
-    };
-    auto list = [&](const char* name) {
-      std::int32_t count = 0, bytes = 0;
-      TF_OpKernelConstruction_GetAttrSize(context, name, &count, &bytes, status.get());
-      status.check();
-      Shape values(std::max(count, 0));
-      TF_OpKernelConstruction_GetAttrInt64List(context, name, values.data(), values.size(),
-                                               status.get());
-      status.check();
-      return values;
-    };
-    char padding[16] = {};
-    unsigned char relu = 0;
-    TF_OpKernelConstruction_GetAttrString(context, "padding", padding, sizeof padding - 1,
-                                          status.get());
-    status.check();
-    TF_OpKernelConstruction_GetAttrBool(context, "relu", &relu, status.get());
-    status.check();
-    float ceiling = 0;
-    TF_OpKernelConstruction_GetAttrFloat(context, "ceiling", &ceiling, status.get());
-    status.check();
-    made = new Settings{list("strides"),  list("dilations"),
-                        list("pads"),     list("pool"),
-                        padding,          number("batch_axis"),
-                        number("groups"), number("threads"),
-                        number("lanes"),  relu != 0,
-                        ceiling};
-  });
-  return made;
+struct Threads {
+  Index count, lanes;
+};
+
+void normal(const Threads& threads, Call& call) {
+  const Index* stream = call.integers(1, 2);
+  const Normal numbers(*call.integers(0, 1) ^ stream[0], stream[1], call.sizes(2));
+  const Normal::Operand mean = numbers.operand(call.floats(3), call.shape(3));
+  const Normal::Operand scale = numbers.operand(call.floats(4), call.shape(4));
+  numbers.draw(mean, scale, threads.count, threads.lanes, call.output(call.sizes(2)));
 }
 
-template <void (*run)(const Settings&, Call&)>
-void define(const char* name, std::array<const char*, 3> inputs) {
+// Reads the attributes of one op.
+struct Attributes {
+  const Handle context;
+  const Status& status;
+
+  template <typename T>
+  T value(void (*get)(Handle, const char*, T*, Handle), const char* name) const {
+    T found{};
+    get(context, name, &found, status.get());
+    status.check();
+    return found;
+  }
+
+  Index number(const char* name) const { return value(TF_OpKernelConstruction_GetAttrInt64, name); }
+
+  Shape list(const char* name) const {
+    std::int32_t count = 0, bytes = 0;
+    TF_OpKernelConstruction_GetAttrSize(context, name, &count, &bytes, status.get());
+    status.check();
+    Shape values(std::max(count, 0));
+    TF_OpKernelConstruction_GetAttrInt64List(context, name, values.data(), values.size(),
+                                             status.get());
+    status.check();
+    return values;
+  }
+
+  std::string word(const char* name) const {
+    char found[16] = {};
+    TF_OpKernelConstruction_GetAttrString(context, name, found, sizeof found - 1, status.get());
+    status.check();
+    return found;
+  }
+
+  void read(Threads& to) const { to = {number("threads"), number("lanes")}; }
+
+  void read(Settings& to) const {
+    to = {list("strides"),
+          list("dilations"),
+          list("pads"),
+          list("pool"),
+          word("padding"),
+          number("batch_axis"),
+          number("groups"),
+          number("threads"),
+          number("lanes"),
+          value(TF_OpKernelConstruction_GetAttrBool, "relu") != 0,
+          value(TF_OpKernelConstruction_GetAttrFloat, "ceiling")};
+  }
+};
+
+using Names = std::vector<const char*>;
+
+// `State` holds the op's attributes, which include `threads` and `lanes`.
+template <typename State, void (*run)(const State&, Call&)>
+void define(const char* name, const Names& inputs, Names attributes) {
   const Handle op = TF_NewOpDefinitionBuilder(name);
   for (const char* input : inputs) TF_OpDefinitionBuilderAddInput(op, input);
   TF_OpDefinitionBuilderAddOutput(op, "output: float");
-  for (const char* attribute :
-       {"strides: list(int)", "dilations: list(int)", "padding: {'EXPLICIT', 'SAME', 'CAUSAL'}",
-        "pads: list(int)", "batch_axis: int", "groups: int", "relu: bool", "pool: list(int)",
-        "threads: int", "lanes: int", "ceiling: float"})
-    TF_OpDefinitionBuilderAddAttr(op, attribute);
+  attributes.insert(attributes.end(), {"threads: int", "lanes: int"});
+  for (const char* attribute : attributes) TF_OpDefinitionBuilderAddAttr(op, attribute);
   // Python knows the static shape, and states it.
   TF_OpDefinitionBuilderSetShapeInferenceFunction(op, TF_ShapeInferenceContextSetUnknownShape);
   const Status ignored;
   TF_RegisterOpDefinition(op, ignored.get());
-  auto compute = [](void* settings, Handle context) {
+  auto create = [](Handle context) -> void* {
+    const Status status;
+    State* const made = new State{};
+    status.guard(context, TF_OpKernelConstruction_Failure,
+                 [&] { Attributes{context, status}.read(*made); });
+    return made;
+  };
+  auto compute = [](void* state, Handle context) {
     const Status status;
     status.guard(context, TF_OpKernelContext_Failure, [&] {
       Call call(context, status);
-      run(*static_cast<const Settings*>(settings), call);
+      run(*static_cast<const State*>(state), call);
     });
   };
-  auto destroy = [](void* settings) { delete static_cast<Settings*>(settings); };
-  TF_RegisterKernelBuilder(name, TF_NewKernelBuilder(name, "CPU", read_settings, compute, destroy),
+  auto destroy = [](void* state) { delete static_cast<State*>(state); };
+  TF_RegisterKernelBuilder(name, TF_NewKernelBuilder(name, "CPU", create, compute, destroy),
                            ignored.get());
 }
 
 const bool is_registered = [] {
   if (missing_function) return false;
-  define<forward>("BayesconvForward", {"x: float", "kernel: float", "bias: float"});
-  define<input_gradient>("BayesconvInputGradient",
-                         {"input_shape: int32", "kernel: float", "gradient: float"});
-  define<filter_gradient>("BayesconvFilterGradient",
-                          {"x: float", "kernel_shape: int32", "gradient: float"});
+  const Names settings{
+      "strides: list(int)", "dilations: list(int)", "padding: {'EXPLICIT', 'SAME', 'CAUSAL'}",
+      "pads: list(int)",    "batch_axis: int",      "groups: int",
+      "relu: bool",         "pool: list(int)",      "ceiling: float"};
+  define<Settings, forward>(
+      "BayesconvForward",
+      {"x: float", "kernel: float", "bias: float", "factor: float", "addend: float"}, settings);
+  define<Settings, input_gradient>("BayesconvInputGradient",
+                                   {"input_shape: int32", "kernel: float", "gradient: float"},
+                                   settings);
+  define<Settings, filter_gradient>(
+      "BayesconvFilterGradient", {"x: float", "kernel_shape: int32", "gradient: float"}, settings);
+  define<Threads, normal>(
+      "BayesconvNormal",
+      {"seed: int64", "stream: int64", "shape: int32", "mean: float", "scale: float"}, {});
   return true;
 }();
 

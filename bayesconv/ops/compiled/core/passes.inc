@@ -1,10 +1,12 @@
-// One block's share of each pass. `convolution.h` includes this once for each instruction set, in a
-// namespace that has `kLanes`, `kPanel`, the macro `TARGET` and a few primitives.
+// One block's share of each pass. `instructions.h` includes this once for each instruction set, in
+// a namespace that has `kLanes`, `kPanel`, the macro `TARGET` and a few primitives.
 
 #include "vectors.inc"
-#include "winograd.inc"
-// This one needs the vectors too.
+// These need the vectors.
 #include "depthwise.inc"
+#include "normal.inc"
+#include "pointwise.inc"
+#include "winograd.inc"
 
 // Packs the matrix of a sweep that `is_in_order`, a vector at a time.
 template <int D>
@@ -78,11 +80,6 @@ TARGET void load(const Sweep& s, const Block& b, const float* source, float* buf
       }
 }
 
-// Asks for the cache lines of some floats, so that they arrive while other work goes on.
-inline void prefetch(const float* from, Index count) {
-  for (Index i = 0; i < count; i += 16) __builtin_prefetch(from + i, 0, 2);
-}
-
 inline void prefetch_share(Stretch& ahead, Index share) {
   share = std::min(share, ahead.count);
   prefetch(ahead.start, share);
@@ -92,26 +89,29 @@ inline void prefetch_share(Stretch& ahead, Index share) {
 // Up to one vector's columns of some cells, from their sums to their outputs.
 struct Strip {
   const Cell *cell, *end;
-  const float *sums, *bias;
+  // The factors follow the biases, a row later. `addend` may be null.
+  const float *sums, *bias, *addend;
   Index column, count;
   Range range;
   float* target;
 };
 
-// Pools the sums, adds the bias and clips them. `Pool` serves the lines of a tile.
+// Pools the sums and gives them their `Ending`. `Pool` serves the lines of a tile.
 template <int Tile, int Pool, bool IsPooled>
 TARGET void finish(const Sweep& s, Strip strip, Index apart) {
   const Index row_size = s.row_size(), cell_size = s.window * row_size;
   const Index down = s.lines[1].spacing * s.target.axis[1];
-  const Vector bias = at(strip.bias);
+  const Vector bias = at(strip.bias), factor = at(strip.bias + row_size);
   for (; strip.cell != strip.end; ++strip.cell, strip.sums += cell_size) {
     const Cell cell = *strip.cell;
     Vector y[Tile], other[Tile];
     from_points(strip.sums, apart, y);
+#pragma GCC unroll 4
+    for (int j = 0; j < Tile; ++j) y[j] *= factor;
     for (Index member = row_size; IsPooled && member < cell_size; member += row_size) {
       from_points(strip.sums + member, apart, other);
 #pragma GCC unroll 4
-      for (int j = 0; j < Tile; ++j) y[j] = larger(y[j], other[j]);
+      for (int j = 0; j < Tile; ++j) y[j] = larger(y[j], other[j] * factor);
     }
     const Index count = std::min(strip.count, cell.columns - strip.column);
     float* to = strip.target + cell.target;
@@ -119,11 +119,13 @@ TARGET void finish(const Sweep& s, Strip strip, Index apart) {
     for (int j = 0; j < Tile / Pool; ++j, to += down) {
       if (j > 0 && j >= cell.lines) break;
       Vector sum = (Pool > 1 ? larger(y[j * Pool], y[j * Pool + Pool - 1]) : y[j]) + bias;
-      sum = clipped(sum, strip.range);
+      const float* addend =
+          !IsPooled && strip.addend ? strip.addend + (to - strip.target) : nullptr;
       if (__builtin_expect(count >= kLanes, true)) {
-        put(to, sum);
+        put(to, clipped(addend ? sum + at(addend) : sum, strip.range));
       } else if (count > 0) {
-        store_some(to, sum, count);
+        if (addend) sum += Vector(load_some(addend, count));
+        store_some(to, clipped(sum, strip.range), count);
       }
     }
   }
@@ -138,10 +140,11 @@ auto finish_for(const Sweep& s) {
   return s.window > 1 ? finish<Tile, 1, true> : finish<Tile, 1, false>;
 }
 
-// Makes one block of outputs. `packed` is followed by a row's biases. `spare` holds a chunk's sums.
+// Makes one block of outputs. `packed` is followed by a row's biases and factors. `addend` is null,
+// or lies as `target` does. `spare` holds a chunk's sums.
 template <int D>
 TARGET void forward(const Sweep& s, const Rows& rows, const float* buffer, const float* packed,
-                    Range range, float* spare, float* target, Stretch ahead) {
+                    const float* addend, Range range, float* spare, float* target, Stretch ahead) {
   const Index total = rows.cells.size(), chunk = s.chunk(), steps = s.steps.size();
   const Index row_size = s.row_size(), apart = chunk * s.window * row_size;
   const Index calls = s.points * divide_up(s.width, s.whole_panel());
@@ -170,10 +173,11 @@ TARGET void forward(const Sweep& s, const Rows& rows, const float* buffer, const
       for (Index lane = 0; lane < piece; lane += kLanes) {
         // As in `move`, the last vector overlaps the one before it.
         const Index own = std::min(lane, std::max<Index>(piece - kLanes, 0)), column = start + own;
-        finish_for(s)(s,
-                      {cells, end, spare + column, bias + column, column, piece - own, range,
-                       target + place + own},
-                      apart);
+        finish_for(s)(
+            s,
+            {cells, end, spare + column, bias + column, addend ? addend + place + own : nullptr,
+             column, piece - own, range, target + place + own},
+            apart);
       }
   }
 }
@@ -236,4 +240,5 @@ Routines routines(const Sweep& s) {
 }
 
 constexpr InstructionSet kSet{
-    {kLanes, kPanel}, routines<>, depthwise_forward, depthwise_filter_gradient};
+    {kLanes, kPanel}, routines<>, pointwise_forward<>, depthwise_forward, depthwise_filter_gradient,
+    normal_numbers,   scaled};

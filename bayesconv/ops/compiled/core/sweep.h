@@ -43,6 +43,8 @@ struct Line {
   std::vector<Tap> taps;
 };
 
+using Lines = std::array<Line, 3>;
+
 // Some examples and cells of one group of one kernel. A cell holds what one row makes, or the rows
 // that are pooled.
 struct Block {
@@ -69,7 +71,7 @@ enum class Result { kOutput, kInputGradient, kFilterGradient };
 class Sweep {
  public:
   Geometry g;
-  std::array<Line, 3> lines;
+  Lines lines;
   Layout source, target;
   // The channels that it reads and makes, and how far apart they lie in the kernel.
   Index in, out, in_step, out_step;
@@ -89,8 +91,7 @@ class Sweep {
   // Where each step of a product starts, from the start of its row.
   std::vector<std::int32_t> steps;
 
-  Sweep(const Geometry& geometry, const std::array<Line, 3>& along, Result result, Vectors given,
-        Index threads)
+  Sweep(const Geometry& geometry, const Lines& along, Result result, Vectors given, Index threads)
       : g(geometry), lines(along), vectors(given) {
     const bool is_backward = result == Result::kInputGradient;
     source = g.x, target = g.y, in = g.in, out = g.out, in_step = g.groups * g.out, out_step = 1;
@@ -372,8 +373,7 @@ class Sweep {
 };
 
 // The sweep of a pass. A signal is stood upright where it then gains from Winograd's transform.
-inline Sweep sweep_of(Geometry g, std::array<Line, 3> lines, Result result, Vectors vectors,
-                      Index threads) {
+inline Sweep sweep_of(Geometry g, Lines lines, Result result, Vectors vectors, Index threads) {
   const bool is_signal = g.input[1] == 1 && g.output[1] == 1 && g.filter[1] == 1;
   const bool has_transform = (g.filter[2] == 3 || g.filter[2] == 5) && g.stride[2] == 1 &&
                              g.dilation[2] == 1 && g.pool[2] <= 2;

@@ -1,11 +1,13 @@
 // Threads that help whoever calls. TensorFlow's C API lends none of its own.
 //
-// They sleep between jobs, since spinning would take the cores from TensorFlow's.
+// They join a job only while the callers leave a core free. Waking takes as long as a small job
+// does, so they wait a moment for the next one, giving way to any other thread, before they sleep.
 
 #pragma once
 
 #include <atomic>
 #include <cfenv>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <functional>
@@ -15,6 +17,9 @@
 
 #include "geometry.h"
 
+#ifndef SPIN
+#define SPIN (getenv("SPIN") ? atoi(getenv("SPIN")) : 50)
+#endif
 namespace bayesconv {
 
 // One thread's view of a job's tasks. It takes them in runs, which grow shorter towards the end.
@@ -48,48 +53,57 @@ class Helpers {
     // Never destroyed, since its threads outlive `main`.
     static Helpers* const helpers = new Helpers;
     std::atomic<Index> taken{0};
-    Job job{Tasks(taken, count, threads),
-            work,
-            std::min({count, threads, kMostThreads}) - 1,
-            0,
-            {},
-            {}};
+    Job job{Tasks(taken, count, threads), work, std::min({count, threads, kMostThreads}) - 1};
     if (job.wanted > 0) return helpers->share(job);
     work(job.tasks);
   }
 
  private:
   static constexpr Index kMostThreads = 256;
+  static inline const std::chrono::microseconds kMoment{SPIN};
 
   struct Job {
     Tasks tasks;
     const Work& work;
-    Index wanted, active;
+    Index wanted;
+    std::atomic<Index> active{0};
     // The caller's way of rounding, and of flushing tiny numbers to zero.
-    std::fenv_t environment;
-    std::exception_ptr error;
+    std::fenv_t environment{};
+    std::exception_ptr error{};
   };
 
   std::mutex mutex_;
   std::condition_variable posted_, finished_;
   std::list<Job*> jobs_;
-  Index started_ = 0;
+  // The helpers, and the threads that are in a job, callers included.
+  Index started_ = 0, working_ = 0;
+  std::atomic<Index> posts_{0};
+
+  template <typename Condition>
+  static void await(std::condition_variable& signal, std::unique_lock<std::mutex>& lock,
+                    Condition holds) {
+    lock.unlock();
+    const auto end = std::chrono::steady_clock::now() + kMoment;
+    while (!holds() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+    while (!lock.try_lock()) std::this_thread::yield();
+    signal.wait(lock, holds);
+  }
 
   void share(Job& job) {
     std::fegetenv(&job.environment);
     std::unique_lock<std::mutex> lock(mutex_);
     for (; started_ < job.wanted; ++started_) std::thread([this] { help(); }).detach();
     jobs_.push_back(&job);
-    posted_.notify_all();
+    if (working_ < started_) ++posts_, posted_.notify_all();
     take_part(job, lock);
     jobs_.remove(&job);
-    finished_.wait(lock, [&] { return job.active == 0; });
+    await(finished_, lock, [&] { return job.active == 0; });
     if (job.error) std::rethrow_exception(job.error);
   }
 
   void take_part(Job& job, std::unique_lock<std::mutex>& lock) {
     std::exception_ptr error;
-    ++job.active;
+    ++job.active, ++working_;
     lock.unlock();
     try {
       job.work(job.tasks);
@@ -98,15 +112,15 @@ class Helpers {
     }
     lock.lock();
     if (error) job.error = error;
-    --job.active;
+    --job.active, --working_;
   }
 
   void help() {
     auto is_open = [](Job* job) { return job->wanted > 0 && job->tasks.are_left(); };
     for (std::unique_lock<std::mutex> lock(mutex_);;) {
       const auto found = std::find_if(jobs_.begin(), jobs_.end(), is_open);
-      if (found == jobs_.end()) {
-        posted_.wait(lock);
+      if (found == jobs_.end() || working_ > started_) {
+        await(posted_, lock, [this, seen = posts_.load()] { return posts_ != seen; });
         continue;
       }
       Job& job = **found;

@@ -10,11 +10,27 @@ TARGET inline Vector at(const float* place) {
 }
 TARGET inline void put(float* place, Vector values) { std::memcpy(place, &values, sizeof values); }
 
+// A vector of which only the first `count` floats may be read.
+TARGET inline Vector up_to(const float* from, Index count) {
+  return count < kLanes ? Vector(load_some(from, count)) : at(from);
+}
+
 // `memcpy` for a few floats, where its call would cost more than its work.
 TARGET inline void copy(float* to, const float* from, Index count) {
   Index i = 0;
   for (; i + kLanes <= count; i += kLanes) put(to + i, at(from + i));
   if (i < count) store_some(to + i, load_some(from + i, count - i), count - i);
+}
+
+// Asks for a cache line, so that it arrives while other work goes on. It may lie outside the
+// tensor.
+inline void fetch(const float* tensor, Index place) {
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(tensor) + 4 * place;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+inline void prefetch(const float* from, Index count) {
+  for (Index i = 0; i < count; i += 16) fetch(from, i);
 }
 
 // Rounds `count` up to whole vectors.
