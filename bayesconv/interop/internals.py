@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -68,6 +68,17 @@ def is_inside_custom_gradient() -> bool:
 
 def has_custom_gradient(node: tf.compat.v1.NodeDef) -> bool:
     return "_gradient_op_type" in node.attr
+
+
+def run_if(condition: tf.Tensor, work: Callable[[], None]) -> None:
+    """`tf.cond`, kept as one op. TensorFlow would give each variable that `work` uses its own
+    switch, which takes time and memory. As one op it can only use the variables of one device."""
+    graph = tf.compat.v1.get_default_graph()
+    before = graph.version
+    tf.cond(condition, work, lambda: None)
+    for op in graph.get_operations()[before:]:
+        if op.type == "If":
+            op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
 
 
 def flex_ops(model: bytes) -> list[str]:

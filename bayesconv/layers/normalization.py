@@ -124,18 +124,18 @@ class BatchNormalization(RandomLayer):
 
     def _fused(self, x: tf.Tensor, weights: Params) -> tuple[tf.Tensor, Statistics]:
         """One draw in training, through a kernel that is several times faster than its steps."""
-        shape, depth = shape_of(x), x.shape[-1]
+        shape, depth, empty = shape_of(x), x.shape[-1], tf.constant([])
         y, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
             x=x if len(shape) == 4 else tf.reshape(x, [shape[0], 1, product(shape[1:-1]), depth]),
-            scale=weights.get("gamma", tf.ones(depth)),
-            offset=weights.get("beta", tf.zeros(depth)),
-            mean=tf.zeros(0),
-            variance=tf.zeros(0),
+            scale=weights["gamma"] if self.scale else tf.ones(depth),
+            offset=weights["beta"] if self.center else tf.zeros(depth),
+            mean=empty,
+            variance=empty,
             epsilon=self.epsilon,
         )
         # The kernel reports the unbiased variance, and Keras keeps the biased one.
-        count = tf.cast(product(shape[:-1]), tf.float32)
-        statistics = mean[None], variance[None] * ((count - 1) / count)
+        variance *= 1 - depth / tf.cast(tf.size(x, tf.int64), tf.float32)
+        statistics = tf.expand_dims(mean, 0), tf.expand_dims(variance, 0)
         return y if len(shape) == 4 else tf.reshape(y, shape), statistics
 
     def _per_draw(

@@ -85,12 +85,16 @@ class WeightOwner(keras.layers.Layer):
         """A new seed, which differs by replica and by the layer's place in its network."""
         base, count = tf.unstack(tf.cast(self.seed_generator.next(), tf.int64))
         replica = tf.distribute.get_replica_context()
-        if replica is not None:
+        if replica is not None and replica.num_replicas_in_sync > 1:
             base += tf.cast(replica.replica_id_in_sync_group, tf.int64) * 1_000_003
         place = place or self.place
         if not place and self.seed is not None:
             place = str(call_stack.index_in_caller(self) or "")
         return tf.bitwise.bitwise_xor(base * 2**32 + count, hash_name(place))
+
+    def skip_seed(self) -> None:
+        """Moves on as `next_seed` does, so that later seeds are the same whether it was needed."""
+        self.seed_generator.next()
 
     def first_member(self, examples: Size, training: bool) -> Size:
         """Which member gets a batch's first example, in a call outside any pass.
@@ -173,8 +177,10 @@ class Penalty(keras.regularizers.Regularizer):
         self._owner, self._weight, self.regularizer = owner, weight, regularizer
         self._position = [each is variable for each in weight.all_variables()].index(True)
 
-    def __call__(self, mean: Any) -> tf.Tensor:
+    def __call__(self, mean: Any) -> tf.Tensor | float:
         owner, weight = self._owner, self._weight
+        if self.regularizer is None and not kl_in_losses.get():
+            return 0.0
         total = tf.zeros([], weight.spec.dtype)
         if self.regularizer is not None:
             means = tf.unstack(tf.convert_to_tensor(mean)) if weight.members else [mean]

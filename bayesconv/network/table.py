@@ -15,7 +15,7 @@ from bayesconv.layers.owner import WeightOwner
 from bayesconv.network import structure
 from bayesconv.utils import checks
 from bayesconv.utils.types import Network, Params
-from bayesconv.weights import posteriors, priors
+from bayesconv.weights import gaussian_kl, posteriors, priors
 from bayesconv.weights.random_weight import RandomWeight, Table
 from bayesconv.weights.spec import WeightSpec
 
@@ -130,11 +130,16 @@ def first_means(table: Table) -> Params:
     return {key: mean[0] if table[key].members else mean for key, mean in means(table).items()}
 
 
+def _has_priors(owner: WeightOwner) -> bool:
+    """Without any, as in a batch normalisation, its weights are points."""
+    return any(weight.prior is not None for weight in owner.random_weights.values())
+
+
 def fresh_draws(found: Owners, count: int) -> tuple[Params, dict[RandomWeight, tf.Tensor]]:
     """`count` draws of each weight from its owner's generator, and the seeds that made them."""
-    drawn, seeds = {}, {}
+    drawn, seeds, unused = {}, {}, tf.constant(0, tf.int64)
     for place, owner in found:
-        seed = owner.next_seed(place)
+        seed = owner.next_seed(place) if _has_priors(owner) else unused
         for name, weight in owner.random_weights.items():
             drawn[place + name], seeds[weight] = weight.draw(seed, place + name, 0, count), seed
     return drawn, seeds
@@ -144,10 +149,16 @@ def total_kl(
     found: Owners, seed: tf.Tensor | None = None, pull: tf.Tensor | None = None
 ) -> tf.Tensor:
     """The sum of `RandomWeight.kl`. Without a `seed`, estimates use the owners' generators."""
-    terms = []
-    for place, owner in found:
-        own = owner.next_seed(place) if seed is None else seed
-        terms += [w.kl(own, place + name, pull) for name, w in owner.random_weights.items()]
+    terms, gaussian = [], list[RandomWeight]()
+    for place, owner in (each for each in found if _has_priors(each[1])):
+        weights = {place + k: w for k, w in owner.random_weights.items() if w.prior is not None}
+        gaussian += filter(gaussian_kl.covers, weights.values())
+        if others := {key: w for key, w in weights.items() if not gaussian_kl.covers(w)}:
+            own = owner.next_seed(place) if seed is None else seed
+            terms += [weight.kl(own, key, pull) for key, weight in others.items()]
+        elif seed is None:
+            owner.skip_seed()
+    terms.append(gaussian_kl.total(gaussian, pull) if gaussian else tf.zeros([]))
     widest = max((term.dtype for term in terms), key=lambda dtype: dtype.size)
     return tf.add_n([tf.cast(term, widest) for term in terms])
 

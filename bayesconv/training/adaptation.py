@@ -53,7 +53,8 @@ class Adaptation:
         growth = 1.0
         if not self._record:
             batch = sample.first(np.clip(sample.batch_size, *_UNIT_EXAMPLES))
-            growth, offset = workers.mean(strategy, units.measure(program, self._outputs, batch))
+            found = units.measure(program, self._outputs, batch, sample.batch_size)
+            growth, offset = workers.mean(strategy, found)
             units.widen(program, growth, offset)
         if self._is_regression:
             return [

@@ -198,7 +198,8 @@ class ElboSteps(KerasScores):
     def losses(self) -> list[tf.Tensor]:
         """Keras's regularisation losses. The KL is not among them: the steps add it."""
         with setting(kl_in_losses, False):
-            found = [*(_called.get() or self.network).losses, 0.0]
+            given = (_called.get() or self.network).losses
+        found = [*(loss for loss in given if tf.is_tensor(loss) or loss), 0.0]
         # Keras adds them to its own loss without a cast.
         is_wide = self.variable_dtype == "float64" and self.loss in (None, NO_LOSS)
         return [tf.cast(loss, "float64" if is_wide else keras.config.floatx()) for loss in found]

@@ -1,10 +1,14 @@
 """Stops training at a bad step, and leaves the model as the last good step left it."""
 
+import collections
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
+
+from bayesconv.interop.internals import run_if
 
 _SKIPPED = " The step was skipped, so the weights are those of the last good step."
 OF_DATA = ("inputs", "sample_weight", "targets")
@@ -40,12 +44,12 @@ def all_finite(values: Any) -> tf.Tensor:
         v.values if isinstance(v, tf.IndexedSlices) else v for v in keras.tree.flatten(values)
     ]
     # One pass over each tensor: NaN and infinity both survive a sum.
-    sums = [
-        tf.cast(tf.reduce_sum(t if t.dtype.size > 2 else tf.cast(t, tf.float32)), tf.float64)
-        for t in tensors
-        if t is not None and t.dtype.is_floating
-    ]
-    return tf.math.is_finite(tf.add_n(sums)) if sums else tf.constant(True)
+    sums = collections.defaultdict[tf.DType, list[tf.Tensor]](list)
+    for tensor in (t for t in tensors if t is not None and t.dtype.is_floating):
+        total = tf.reduce_sum(tensor if tensor.dtype.size > 2 else tf.cast(tensor, tf.float32))
+        sums[total.dtype].append(total)
+    found = [tf.reduce_all(tf.math.is_finite(each)) for each in sums.values()]
+    return functools.reduce(tf.logical_and, found) if found else tf.constant(True)
 
 
 def are_weights(values: Any) -> tf.Tensor:
@@ -149,4 +153,7 @@ def apply_if(good: tf.Tensor, optimizer: Any, gradients: list[Any], variables: l
     def step() -> None:
         optimizer.apply(gradients, variables)
 
-    tf.cond(good, step, lambda: None)
+    if tf.executing_eagerly() or len(tf.config.list_logical_devices()) > 1:
+        tf.cond(good, step, lambda: None)
+    else:
+        run_if(good, step)

@@ -14,12 +14,15 @@ from bayesconv.network import table
 from bayesconv.ops.compiled import graphs
 from bayesconv.utils import data
 from bayesconv.utils.context import setting
+from bayesconv.utils.types import Tensors
 from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.priors import Normal
 from bayesconv.weights.random_weight import RandomWeight
 
 # The default prior is this much wider than common weights, and so is left alone up to this factor.
 _SLACK = 4.0
+# Examples are small while the largest activation of them all has no more bytes than this.
+_ROOM = 2**21
 
 
 class Size(NamedTuple):
@@ -54,13 +57,23 @@ def _needs(likelihood: Likelihood, params: tf.Tensor, seen: Observed) -> tuple[f
     return growth, max(wanted.rms, found.rms)
 
 
-def measure(program: Program, outputs: Outputs, batch: data.Batch) -> tuple[float, float]:
-    """The factors by which each kernel has to grow, and the size that a bias may need."""
+def measure(
+    program: Program, outputs: Outputs, batch: data.Batch, step_size: int | None = None
+) -> tuple[float, float]:
+    """The factors by which each kernel has to grow, and the size that a bias may need.
+
+    Large examples are run any `step_size` at a time, to take no more memory than a training step.
+    """
     means = passes.by_weight(program.own, table.first_means(program.own))
-    current, x = Pass(means, needs_gradients=False), data.to_tensors(batch.x)
+
+    def run(part: data.Batch) -> Tensors:
+        current, x = Pass(means, needs_gradients=False), data.to_tensors(part.x)
+        return passes.one_draw(program.net, x, current, seed=tf.zeros(2, tf.int64), training=True)
+
+    size = max(_ROOM // program.trace(batch.x).activation_bytes, step_size or data.count(batch.x))
     # As in training, since a batch normalisation has no statistics yet; and as under XLA.
     with setting(graphs.portable, True):
-        y = passes.one_draw(program.net, x, current, seed=tf.zeros(2, tf.int64), training=True)
+        y = data.concatenate(list(map(run, batch.split(size))))
     params = outputs.parameters(passes.stack([y]))
     observed = outputs.observe(params, batch.y, batch.sample_weight)
     each = [

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv.ops.axes import Size
+from bayesconv.ops.axes import Size, is_one
 from bayesconv.utils import checks, config, lazy
 from bayesconv.utils.types import Distribution, Params
 from bayesconv.weights.noise import Noise, gaussian
@@ -230,7 +230,9 @@ class Point(Posterior):
         return {"mean": initial}
 
     def sample(self, params: Params, noise: Noise) -> tf.Tensor:
-        return tf.broadcast_to(params["mean"], [noise.count, *self.spec.shape])
+        # A reshape copies nothing, and has a simpler gradient.
+        repeat = tf.reshape if is_one(noise.count) else tf.broadcast_to
+        return repeat(params["mean"], [noise.count, *self.spec.shape])
 
     def variance(self, params: Params) -> tf.Tensor:
         return tf.zeros_like(params["mean"])

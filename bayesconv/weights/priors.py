@@ -118,20 +118,21 @@ class Prior(config.Configurable):
 
 
 class _Gaussian(Prior):
-    def _loc_and_scale(self) -> tuple[tf.Tensor, tf.Tensor]:
+    def loc_and_scale(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """The mean of the entries, and their standard deviation."""
         raise NotImplementedError
 
     def expected_log_prob(self, mean: tf.Tensor, variance: Any) -> tf.Tensor:
-        return _normal_log_prob(*self._loc_and_scale(), mean, variance)
+        return _normal_log_prob(*self.loc_and_scale(), mean, variance)
 
     def log_prob(self, weights: tf.Tensor) -> tf.Tensor:
-        return _normal_log_prob(*self._loc_and_scale(), weights)
+        return _normal_log_prob(*self.loc_and_scale(), weights)
 
     def precision(self) -> tf.Tensor:
-        return self._loc_and_scale()[1] ** -2
+        return self.loc_and_scale()[1] ** -2
 
     def entries(self) -> Distribution:
-        return lazy.tfd().Normal(*self._loc_and_scale())
+        return lazy.tfd().Normal(*self.loc_and_scale())
 
 
 def _normal_log_prob(loc: Any, scale: tf.Tensor, mean: tf.Tensor, variance: Any = 0.0) -> tf.Tensor:
@@ -201,7 +202,12 @@ class Normal(_Gaussian):
         _check_broadcasts(self.loc.shape, self.spec, "loc")
         return {}
 
-    def _loc_and_scale(self) -> tuple[tf.Tensor, tf.Tensor]:
+    @property
+    def is_centred(self) -> bool:
+        """Whether its mean is zero."""
+        return not isinstance(self.loc, str) and not self.loc.any() and "loc" not in self.params
+
+    def loc_and_scale(self) -> tuple[tf.Tensor, tf.Tensor]:
         scale = self.scale / math.sqrt(self.spec.fan_in) if self.fan_in else self.scale
         if self.relative and self.units is not None:
             scale *= self.units.of_prior(self.spec.dtype)
@@ -232,7 +238,7 @@ class EmpiricalBayes(_Gaussian):
         log_scale = self._constant(math.log(self.initial_scale))
         return {"log_scale": tf.fill([1] * len(self.spec.shape), log_scale)}
 
-    def _loc_and_scale(self) -> tuple[tf.Tensor, tf.Tensor]:
+    def loc_and_scale(self) -> tuple[tf.Tensor, tf.Tensor]:
         return self._constant(0.0), tf.exp(self.params["log_scale"])
 
 

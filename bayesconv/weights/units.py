@@ -22,10 +22,10 @@ class Units(SharedWithVariables):
         self._both = make() if tf.executing_eagerly() else outside_traces(make)
 
     def of_prior(self, dtype: str) -> tf.Tensor:
-        return tf.cast(self._both[0], dtype)
+        return tf.cast(tf.unstack(self._both)[0], dtype)
 
     def of_bound(self, dtype: str) -> tf.Tensor:
-        return tf.cast(self._both[1], dtype)
+        return tf.cast(tf.unstack(self._both)[1], dtype)
 
     def read(self) -> np.ndarray:
         """Both, the prior's first."""

@@ -1,3 +1,5 @@
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -23,9 +25,9 @@ def absorbed(monkeypatch):
     """The convolutions that have taken in a normalisation."""
     seen, run = set(), absorption.Chain.__call__
 
-    def noting(chain, x):
+    def noting(chain, *inputs):
         seen.update([chain.conv.name] if chain.norm else [])
-        return run(chain, x)
+        return run(chain, *inputs)
 
     monkeypatch.setattr(absorption.Chain, "__call__", noting)
     return seen
@@ -114,3 +116,52 @@ def test_a_normalization_pinned_to_training_uses_the_batch():
     net = keras.Model(inputs, NORMS[0]()(bc.layers.Conv1D(3, 2)(inputs), training=True))
     y = bc.sample_outputs(net, 5 + normal(3, 200, 2), 2)
     assert_same(np.mean(y, (1, 2)), np.zeros((2, 3)), 1e-3)
+
+
+def inverted_residuals(rank):
+    """MobileNetV2's blocks, whose normalisations have gains of either sign."""
+    stock = keras.layers
+
+    def layer(name, *args, **kwargs):
+        return getattr(stock, name.format(rank))(*args, **kwargs)
+
+    def normalized(conv, x):
+        return stock.BatchNormalization(gamma_initializer="random_normal")(conv(x))
+
+    x = inputs = keras.Input((*[(70,), (19, 18)][rank - 1], 24))
+    for stride in (1, 2, 1):
+        y = stock.ReLU(6)(normalized(layer("Conv{}D", 72, 1), x))
+        y = layer("ZeroPadding{}D", [(1, 1), (0, 2)][:rank] if rank > 1 else (0, 2))(y)
+        y = normalized(layer("Conv{}D", 24, 1), normalized(layer("DepthwiseConv{}D", 3, stride), y))
+        x = stock.Add()([x, y]) if stride == 1 else y
+    x = stock.ReLU()(normalized(layer("Conv{}D", 24, 3, padding="same"), x) + x)
+    pooled = layer("MaxPooling{}D", 2)(normalized(layer("Conv{}D", 8, 3), x))
+    return keras.Model(inputs, layer("Conv{}D", 2, 1)(pooled))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["auto", "off"])
+@pytest.mark.parametrize(("rank", "last"), [(1, None), (2, None), (2, 1)])
+def test_paddings_and_additions_join_as_in_the_keras_twin(rank, last, kernel, monkeypatch):
+    chains, run = [], absorption.Chain.__call__
+    monkeypatch.setattr(absorption.Chain, "__call__", lambda *a: chains.append(a[0]) or run(*a))
+    monkeypatch.setenv("BAYESCONV_KERNEL", kernel)
+    plain = inverted_residuals(rank)
+    for variable in (v for v in plain.weights if v.name == "gamma"):
+        variable.assign(20 * variable)
+    net = bc.convert(plain, last=last)
+    first = {key: each[0] for key, each in bc.draw_weights(net, 2, seed=0).items()}
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x := tf.constant(normal(3, *plain.input_shape[1:])))
+        both = bc.sample_outputs(net, x, 2, seed=0)[0], bc.to_keras(net, first)(x)
+    assert_same(*both, 1e-4)
+    assert_same(*(tape.gradient(y, x) for y in both), 1e-4)
+    assert len({c.conv for c in chains if c.pad}) == len({c.conv for c in chains if c.add}) == 3
+
+
+def test_an_addition_that_broadcasts_or_comes_after_a_relu_keeps_its_meaning():
+    inputs = keras.Input((None, 16))
+    conv = functools.partial(bc.layers.Conv1D, 16, 1)
+    summary = keras.layers.MaxPooling1D(300)(inputs)
+    outputs = conv()(inputs) + summary, conv(activation="relu")(inputs) + inputs
+    assert_equals_apply(keras.Model(inputs, outputs), normal(3, 300, 16))

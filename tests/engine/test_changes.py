@@ -5,10 +5,12 @@ import weakref
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
 import bayesconv as bc
+from bayesconv.engine.recording import Recording
 from tests.helpers import assert_same, compiled, normal
 
 stock = keras.layers
@@ -127,6 +129,52 @@ def test_a_repeated_call_traces_once_and_compiles_nothing():
     (draws := model.draw(3)).predict_distribution(X)
     draws.predict_distribution(X[:2])
     assert len(calls) == 2
+
+
+def test_an_unchanged_network_of_known_layers_is_not_even_traced(monkeypatch):
+    model = regression(stock.Dropout(0.5), stock.Normalization(mean=0.0, variance=1.0))
+    model.fit(X, normal(6, 3), verbose=0)
+    predicted(model)
+    monkeypatch.setattr(Recording, "__init__", lambda *_: pytest.fail("It was traced."))
+    model.fit(X, normal(6, 3), verbose=0)
+    assert_same(predicted(model), by_hand(model, place="2"))
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        np.ones,
+        lambda n: [1.0] * n,
+        lambda n: tf.Variable(tf.ones(n)),
+        lambda n: pd.Series([1.0] * n),
+    ],
+    ids=["array", "list", "tf.Variable", "unknown kind"],
+)
+def test_what_a_known_layer_holds_is_read_anew(factor):
+    model = regression(layer := stock.Rescaling(1.0))
+    vars(layer)["scale"] = scale = factor(4)
+    assert_same(predicted(model), by_hand(model))
+    if isinstance(scale, tf.Variable):
+        scale.assign(2 * scale)
+    else:
+        scale[:] = [2.0] * 4
+    assert_same(predicted(model), by_hand(model, 2 * X))
+
+
+def test_a_constant_in_the_graph_and_a_new_layer_are_noticed():
+    inputs, factor = keras.Input((4,)), np.ones(4, "float32")
+    inner = keras.Model(inputs, inputs * factor)
+    predicted(model := regression(inner))
+    factor.fill(2)
+    assert_same(predicted(model), by_hand(model, np.asarray(inner(X))))
+    model.network.add(stock.Activation("tanh"))
+    assert_same(predicted(model), by_hand(model, np.asarray(inner(X)), np.tanh))
+
+
+def test_a_replaced_method_of_a_known_class_is_noticed(monkeypatch):
+    predicted(model := regression(stock.Identity()))
+    monkeypatch.setattr(stock.Identity, "call", lambda self, inputs: 2 * inputs)
+    assert_same(predicted(model), by_hand(model, 2 * X))
 
 
 def test_the_graphs_of_a_network_go_with_it():

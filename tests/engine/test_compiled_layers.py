@@ -72,6 +72,16 @@ def test_a_stock_trunk_moments_and_a_gradient_by_the_inputs(specs, monkeypatch):
     assert {(spec.relu, spec.pool) for spec in specs} >= {(True, (2, 2)), (False, (2, 2))}
 
 
+def test_every_draws_gradient_passes_through_a_fused_pooling(specs):
+    layers = [B.Conv2D(8, 3, activation="relu"), L.MaxPooling2D(), B.Conv2D(2, 1)]
+    net = keras.Sequential([keras.Input((30, 30, 8)), *layers])
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x := tf.constant(normal(3, 30, 30, 8)))
+        both = bc.sample_outputs(net, x, 4, 0), bc.apply(net, x, bc.draw_weights(net, 4, 0))
+    assert any(spec.pool == (2, 2) for spec in specs)
+    assert_same(*(tape.gradient(y, x) for y in both), 1e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"members": 2}, {"estimator": "flipout"}])
 def test_training(options, specs, monkeypatch):

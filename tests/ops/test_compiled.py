@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from bayesconv import ops
 from bayesconv.ops.compiled import build, calls, library, twins
+from bayesconv.ops.compiled.normal import draw
 from tests.helpers import ROOT, normal, python
 from tests.ops.reference import COMPILED, Case, assert_close, autodiff, grid, with_numpy
 from tests.ops.test_gradients import CORNERS, check_three_derivations
@@ -126,6 +127,21 @@ def test_the_rounding_error_of_winograds_transform(size, offset):
     assert error.std() < 1.5e-6 * exact.std()
 
 
+@needs_kernel
+@pytest.mark.parametrize(("size", "groups"), [(1, 1), (3, 1), (3, 72)])
+def test_a_factor_and_an_addend_and_their_gradients(size, groups):
+    lanes = library.loaded().lanes
+    spec = calls.Spec((1, 1), (1, 1), "SAME", (), -1, groups, True, (1, 1), 2, lanes, 6.0)
+    shapes = [(2, 9, 7, 72), (size, size, 72 // groups, 72), (72,), (72,), (2, 9, 7, 72)]
+    inputs = [tf.constant(normal(*shape, seed=i)) for i, shape in enumerate(shapes)]
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(inputs)
+        x, kernel, bias, factor, addend = inputs
+        sums = ops.convolution_batch(x, kernel, 2, 1, "SAME", strategy="matmul")
+        both = calls.call(2, spec, inputs, ()), tf.nn.relu6(sums * factor + bias + addend)
+    assert_close(*([y, *tape.gradient(y, inputs)] for y in both), 1e-4)
+
+
 GOOD = calls.Spec((1,), (1,), "EXPLICIT", (0, 0), 0, 1, False, (1,), 2, 4)
 X, KERNEL, DY = tf.ones([2, 3, 5, 4]), tf.ones([2, 2, 4, 6]), tf.ones([2, 3, 4, 6])
 
@@ -149,6 +165,9 @@ X, KERNEL, DY = tf.ones([2, 3, 5, 4]), tf.ones([2, 2, 4, 6]), tf.ones([2, 3, 4, 
         (2, {}, (X, KERNEL[:1], []), "batch size"),
         (2, {}, (X, KERNEL[:, :0], []), "no empty"),
         (2, {}, (X, KERNEL, tf.ones([6])), "`bias`"),
+        (2, {}, (X, KERNEL, [], tf.ones([2, 5]), []), "`factor`"),
+        (2, {}, (X, KERNEL, [], [], DY[:1]), "`addend`"),
+        (2, {"pool": (2,)}, (X, KERNEL, [], [], DY[:, :, :2]), "no `pool`"),
         (0, {}, ([2, 3, -5, 4], KERNEL, DY), "between 0 and"),
         (0, {}, ([1, 3, 5, 4], KERNEL, DY), "kernel's batch size"),
         (0, {}, (5, KERNEL, DY), "must be a vector"),
@@ -160,6 +179,21 @@ X, KERNEL, DY = tf.ones([2, 3, 5, 4]), tf.ones([2, 2, 4, 6]), tf.ones([2, 3, 4, 
 def test_the_raw_ops_refuse_bad_arguments(role, change, inputs, words):
     with pytest.raises(tf.errors.InvalidArgumentError, match=words):
         calls.call(role, GOOD._replace(**change), inputs or (X, KERNEL, []), ())
+
+
+@needs_kernel
+@pytest.mark.parametrize(
+    ("stream", "shape", "mean", "words"),
+    [
+        ([1], [2, 3], None, "number of integers"),
+        ([1, 0], [], None, "number of draws"),
+        ([1, 0], [2, -3], None, "between 0 and"),
+        ([1, 0], [2, 3], tf.ones(2), "`mean`"),
+    ],
+)
+def test_the_raw_normal_op_refuses_bad_arguments(stream, shape, mean, words):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=words):
+        draw(tf.constant(0, tf.int64), stream, shape, mean)
 
 
 @pytest.mark.skipif("BAYESCONV_SANITIZE" not in os.environ, reason="set BAYESCONV_SANITIZE")

@@ -125,8 +125,8 @@ class Chain(NamedTuple):
 
 
 def _read(layer: Any, names: list[str]) -> Params:
-    if isinstance(layer, RandomLayer):
-        return layer.weights_in(current_pass.get())
+    if isinstance(layer, RandomLayer) and (current := current_pass.get()):
+        return layer.weights_in(current)
     return {name: tf.convert_to_tensor(getattr(layer, name)) for name in names}
 
 

@@ -97,6 +97,8 @@ def gradients(
 def _through_pooling(spec: Spec, inputs: list[tf.Tensor], upstream: tf.Tensor) -> list[Any]:
     """A pooling is fused where no gradient is expected, so this just runs the two steps apart."""
     shape = (*[None] * (inputs[0].shape.rank - 1), inputs[1].shape[-1])
+    # A loop's gradient is a graph of its own, where a tape can miss a tensor of the forward graph.
+    inputs = list(map(tf.identity, inputs))
     with tf.GradientTape() as tape:
         tape.watch(inputs)
         y = call(OUTPUT, spec._replace(pool=(1,) * len(spec.pool)), inputs, shape)

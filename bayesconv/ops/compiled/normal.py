@@ -35,7 +35,8 @@ def draw(
     """
     operands = (calls.nothing() if each is None else each for each in (mean, scale))
     settings = {"threads": library.threads(), "lanes": library.lanes()}
-    return library.loaded().ops.bayesconv_normal(seed, stream, shape, *operands, **settings)
+    ops: Any = library.loaded().ops
+    return ops.bayesconv_normal(seed, stream, shape, *operands, **settings)
 
 
 @tf.RegisterGradient("BayesconvNormal")

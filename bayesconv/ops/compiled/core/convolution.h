@@ -187,7 +187,7 @@ class Convolution {
 
   void run(const std::vector<Lines>& phases, Result result, const float* source,
            const float* kernel, const Ending& ending, float* target) const {
-    if (Depthwise::serves(g) && !ending.addend) {
+    if (Depthwise::serves(g)) {
       std::vector<Depthwise> each;
       for (const Lines& lines : phases) each.emplace_back(g, lines, result);
       return run(each, source, kernel, ending, target);

@@ -19,8 +19,14 @@ struct DepthwiseLine {
   struct Row {
     Index source, weights;
   };
+  // The first output would read at `source`, which is `offset` positions into its line.
+  struct Tap {
+    Index source, offset, weights;
+  };
   Index kernel, target;
   std::vector<Row> rows;
+  // Every tap of those rows, once `Depthwise::list_taps` has run.
+  std::vector<Tap> taps;
 };
 
 // One pass of the filters over a source, as a `Sweep` is.
@@ -47,7 +53,6 @@ class Depthwise {
         target(result == Result::kInputGradient ? g.x : g.y),
         size(g.filter[0] * g.filter[1] * g.filter[2] * g.groups),
         runs(lines[2].taps) {
-    std::sort(runs.begin(), runs.end(), [](auto a, auto b) { return a.offset < b.offset; });
     const Index count = runs.size(), step = lines[2].step;
     const bool has_routine =
         count == 3 || count == 5 ? step <= 2 : (count == 2 || count == 7) && step == 1;
@@ -83,6 +88,14 @@ class Depthwise {
         found.rows.push_back({start + Sweep::place(source, {plane, row, 0}), before * g.groups});
       }
     return true;
+  }
+
+  void list_taps(DepthwiseLine& line) const {
+    line.taps.clear();
+    for (const DepthwiseLine::Row& row : line.rows)
+      for (const Line::Tap& wide : lines[2].taps)
+        line.taps.push_back({row.source + wide.offset * source.axis[2], wide.offset,
+                             row.weights + wide.filter_index * g.groups});
   }
 };
 

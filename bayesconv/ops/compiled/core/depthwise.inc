@@ -33,7 +33,7 @@ TARGET __attribute__((always_inline)) inline void read_step(const float* const (
   }
 }
 
-// The outputs, or the input's gradient. It takes no addend.
+// The outputs, or the input's gradient, without any addend.
 struct SlidingSums {
   const float *source, *kernel;
   const Ending& ending;
@@ -161,18 +161,63 @@ void slide_over(const Depthwise& s, const DepthwiseLine& line, const Pass& pass)
   s.run == 7 ? slides<7, 1>(s, line, pass) : slides<1, 1>(s, line, pass);
 }
 
-inline void depthwise_forward(const Depthwise& s, const DepthwiseLine& line, const float* source,
-                              const float* kernel, const Ending& ending, float* target) {
-  if (!line.rows.empty() && !s.runs.empty())
-    return slide_over(s, line, SlidingSums{source, kernel, ending, target});
-  // No tap reaches the source from this line.
-  const Index channels = s.g.groups, along = s.lines[2].spacing * s.target.axis[2];
-  for (Index i = 0; i < s.lines[2].count; ++i)
-    for (Index c = 0; c < channels; ++c) {
-      const float bias = ending.bias ? ending.bias[line.kernel * channels + c] : 0;
-      target[line.target + i * along + c] =
-          std::min(std::max(bias, ending.range.floor), ending.range.ceiling);
+// Makes up to `kAtOnce` outputs from `first` on, for `V` vectors of channels, with no slide.
+template <int V>
+TARGET __attribute__((always_inline)) inline void tap_by_tap(const Depthwise& s,
+                                                             const DepthwiseLine& line, Index first,
+                                                             Index channel, const float* source,
+                                                             const float* kernel,
+                                                             const Ending& ending, float* target) {
+  const Index step = s.lines[2].step, size = s.lines[2].size;
+  const Index apart = step * s.source.axis[2], along = s.lines[2].spacing * s.target.axis[2];
+  Vector sums[kAtOnce][V] = {}, weights[V];
+  kernel += line.kernel * s.size + channel;
+  for (const DepthwiseLine::Tap& tap : line.taps) {
+    const Index position = first * step + tap.offset, from = tap.source + first * apart + channel;
+#pragma GCC unroll 2
+    for (int v = 0; v < V; ++v) weights[v] = at(kernel + tap.weights + v * kLanes);
+#pragma GCC unroll 6
+    for (int r = 0; r < kAtOnce; ++r) {
+      if (std::uint64_t(position + r * step) >= std::uint64_t(size)) continue;
+#pragma GCC unroll 2
+      for (int v = 0; v < V; ++v)
+        sums[r][v] += weights[v] * at(source + (from + r * apart) + v * kLanes);
     }
+  }
+  Index columns[V];
+  for (int v = 0; v < V; ++v) columns[v] = channel + v * kLanes;
+  put_ended(sums, s.lines[2].count - first, ending, line.kernel * s.g.groups, columns,
+            line.target + first * along, along, target);
+}
+
+TARGET inline void depthwise_forward(const Depthwise& s, DepthwiseLine& line, const float* source,
+                                     const float* kernel, const Ending& ending, float* target) {
+  // Positions that lie a multiple of 512 bytes apart crowd one another out of the first cache. A
+  // slide would then fetch each cache line once for every vector in it.
+  const bool is_crowded = s.source.axis[2] % 128 == 0;
+  if (s.run > 1 && !line.rows.empty() && !is_crowded && !ending.addend)
+    return slide_over(s, line, SlidingSums{source, kernel, ending, target});
+  s.list_taps(line);
+  // A line is read in jumps, which the processor cannot foresee. So the next is fetched in order.
+  const Index channels = s.g.groups, count = s.lines[2].count;
+  const Index next_source = line.rows.empty() ? 0 : line.rows.back().source + s.source.axis[1];
+  const Index next_target = line.target + s.target.axis[1];
+  const Index most = s.source.axis[2] == channels ? count * channels : 0;
+  const Index share = std::min<Index>(kAtOnce, count) * 2 * kLanes,
+              reads = s.lines[1].step * s.lines[2].step;
+  for (Index first = 0, fetched = 0; first < count; first += kAtOnce) {
+    Index channel = 0;
+    for (; channel + 2 * kLanes <= channels; channel += 2 * kLanes, fetched += share) {
+      if (fetched < most) {
+        prefetch(source, next_source + fetched * reads, share * reads);
+        prefetch(target, next_target + fetched, share);
+      }
+      tap_by_tap<2>(s, line, first, channel, source, kernel, ending, target);
+    }
+    for (; channel < channels; channel += kLanes)
+      tap_by_tap<1>(s, line, first, std::min(channel, channels - kLanes), source, kernel, ending,
+                    target);
+  }
 }
 
 inline void depthwise_filter_gradient(const Depthwise& s, const DepthwiseLine& line, const float* x,

@@ -42,7 +42,7 @@ struct InstructionSet {
   Routines (*routines)(const Sweep&);
   void (*pointwise_forward)(const Pointwise&, Piece, const float*, const float*, Ending,
                             const std::int32_t*, float*, float*);
-  void (*depthwise_forward)(const Depthwise&, const DepthwiseLine&, const float*, const float*,
+  void (*depthwise_forward)(const Depthwise&, DepthwiseLine&, const float*, const float*,
                             const Ending&, float*);
   void (*depthwise_filter_gradient)(const Depthwise&, const DepthwiseLine&, const float*,
                                     const float*, float*);

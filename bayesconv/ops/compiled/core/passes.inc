@@ -82,7 +82,7 @@ TARGET void load(const Sweep& s, const Block& b, const float* source, float* buf
 
 inline void prefetch_share(Stretch& ahead, Index share) {
   share = std::min(share, ahead.count);
-  prefetch(ahead.start, share);
+  prefetch(ahead.start, 0, share);
   ahead.start += share, ahead.count -= share;
 }
 
@@ -163,7 +163,7 @@ TARGET void forward(const Sweep& s, const Rows& rows, const float* buffer, const
         // Meanwhile, a share of the next block's source and of this chunk's target.
         prefetch_share(ahead, share);
         for (const Cell* last = next + std::min(cells_each, end - next); next != last; ++next)
-          for (Index j = 0; j < next->lines; ++j) prefetch(target + next->target + j * down, piece);
+          for (Index j = 0; j < next->lines; ++j) prefetch(target, next->target + j * down, piece);
         products<D>(s.panel_width(start), buffer + point * s.buffer.axis[1],
                     &rows.sources[first * s.window], count * s.window, s.steps,
                     packed + (point * s.width + start) * steps, spare + point * apart + start / D,
@@ -222,7 +222,7 @@ TARGET void filter_gradient(const Sweep& s, const Rows& rows, const float* buffe
         // Meanwhile, a share of the next chunk's gradient and of the next block's source.
         for (const Index end = std::min({next + rows_each, first + 2 * kChunk, total}); next < end;
              ++next)
-          prefetch(gradient + rows.cells[next].target, is_dense ? rows.cells[next].columns : 1);
+          prefetch(gradient, rows.cells[next].target, is_dense ? rows.cells[next].columns : 1);
         prefetch_share(ahead, share);
         add_products<D>(own, buffer, some, &rows.sources[first], count, spare,
                         sums + start * height + step * own);

@@ -22,31 +22,17 @@ TARGET void pointwise_forward(const Pointwise& s, Piece piece, const float* x, c
        first += kAtOnce) {
     // Meanwhile, a share of the next panel's weights, which a draw reads for the first time.
     for (const Index last = std::min(fetched + share, in); fetched < last; ++fetched)
-      prefetch(kernel + fetched * out + next, kPanel * kLanes);
+      prefetch(kernel, fetched * out + next, kPanel * kLanes);
     const Index count = std::min<Index>(kAtOnce, end - first);
     const Index target = piece.kernel * s.g.y.kernel + first * along;
     std::int32_t rows[kAtOnce];
 #pragma GCC unroll 6
     for (int r = 0; r < kAtOnce; ++r) {
       rows[r] = r < count ? r * apart : 0;
-      for (int i = 0; i < V * kLanes; i += 16)
-        fetch(y, target + (r + kAtOnce) * along + columns[0] + i);
+      prefetch(y, target + (r + kAtOnce) * along + columns[0], V * kLanes);
     }
     Vector sums[kAtOnce][V];
     multiply<V, 1>(x + piece.kernel * s.g.x.kernel + first * apart, rows, steps, in, panel, sums);
-#pragma GCC unroll 4
-    for (int v = 0; v < V; ++v) {
-      const Index channel = piece.kernel * out + columns[v];
-      const Vector factor = ending.factor ? at(ending.factor + channel) : 1 - Vector{};
-      const Vector bias = ending.bias ? at(ending.bias + channel) : Vector{};
-#pragma GCC unroll 6
-      for (int r = 0; r < kAtOnce; ++r) {
-        if (r >= count) break;
-        const Index place = target + r * along + columns[v];
-        const Vector sum = sums[r][v] * factor + bias;
-        put(y + place,
-            clipped(ending.addend ? sum + at(ending.addend + place) : sum, ending.range));
-      }
-    }
+    put_ended(sums, count, ending, piece.kernel * out, columns, target, along, y);
   }
 }

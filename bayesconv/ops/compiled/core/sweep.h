@@ -34,7 +34,7 @@ struct Vectors {
 };
 
 // Along one axis, output `j` of `count` goes to `first + j * spacing`. It reads the source, which
-// has `size` entries, at `j * step + offset` for each tap.
+// has `size` entries, at `j * step + offset` for each tap, in rising order.
 struct Line {
   struct Tap {
     Index offset, filter_index;
@@ -397,7 +397,7 @@ inline Line forward_line(const Geometry& g, int a) {
 // For the inputs at `phase + j * stride`: the outputs that read them, and through which taps.
 inline Line backward_line(const Geometry& g, int a, Index phase) {
   Line line{divide_up(g.input[a] - phase, g.stride[a]), phase, g.stride[a], g.output[a], 1, {}};
-  for (Index f = 0; f < g.filter[a]; ++f) {
+  for (Index f = g.filter[a] - 1; f >= 0; --f) {
     const Index reach = phase + g.pad[a] - f * g.dilation[a];
     if (reach % g.stride[a] == 0) line.taps.push_back({reach / g.stride[a], f});
   }

@@ -17,9 +17,6 @@
 
 #include "geometry.h"
 
-#ifndef SPIN
-#define SPIN (getenv("SPIN") ? atoi(getenv("SPIN")) : 50)
-#endif
 namespace bayesconv {
 
 // One thread's view of a job's tasks. It takes them in runs, which grow shorter towards the end.
@@ -60,7 +57,7 @@ class Helpers {
 
  private:
   static constexpr Index kMostThreads = 256;
-  static inline const std::chrono::microseconds kMoment{SPIN};
+  static constexpr std::chrono::microseconds kMoment{50};
 
   struct Job {
     Tasks tasks;
@@ -89,14 +86,17 @@ class Helpers {
     signal.wait(lock, holds);
   }
 
+  void invite() { ++posts_, posted_.notify_all(); }
+
   void share(Job& job) {
     std::fegetenv(&job.environment);
     std::unique_lock<std::mutex> lock(mutex_);
     for (; started_ < job.wanted; ++started_) std::thread([this] { help(); }).detach();
     jobs_.push_back(&job);
-    if (working_ < started_) ++posts_, posted_.notify_all();
+    if (working_ < started_) invite();
     take_part(job, lock);
     jobs_.remove(&job);
+    if (!jobs_.empty()) invite();
     await(finished_, lock, [&] { return job.active == 0; });
     if (job.error) std::rethrow_exception(job.error);
   }

@@ -22,15 +22,13 @@ TARGET inline void copy(float* to, const float* from, Index count) {
   if (i < count) store_some(to + i, load_some(from + i, count - i), count - i);
 }
 
-// Asks for a cache line, so that it arrives while other work goes on. It may lie outside the
-// tensor.
-inline void fetch(const float* tensor, Index place) {
-  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(tensor) + 4 * place;
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
-
-inline void prefetch(const float* from, Index count) {
-  for (Index i = 0; i < count; i += 16) fetch(from, i);
+// Asks for `count` floats from `place` on, so that they arrive while other work goes on. They may
+// lie outside the tensor.
+inline void prefetch(const float* tensor, Index place, Index count) {
+  const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(tensor) + 4 * place;
+  for (Index i = 0; i < count; i += 16) {
+    __builtin_prefetch(reinterpret_cast<const void*>(start + 4 * i), 0, 2);
+  }
 }
 
 // Rounds `count` up to whole vectors.
@@ -81,6 +79,33 @@ TARGET inline Vector clipped(Vector values, Range range) {
   const Vector floor = range.floor - Vector{}, ceiling = range.ceiling - Vector{};
   values = floor > values ? floor : values;
   return ceiling < values ? ceiling : values;
+}
+
+// Gives the first `count` rows of sums their ending, and stores them at `place` and then every
+// `along` floats. Each vector begins at one of the `columns`, and `first` numbers column 0 among
+// all the kernels' channels. The stores to one cache line follow one another, which can be twice as
+// fast.
+template <int V>
+TARGET __attribute__((always_inline)) inline void put_ended(const Vector (&sums)[kAtOnce][V],
+                                                            Index count, Ending ending, Index first,
+                                                            const Index (&columns)[V], Index place,
+                                                            Index along, float* target) {
+  Vector factors[V], biases[V];
+#pragma GCC unroll 4
+  for (int v = 0; v < V; ++v) {
+    factors[v] = ending.factor ? at(ending.factor + first + columns[v]) : 1 - Vector{};
+    biases[v] = ending.bias ? at(ending.bias + first + columns[v]) : Vector{};
+  }
+#pragma GCC unroll 6
+  for (int r = 0; r < kAtOnce; ++r, place += along) {
+    if (r >= count) break;
+#pragma GCC unroll 4
+    for (int v = 0; v < V; ++v) {
+      Vector sum = sums[r][v] * factors[v] + biases[v];
+      if (ending.addend) sum += at(ending.addend + place + columns[v]);
+      put(target + place + columns[v], clipped(sum, ending.range));
+    }
+  }
 }
 
 // Adds up each `D` neighbouring lanes of `V` vectors, which leaves fewer vectors.
