@@ -127,7 +127,10 @@ class StudentTs(_LocationScale):
     def _log_density(self, z: np.ndarray) -> np.ndarray:
         df = self._likelihood.df
         constant = math.lgamma((df + 1) / 2) - math.lgamma(df / 2) - math.log(df * math.pi) / 2
-        return constant - (df + 1) / 2 * np.log1p(np.square(z) / df)
+        # `log` is several times as fast as `log1p`, whose digits only a large factor would show.
+        excess = np.square(z) / df
+        logs = np.log1p(excess) if df > _MOST_SERIES_DF else np.log(1 + excess)
+        return constant - (df + 1) / 2 * logs
 
     def _central(self, z: np.ndarray) -> np.ndarray:
         """Abramowitz and Stegun, 26.7.3 and 26.7.4, where `tan(θ) = z / √df`."""

@@ -1,6 +1,7 @@
 """What a set of draws predicts, and how sure it is."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.base import Observed
 from bayesconv.likelihoods.mixture import log_mean_exp
 from bayesconv.likelihoods.outputs import checked
+from bayesconv.ops.compiled import library
 from bayesconv.prediction.accumulator import Accumulator
 from bayesconv.prediction.columns import columns
 from bayesconv.storage import prediction_file
@@ -25,6 +27,8 @@ from bayesconv.weights.spec import Moments
 _FREE = ("name", "dtype", "trainable", "scale", "gain", "outputs", "draw_factors", "class_weights")
 # The draws times the elements of one piece of a summary, whose arrays then stay in the cache.
 _PIECE = 2**17
+# NumPy lets threads run together only within its calls, so more of them would gain little.
+_MOST_THREADS = 4
 
 
 class Prediction:
@@ -426,11 +430,17 @@ def in_pieces(
     mean, variance, *flat = (
         np.broadcast_to(a, p.mean.shape).ravel() for a in (p.mean, p.variance, *arrays)
     )
-    with progress(len(found), bar or "", bool(bar)) as shown:
-        for start, count in data.spans(len(found), max(_PIECE // p.num_draws, 1)):
-            part = slice(start, start + count)
-            mixture = p.likelihood.mixture(params[:, part], Moments(mean[part], variance[part]))
-            found[part] = function(mixture, *(a[part].astype(float) for a in flat))
+
+    def fill(span: tuple[int, int]) -> int:
+        part = slice(span[0], sum(span))
+        mixture = p.likelihood.mixture(params[:, part], Moments(mean[part], variance[part]))
+        found[part] = function(mixture, *(a[part].astype(float) for a in flat))
+        return span[1]
+
+    spans = data.spans(len(found), max(_PIECE // p.num_draws, 1))
+    threads = min(library.threads(), _MOST_THREADS)
+    with progress(len(found), bar or "", bool(bar)) as shown, ThreadPoolExecutor(threads) as pool:
+        for count in (pool.map if len(spans) > threads else map)(fill, spans):
             shown.update(count)
     return found.reshape(p.mean.shape)
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from bayesconv.ops.axes import shape_of, static
 from bayesconv.ops.compiled import library
+from bayesconv.ops.compiled.pooled import Pooling
 
 INPUT, KERNEL, OUTPUT = range(3)
 _FACTOR = 3
@@ -120,15 +121,27 @@ def _through_factor(
     return [by_x, by_scaled * factor, tf.raw_ops.BiasAddGrad(out_backprop=by_scaled * kernel)]
 
 
+def _unclipped(spec: Spec, outputs: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
+    if spec.relu:
+        upstream = tf.raw_ops.ReluGrad(gradients=upstream, features=outputs)
+    if spec.ceiling < math.inf:
+        upstream = tf.raw_ops.ReluGrad(gradients=upstream, features=spec.ceiling - outputs)
+    return upstream
+
+
 def _registered(role: int, op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
-    spec, inputs = Spec.of(op), list(op.inputs)
+    spec, inputs, y = Spec.of(op), list(op.inputs), op.outputs[0]
     if max(spec.pool) > 1:
         return _through_pooling(spec, inputs, upstream)
     upstream = tf.convert_to_tensor(upstream)
-    if spec.relu:
-        upstream = tf.raw_ops.ReluGrad(gradients=upstream, features=op.outputs[0])
-    if spec.ceiling < math.inf:
-        upstream = tf.raw_ops.ReluGrad(gradients=upstream, features=spec.ceiling - op.outputs[0])
+    # `terms` sum to the bias's gradient.
+    if spec.batch_axis <= 0 and (pooling := Pooling.after(y, upstream, spec.batch_axis + 2)):
+        terms = _unclipped(spec, pooling.outputs, pooling.upstream)
+        upstream = pooling.spread(terms, upstream)
+        if spec.batch_axis == 0:
+            terms = tf.reshape(terms, [shape_of(upstream)[0], -1, terms.shape[-1]])
+    else:
+        terms = upstream = _unclipped(spec, y, upstream)
     skipped = getattr(op, "skip_input_indices", None) or ()
     spec = spec._replace(relu=False, ceiling=math.inf)
     if role != OUTPUT:
@@ -139,7 +152,7 @@ def _registered(role: int, op: tf.Operation, upstream: tf.Tensor) -> list[tf.Ten
         if has_factor
         else gradients(call, role, spec, inputs[:3], upstream, skipped)
     )
-    by_bias = _summed_by_channel(upstream, spec.batch_axis) if has_bias else None
+    by_bias = _summed_by_channel(terms, spec.batch_axis) if has_bias else None
     return [by_x, by_kernel, by_bias, by_factor, upstream if has_addend else None]
 
 
