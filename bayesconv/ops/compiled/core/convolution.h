@@ -106,20 +106,23 @@ class Convolution {
     if (!y_count_) return;
     if (Depthwise::serves(g))
       return filter_gradient(Depthwise(g, forward_lines(), Result::kFilterGradient), x, dy, dw);
-    const Sweep s(g, forward_lines(), Result::kFilterGradient, set_->vectors, threads_);
+    const Sweep s = sweep_of(g, forward_lines(), Result::kFilterGradient, set_->vectors, threads_);
     const Routines routines = set_->routines(s);
     const Index blocks = s.blocks(), height = divide_up(s.steps.size(), kAtOnce) * kAtOnce;
     const Index parts = threads_ == 1 ? 1 : std::min(blocks, divide_up(4 * threads_, matrices_));
-    const Index size = height * s.width;
-    const Floats kept({parts > 1 ? matrices_ * parts : 0, height, s.width});
+    const Index size = s.points * height * s.width;
+    const Floats kept({parts > 1 ? matrices_ * parts : 0, s.points, height, s.width});
     auto add = [&](Index matrix, const float* sums) {
-      s.weights(matrix, height, [&](Index packed, Index place, Index count) {
-        for (Index i = 0; i < count; ++i) dw[place + i] += sums[packed + i * s.depth];
-      });
+      const Floats plain({s.tile > 1, s.height(), s.width});
+      if (s.tile > 1) routines.transposed_weights(s, sums, height, plain.get()), sums = plain.get();
+      s.weights(matrix, s.tile > 1 ? s.height() : height,
+                [&](Index packed, Index place, Index count) {
+                  for (Index i = 0; i < count; ++i) dw[place + i] += sums[packed + i * s.depth];
+                });
     };
     Helpers::run(matrices_ * parts, threads_, [&](Tasks tasks) {
-      Workspace space(s, {kChunk, s.whole_panel() + s.row_size()});
-      const Floats own({parts == 1, height, s.width});
+      Workspace space(s, {kChunk, s.points * s.whole_panel() + s.tile * s.row_size()});
+      const Floats own({parts == 1, s.points, height, s.width});
       for (Index task; tasks.next(task);) {
         const Index matrix = task / parts, part = task % parts;
         float* sums = parts == 1 ? own.get() : kept.get() + task * size;
@@ -133,8 +136,12 @@ class Convolution {
         if (parts == 1) add(matrix, sums);
       }
     });
-    for (Index task = 0; parts > 1 && task < matrices_ * parts; ++task)
-      add(task / parts, kept.get() + task * size);
+    for (Index matrix = 0; parts > 1 && matrix < matrices_; ++matrix) {
+      float* const total = kept.get() + matrix * parts * size;
+      for (Index part = 1; part < parts; ++part)
+        set_->scaled(total + part * size, nullptr, total, size, total);
+      add(matrix, total);
+    }
   }
 
  private:

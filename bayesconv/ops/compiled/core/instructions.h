@@ -29,12 +29,14 @@ struct Stretch {
 
 struct Routines {
   void (*pack_in_order)(const Sweep&, const float*, float*);
-  void (*transform_weights)(const Sweep&, const float*, float*);
   void (*load)(const Sweep&, const Block&, const float*, float*);
   void (*forward)(const Sweep&, const Rows&, const float*, const float*, const float*, Range,
                   float*, float*, Stretch);
   void (*filter_gradient)(const Sweep&, const Rows&, const float*, const float*, Index, float*,
                           float*, Stretch);
+  // Null without Winograd's transform.
+  void (*transform_weights)(const Sweep&, const float*, float*);
+  void (*transposed_weights)(const Sweep&, const float*, Index, float*);
 };
 
 struct InstructionSet {

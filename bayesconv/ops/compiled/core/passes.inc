@@ -182,51 +182,73 @@ TARGET void forward(const Sweep& s, const Rows& rows, const float* buffer, const
   }
 }
 
-// The same product the other way round: a patch's steps are the rows, and the block's rows are
-// summed over. `sums` is packed with `height` steps. `spare` holds a panel and `kChunk` rows.
+// Where a line of a cell's gradient can be read as whole vectors: in place, or else copied to
+// `room`.
 template <int D>
+TARGET inline const float* as_row(const Sweep& s, const float* from, Index filled, float* room) {
+  const Index out = s.out, spacing = s.target.axis[2];
+  const bool is_dense = s.together == 1 || spacing == out;
+  if (is_dense && filled * D == s.width) return from;
+  for (Index i = filled / kLanes * kLanes; i < s.width / D; i += kLanes) put(room + i, Vector{});
+  if (is_dense) copy(room, from, filled);
+  for (Index i = 0; !is_dense && i < filled; i += out)
+    copy(room + i, from, out), from += spacing * (i + out < filled);
+  return room;
+}
+
+// The same product the other way round: a patch's steps are the rows, and the block's rows are
+// summed over. `sums` has a matrix of `height` steps for each point. `spare` holds a panel of
+// `kChunk` rows for each point, and then those rows' lines.
+template <int D, int Tile>
 TARGET void filter_gradient(const Sweep& s, const Rows& rows, const float* buffer,
                             const float* gradient, Index height, float* spare, float* sums,
                             Stretch ahead) {
-  const Index total = rows.cells.size(), steps = s.steps.size(), out = s.out, width = s.width;
-  const Index spacing = s.target.axis[2], row_size = s.row_size();
-  const bool is_dense = s.together == 1 || spacing == out;
-  const Index calls = divide_up(width, kPanel * kLanes) * divide_up(steps, kAtOnce);
+  constexpr Index kPanelSize = kChunk * kPanel * kLanes;
+  const Index total = rows.cells.size(), steps = s.steps.size(), width = s.width;
+  const Index down = s.target.axis[1], row_size = s.row_size();
+  const Index calls = s.points * divide_up(width, kPanel * kLanes) * divide_up(steps, kAtOnce);
   const Index share = divide_up(ahead.count, calls * divide_up(total, kChunk));
   const Index rows_each = divide_up(kChunk, calls);
+  const bool is_dense = s.together == 1 || s.target.axis[2] == s.out;
   for (Index first = 0; first < total; first += kChunk) {
     Index next = first + kChunk;
     const Index count = std::min(kChunk, total - first);
-    const float* columns[kChunk];
-    for (Index row = 0; row < count; ++row) {
-      const float* from = columns[row] = gradient + rows.cells[first + row].target;
-      const Index filled = rows.cells[first + row].columns;
-      if (is_dense && filled * D == width) continue;
-      float* to = spare + kChunk * kPanel * kLanes + row * row_size;
-      for (Index i = filled / kLanes * kLanes; i < width / D; i += kLanes) put(to + i, Vector{});
-      if (is_dense) copy(to, from, filled);
-      for (Index i = 0; !is_dense && i < filled; i += out)
-        copy(to + i, from, out), from += spacing * (i + out < filled);
-      columns[row] = to;
-    }
+    const float* lines[kChunk][Tile];
+    float* room = spare + s.points * kPanelSize;
+    for (Index row = 0; row < count; ++row)
+      for (int j = 0; j < Tile; ++j, room += row_size) {
+        const Cell cell = rows.cells[first + row];
+        const bool exists = j < cell.lines;
+        lines[row][j] =
+            as_row<D>(s, gradient + cell.target + exists * j * down, exists * cell.columns, room);
+      }
     for (Index start = 0; start < width; start += kPanel * kLanes) {
       const Index own = s.panel_width(start);
       for (Index row = 0; row < count; ++row)
         for (Index lane = 0; lane < own; lane += kLanes) {
-          const Vector some = repeat<kLanes / D>(columns[row] + (start + lane) / D);
-          put(spare + row * own + lane, pick<1, D, 0>(some, some, kEachLane));
+          Vector y[Tile];
+#pragma GCC unroll 4
+          for (int j = 0; j < Tile; ++j) {
+            const Vector some = repeat<kLanes / D>(lines[row][j] + (start + lane) / D);
+            y[j] = pick<1, D, 0>(some, some, kEachLane);
+          }
+          transposed_points(y, spare + row * own + lane, kPanelSize);
         }
-      for (Index step = 0; step < steps; step += kAtOnce) {
-        std::int32_t some[kAtOnce];
-        for (Index r = 0; r < kAtOnce; ++r) some[r] = s.steps[std::min(step + r, steps - 1)];
-        // Meanwhile, a share of the next chunk's gradient and of the next block's source.
-        for (const Index end = std::min({next + rows_each, first + 2 * kChunk, total}); next < end;
-             ++next)
-          prefetch(gradient, rows.cells[next].target, is_dense ? rows.cells[next].columns : 1);
-        prefetch_share(ahead, share);
-        add_products<D>(own, buffer, some, &rows.sources[first], count, spare,
-                        sums + start * height + step * own);
-      }
+      for (Index point = 0; point < s.points; ++point)
+        for (Index step = 0; step < steps; step += kAtOnce) {
+          std::int32_t some[kAtOnce];
+          for (Index r = 0; r < kAtOnce; ++r) some[r] = s.steps[std::min(step + r, steps - 1)];
+          // Meanwhile, a share of the next chunk's gradient and of the next block's source.
+          for (const Index end = std::min({next + rows_each, first + 2 * kChunk, total});
+               next < end; ++next)
+            for (int j = 0; j < Tile; ++j)
+              prefetch(gradient, rows.cells[next].target + j * down,
+                       is_dense ? rows.cells[next].columns : 1);
+          prefetch_share(ahead, share);
+          add_products<D>(own, buffer + point * s.buffer.axis[1], some, &rows.sources[first], count,
+                          spare + point * kPanelSize,
+                          sums + (point * width + start) * height + step * own);
+        }
     }
   }
 }
@@ -235,8 +257,15 @@ template <int D = std::min(kMaxDepth, kLanes)>
 Routines routines(const Sweep& s) {
   if constexpr (D > 1)
     if (s.depth < D) return routines<D / 2>(s);
-  return {pack_in_order<D>, s.tile == 4 ? transform_weights<3> : transform_weights<5>,
-          s.tile > 1 ? load<kPoints> : load<1>, forward<D>, filter_gradient<D>};
+  if (s.tile == 1)
+    return {pack_in_order<D>, load<1>, forward<D>, filter_gradient<D, 1>, nullptr, nullptr};
+  const bool is_long = s.tile == 4;
+  return {pack_in_order<D>,
+          load<kPoints>,
+          forward<D>,
+          is_long ? filter_gradient<D, 4> : filter_gradient<D, 2>,
+          is_long ? transform_weights<3> : transform_weights<5>,
+          is_long ? transposed_weights<3> : transposed_weights<5>};
 }
 
 constexpr InstructionSet kSet{

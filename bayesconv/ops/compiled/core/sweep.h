@@ -96,7 +96,7 @@ class Sweep {
     const bool is_backward = result == Result::kInputGradient;
     source = g.x, target = g.y, in = g.in, out = g.out, in_step = g.groups * g.out, out_step = 1;
     if (is_backward) std::swap(source, target), std::swap(in, out), std::swap(in_step, out_step);
-    if (result != Result::kFilterGradient) choose_tile();
+    choose_tile();
     cell = g.pool, window = cell[0] * (tile > 1 ? 1 : cell[1]) * cell[2];
     choose_filling();
     cell[1] = std::max(cell[1], tile), cell[2] *= together;
