@@ -1,8 +1,8 @@
 """Estimates how much larger a regression's errors are on new data than on its training data.
 
 A network fits its targets much as ridge regression does with the tangent kernel (Jacot et al.
-2018). That removes the errors along the kernel's large eigenvectors, and leaves those along its
-small ones. So the errors show the ridge, and generalised cross-validation then gives the factor.
+2018). That regression's leave-one-out errors have a closed form. They are taken at the ridge under
+which it fits the training data as closely as the network does.
 """
 
 import math
@@ -26,8 +26,8 @@ _COLUMNS = 4096
 # It takes at least so many examples, with at most so many outputs each.
 _LEAST_ROWS, _MOST_OUTPUTS = 20, 8
 # A network also bends its kernel towards the noise, which hides part of the factor. This power
-# makes up for that on synthetic tables. Beyond the second number, the estimate is erratic.
-_POWER, _MOST = 1.5, 1.5
+# makes up for that, on tables and series of 40 to 600 examples.
+_POWER = 1.35
 
 
 def _kernel(program: Program, outputs: Outputs, x: Arrays) -> np.ndarray:
@@ -52,40 +52,60 @@ def _kernel(program: Program, outputs: Outputs, x: Arrays) -> np.ndarray:
     return found @ found.T
 
 
-def _factor(kernel: np.ndarray, misses: np.ndarray) -> float:
-    """The factor on the root mean square of the errors `misses`, `[n, outputs]`."""
-    if not (np.isfinite(kernel).all() and kernel.any() and misses.any()):
+def _factor(kernel: np.ndarray, targets: np.ndarray, misses: np.ndarray) -> float:
+    """The factor on the root mean square of `misses`, the errors at `targets`, `[n, outputs]`."""
+    sizes = np.sqrt(np.mean(np.square(misses, dtype=float), 0))
+    if not (np.isfinite(kernel).all() and kernel.any() and sizes.all()):
         return 1.0
+    # In these units the network's own errors have a size of 1.
+    targets = (targets - targets.mean(0, float)) / sizes
     values, basis = np.linalg.eigh(kernel)
-    ridges = np.geomspace(1e-12, 1, 60)[:, None] * values[-1]
-    left = ridges / (ridges + np.maximum(values, 0))
-    # The errors along the largest tenth are the optimiser's jitter.
-    kept = slice(len(values) * 9 // 10)
-    squares, expected = np.square(basis.T @ misses).mean(1)[kept], left[:, kept] ** 2 + 1e-3
-    nll = np.log(np.mean(squares / expected, 1)) + np.log(expected).mean(1)
-    return min(1 / left[nll.argmin()].mean(), _MOST) ** _POWER
+    ridges = np.geomspace(1e-9, 1, 50)[:, None] * values[-1]
+    # The share of the targets that each ridge leaves along each eigenvector.
+    left, along = ridges / (ridges + np.maximum(values, 0)), basis.T @ targets
+    squared = left**2 @ np.square(along).mean(1) / len(targets)
+    left = left[np.abs(np.log(squared + 1e-30)).argmin()]
+    held_out = basis @ (left[:, None] * along) / (np.square(basis) @ left)[:, None]
+    found, of_guess = (np.sqrt(np.mean(np.square(each))) for each in (held_out, targets))
+    return max(min(found**_POWER, of_guess), 1.0)
+
+
+def is_served(program: Program, outputs: Outputs, rows: data.Batch, examples: int) -> bool:
+    """It takes one learned noise scale, and all the `examples` in `rows`: each shapes the fit."""
+    has_scale = outputs.single and outputs.likelihoods[0].learns_scale
+    is_small = data.numbers(rows.y) <= _MOST_OUTPUTS and examples <= data.count(rows.x)
+    return has_scale and is_small and not table.members(program.owners)
+
+
+def misses_of(found: errors.Errors) -> np.ndarray:
+    """The targets less their predictions, `[n, outputs]`."""
+    (params,), (seen,) = found.params, found.observed
+    return np.reshape(seen.values - np.mean(params[..., 0], (0, 1)), [len(seen.values), -1])
 
 
 def widen_noise(
-    program: Program, outputs: Outputs, rows: data.Batch, examples: int, strategy: Strategy
+    program: Program,
+    outputs: Outputs,
+    rows: data.Batch,
+    examples: int,
+    strategy: Strategy,
+    to_learn: np.ndarray | None,
 ) -> None:
-    """Raises a learned noise scale to the errors that new data will have.
+    """Raises a learned noise scale, that `is_served`, to the errors that new data will have.
 
-    It does nothing unless `rows` hold nearly all the `examples`, since each has shaped the fit.
+    `to_learn` holds the misses with which a trained network began. Any other had to learn it all.
     """
     likelihood: Any = outputs.likelihoods[0]
-    is_served = outputs.single and likelihood.learns_scale and not table.members(program.owners)
-    if not is_served or data.numbers(rows.y) > _MOST_OUTPUTS or examples > data.count(rows.x):
-        return
     found = errors.measure(program, outputs, rows, strategy)
-    (params,), (seen,) = found.params, found.observed
-    misses = np.reshape(seen.values - np.mean(params[..., 0], (0, 1)), [len(seen.values), -1])
+    misses, (seen,) = misses_of(found), found.observed
+    targets = np.reshape(seen.values, misses.shape) if to_learn is None else to_learn
     counted = np.reshape(seen.weights, misses.shape).all(1)
     # A stream may have gone round more than once.
     kept = np.intersect1d(_distinct(rows), np.flatnonzero(counted))
     factor = 1.0
     if len(kept) >= max(_LEAST_ROWS, 0.9 * examples * counted.mean()):
-        factor = _factor(_kernel(program, outputs, data.take(rows.x, kept)), misses[kept])
+        kernel = _kernel(program, outputs, data.take(rows.x, kept))
+        factor = _factor(kernel, targets[kept], misses[kept])
     # The scale holds both the errors and the weights' noise, which a prediction adds once more.
     wanted = found.squared[0] * workers.mean(strategy, factor) ** 2 - found.added[0]
     likelihood.set_scale(

@@ -60,11 +60,18 @@ class Tuning(keras.callbacks.Callback):
         )
         self._elements = data.numbers(sample.rows.y)
         self._head: LinearHead | None = None
+        self._first_misses: np.ndarray | None = None
         self._steps = self._measured_at = self._epoch = 0
 
     @property
     def _targets_per_weight(self) -> float:
         return self.model.dataset_size * self._elements / max(self._weights, 1)
+
+    @property
+    def _allows_for_overfitting(self) -> bool:
+        is_exposed = self._bounded and not self._head and self._targets_per_weight < _SAFE_TARGETS
+        job = self._program, self._outputs, self._sample.rows, self.model.dataset_size
+        return bool(is_exposed) and optimism.is_served(*job)
 
     def _rows(self, targets: int) -> data.Batch:
         """Neighbouring elements tell much the same, so it takes several examples in any case."""
@@ -87,6 +94,9 @@ class Tuning(keras.callbacks.Callback):
             self._head = LinearHead.find(self._program, self._outputs, self._bounded, x, targets)
         for weight in self._bounded.values() if self._head else ():
             weight.units.set(bound=_UNBOUNDED)
+        if self._allows_for_overfitting and np.isinf(self._record["honest_errors"]).any():
+            job = self._program, self._outputs, self._sample.rows, self.model.distribute_strategy
+            self._first_misses = optimism.misses_of(errors.measure(*job))
         self._refresh(_TARGETS)
 
     def _first_sight(self, found: errors.Errors) -> None:
@@ -154,9 +164,9 @@ class Tuning(keras.callbacks.Callback):
             return
         self._average.adopt_if_better(lambda: self._errors(LAST_TARGETS).squared.prod())
         self._refresh(LAST_TARGETS)
-        examples, strategy = self.model.dataset_size, self.model.distribute_strategy
-        is_exposed = self._bounded and not self._head and self._targets_per_weight < _SAFE_TARGETS
-        if is_exposed and self._record.get("passes", 0) > noise_limit.HONEST_PASSES:
-            optimism.widen_noise(
-                self._program, self._outputs, self._sample.rows, examples, strategy
-            )
+        if (
+            self._allows_for_overfitting
+            and self._record.get("passes", 0) > noise_limit.HONEST_PASSES
+        ):
+            job = self._program, self._outputs, self._sample.rows, self.model.dataset_size
+            optimism.widen_noise(*job, self.model.distribute_strategy, self._first_misses)

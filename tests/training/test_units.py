@@ -7,6 +7,7 @@ import tensorflow as tf
 from scipy import ndimage
 
 import bayesconv as bc
+from bayesconv.training import optimism
 from tests.helpers import assert_same, compiled, normal
 
 pytestmark = pytest.mark.slow
@@ -165,3 +166,34 @@ def test_intervals_allow_for_the_noise_that_a_network_has_fitted():
     seen, new = (model.predict_distribution(part, seed=0) for part in (x[:400], x[400:]))
     assert rmse(new.mean, y[400:]) > 1.3 * rmse(seen.mean, y[:400])
     assert 0.85 < bc.metrics.coverage(new, y[400:]) < 0.96
+
+
+def test_intervals_are_wide_where_a_network_has_memorised_its_targets():
+    def wide(layers):
+        hidden = [layers.Dense(64, activation="relu") for _ in range(2)]
+        return keras.Sequential([keras.Input((8,)), *hidden, layers.Dense(1)])
+
+    x = normal(1100, 8)
+    y = x[:, :1] - x[:, 1:2] + 0.4 * normal(1100, 1, seed=1)
+    _, model = twins(wide, x[:100], y[:100], 1000, rate=0.002)
+    seen, new = (model.predict_distribution(part, seed=0) for part in (x[:100], x[100:]))
+    assert rmse(new.mean, y[100:]) > 5 * rmse(seen.mean, y[:100])
+    assert bc.metrics.coverage(new, y[100:]) > 0.8
+
+
+def test_a_trained_network_is_not_charged_for_what_it_knew(monkeypatch):
+    x = normal(3100, 3)
+    y = np.sin(3 * x[:, :1]) + np.abs(x[:, 1:2] * x[:, 2:]) + 0.1 * normal(3100, 1, seed=1)
+    hidden = [keras.layers.Dense(48, activation="relu") for _ in range(2)]
+    plain = keras.Sequential([keras.Input((3,)), *hidden, keras.layers.Dense(1)])
+    plain.compile(keras.optimizers.Adam(0.005), "mse", steps_per_execution=20)
+    plain.fit(x[:2000], y[:2000], epochs=40, verbose=0)
+
+    def noise_scale():
+        model = compiled(bc.convert(plain), "gaussian", rate=1e-4)
+        model.fit(x[2000:2100], y[2000:2100], epochs=15, verbose=0)
+        return float(model.likelihood.scale)
+
+    found = noise_scale()
+    monkeypatch.setattr(optimism, "widen_noise", lambda *_: None)
+    assert found < 1.2 * noise_scale()
