@@ -72,9 +72,8 @@ class Program(Shared):
 
     def serves(self, net: Network) -> bool:
         """Whether a new program of `net` is known to be the same: it is safe, and unchanged."""
-        return bool(net is self._original and self._fingerprint) and (
-            self._fingerprint == Fingerprint(net)
-        )
+        then = self._fingerprint
+        return net is self._original and then is not None and then == Fingerprint(net)
 
     @cached_property
     def whole(self) -> dict[str, RandomWeight]:

@@ -19,9 +19,9 @@ from bayesconv.utils.types import Network
 _NUMBERS_AND_TEXT = (type(None), bool, int, float, str)
 # Nothing that a trace reads of these can change.
 _FIXED = (
-    *(type, types.FunctionType, enum.Enum, inspect.Signature, np.generic, SharedWithVariables),
-    *(types.ModuleType, tf.name_scope),
-    *(tf.Tensor, tf.DType, tf.TensorShape, keras.KerasTensor, tf.distribute.Strategy),
+    *(type, types.FunctionType, types.ModuleType, enum.Enum, inspect.Signature, np.generic),
+    *(tf.Tensor, tf.DType, tf.TensorShape, tf.name_scope, tf.distribute.Strategy),
+    *(keras.KerasTensor, SharedWithVariables),
 )
 # What Keras notes of a layer's calls and of its parts, and which no call depends on.
 _BOOKKEEPING = frozenset(

@@ -6,7 +6,9 @@ import pytest
 import tensorflow as tf
 
 import bayesconv as bc
-from bayesconv.ops.compiled import calls, lowering
+from bayesconv.ops.compiled import calls, graphs, lowering
+from bayesconv.ops.compiled.lowering import Ending
+from bayesconv.ops.compiled.pooled import Pooling
 from tests.helpers import assert_same, normal
 
 pytestmark = pytest.mark.skipif(not bc.ops.kernel_status().in_use, reason="needs the kernel")
@@ -93,6 +95,28 @@ def test_training(options, specs, monkeypatch):
 
     with_and_without(monkeypatch, trained)
     assert len(specs) >= 3
+
+
+@pytest.mark.parametrize("draws", [(), (3,)])
+@pytest.mark.parametrize("is_direct", [True, False])
+def test_a_biases_gradient_is_taken_after_a_pooling_that_alone_reads_it(
+    draws, is_direct, monkeypatch
+):
+    (layer := B.Conv1D(4, 2)).build((None, 9, 2))
+    x, weights = normal(*draws, 2, 9, 2), layer.draw_weights(draws, seed=0)
+    found, spread = [], Pooling.spread
+    monkeypatch.setattr(Pooling, "spread", lambda *a: found.append(a) or spread(*a))
+
+    def gradients():
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            y = layer.ended(tf.constant(x), weights, Ending(relu=True))
+            y = tf.reshape(y if is_direct else y + normal(8, 4), [-1, 8, 4])
+            y = tf.sin(tf.nn.max_pool1d(y, 3, 2, "SAME"))
+        return tape.gradient(y, weights)
+
+    assert_same(tf.function(graphs.privately(gradients), autograph=False)(), gradients())
+    assert len(found) == is_direct
 
 
 @pytest.mark.parametrize("layout", ["NHWBC", "NBHWC", "BNHWC"])

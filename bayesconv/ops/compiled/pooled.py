@@ -1,7 +1,8 @@
 """Moves the gradients of a bias and a ReLU behind the maximum pooling that follows them.
 
 Both commute with a maximum, so there they give the same result from a fraction of the numbers.
-A layer cannot know what reads its outputs, but in a graph its gradient can see that.
+A layer cannot know what reads its outputs, but in a graph its gradient can see that. Volumes are
+left out, since their pooling's gradient can count each of several equal maxima.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,6 @@ import tensorflow as tf
 
 from bayesconv.ops.axes import shape_of
 
-_GRADIENTS = ("MaxPoolGrad", "MaxPool3DGrad")
 _RESHAPES = ("Reshape", "ExpandDims", "Squeeze", "EnsureShape", "Identity")
 
 
@@ -20,41 +20,41 @@ def _before_reshapes(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
+def _long_sizes(shape: tf.TensorShape) -> list[int | None]:
+    return [size for size in shape if size != 1]
+
+
 class Pooling(NamedTuple):
-    """The op that is a pooling's gradient, the pooling's outputs, and the gradient by those."""
+    """The op that is a pooling's gradient, and its three inputs."""
 
     op: tf.Operation
+    inputs: tf.Tensor
     outputs: tf.Tensor
     upstream: tf.Tensor
 
     @classmethod
-    def after(cls, outputs: tf.Tensor, upstream: tf.Tensor, leading: int) -> "Pooling | None":
-        """The pooling from which alone `outputs` have this gradient, if there is one.
+    def after(cls, y: tf.Tensor, gradient: tf.Tensor, leading: int) -> "Pooling | None":
+        """The pooling from which alone `y` has this gradient, if there is one.
 
         It must keep the channels apart, and the examples, which have so many `leading` axes.
         """
-        if tf.executing_eagerly() or (op := _before_reshapes(upstream).op).type not in _GRADIENTS:
+        if tf.executing_eagerly() or (op := _before_reshapes(gradient).op).type != "MaxPoolGrad":
             return None
-        inputs, pooled, gradient = op.inputs
-        sizes = [
-            [n for n in each if n != 1] for each in (inputs.shape[1:], upstream.shape[leading:])
-        ]
-        is_last = op.get_attr("data_format").endswith(b"C")
-        keeps_channels = is_last and inputs.shape[-1] == pooled.shape[-1] == upstream.shape[-1]
-        keeps_examples = (
-            op.get_attr("ksize")[0] == 1 and sizes[0] == sizes[1] and None not in sizes[0]
+        found, window = cls(op, *op.inputs), op.get_attr("ksize")
+        sizes = _long_sizes(found.inputs.shape[1:])
+        conditions = (
+            _before_reshapes(found.inputs) is y,
+            op.get_attr("data_format") == b"NHWC" and window[0] == window[-1] == 1,
+            found.inputs.shape[-1] == gradient.shape[-1],
+            None not in sizes and sizes == _long_sizes(gradient.shape[leading:]),
         )
-        is_plain = op.get_attr("padding") != b"EXPLICIT" and keeps_channels and keeps_examples
-        return (
-            cls(op, pooled, gradient) if is_plain and _before_reshapes(inputs) is outputs else None
-        )
+        return found if all(conditions) else None
 
-    def spread(self, gradient: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    def spread(self, upstream: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
         """Another gradient by the outputs as one by the inputs, in the shape of `like`."""
-        inputs, outputs, _ = self.op.inputs
-        names = ("ksize", "strides", "padding", "data_format")
+        names = ("ksize", "strides", "padding", "explicit_paddings")
         window = {name: self.op.get_attr(name) for name in names}
-        found = getattr(tf.raw_ops, self.op.type)(
-            orig_input=inputs, orig_output=outputs, grad=gradient, **window
+        found = tf.raw_ops.MaxPoolGrad(
+            orig_input=self.inputs, orig_output=self.outputs, grad=upstream, **window
         )
         return tf.reshape(found, shape_of(like))

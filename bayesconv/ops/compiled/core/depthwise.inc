@@ -1,7 +1,8 @@
 // One line's share of each depthwise pass. They need a whole vector of channels.
 //
-// `Rows` by `Run` weights are in registers, and each output moves on by `Step` positions, so that
-// `kOpen` outputs read any one of them. A lone tap takes any stride as a `Step` of 1.
+// In a *slide*, `Rows` by `Run` weights are in registers, and each output moves on by `Step`
+// positions, so that `kOpen` outputs read any one position. A lone tap takes any stride as a `Step`
+// of 1.
 
 // The outputs that are taken for all the channels before the next ones. Few stay in the cache.
 constexpr Index kSegment = 16;
