@@ -14,6 +14,8 @@ Padding = str | Sequence[Sequence[int]]
 
 def _python(value: Any) -> Any:
     """Constant tensors, arrays and shapes as Python values; anything else as it is."""
+    if type(value) in (int, tuple, list, str):  # `tf.is_tensor` is slow to say no.
+        return value
     if isinstance(value, tf.TensorShape):
         return value.as_list()
     if tf.is_tensor(value) and tf.get_static_value(value) is not None:

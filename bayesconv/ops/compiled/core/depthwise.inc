@@ -204,8 +204,9 @@ TARGET inline void depthwise_forward(const Depthwise& s, DepthwiseLine& line, co
   const Index next_source = line.rows.empty() ? 0 : line.rows.back().source + s.source.axis[1];
   const Index next_target = line.target + s.target.axis[1];
   const Index most = s.source.axis[2] == channels ? count * channels : 0;
-  const Index share = std::min<Index>(kAtOnce, count) * 2 * kLanes,
-              reads = s.lines[1].step * s.lines[2].step;
+  const Index share = std::min<Index>(kAtOnce, count) * 2 * kLanes;
+  // Strides read more for each output, but long ones skip most of it.
+  const Index reads = std::min<Index>(s.lines[1].step * s.lines[2].step, 4);
   for (Index first = 0, fetched = 0; first < count; first += kAtOnce) {
     Index channel = 0;
     for (; channel + 2 * kLanes <= channels; channel += 2 * kLanes, fetched += share) {
