@@ -4,6 +4,7 @@ Where the compiled op runs, they all become part of it. Elsewhere a batch normal
 the weights, and TensorFlow fuses the bias and the ReLU itself.
 """
 
+import contextlib
 import math
 from typing import Any, NamedTuple
 
@@ -97,8 +98,13 @@ class Chain(NamedTuple):
         if self.norm is None:
             return kernel, None, bias
         own = _read(self.norm, weight_names(self.norm))
-        own = {name: tf.cast(value, kernel.dtype) for name, value in own.items()}
-        factor, offset = as_affine(own, self.norm.epsilon)
+        # Where all the draws share these, the work goes into the graph around their loop.
+        homes = {getattr(value, "graph", None) for value in own.values()}
+        with (
+            homes.pop().as_default() if len(homes) == 1 and all(homes) else contextlib.nullcontext()
+        ):
+            own = {name: tf.cast(value, kernel.dtype) for name, value in own.items()}
+            factor, offset = as_affine(own, self.norm.epsilon)
         return kernel, factor, offset if bias is None else bias * factor + offset
 
     def _compiled(self, x: tf.Tensor, addend: tf.Tensor | None) -> tf.Tensor | None:

@@ -109,7 +109,11 @@ class Convolution {
     const Sweep s = sweep_of(g, forward_lines(), Result::kFilterGradient, set_->vectors, threads_);
     const Routines routines = set_->routines(s);
     const Index blocks = s.blocks(), height = divide_up(s.steps.size(), kAtOnce) * kAtOnce;
-    const Index parts = threads_ == 1 ? 1 : std::min(blocks, divide_up(4 * threads_, matrices_));
+    // Each part has sums of its own to clear and to add up, which takes some hundred cells to
+    // repay.
+    const Index cells = matrices_ * g.examples * s.cells[0] * s.cells[1] * s.cells[2];
+    const Index wanted = std::clamp(cells / 512, threads_, 4 * threads_);
+    const Index parts = threads_ == 1 ? 1 : std::min(blocks, divide_up(wanted, matrices_));
     const Index size = s.points * height * s.width;
     const Floats kept({parts > 1 ? matrices_ * parts : 0, s.points, height, s.width});
     auto add = [&](Index matrix, const float* sums) {

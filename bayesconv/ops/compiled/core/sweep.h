@@ -96,7 +96,7 @@ class Sweep {
     const bool is_backward = result == Result::kInputGradient;
     source = g.x, target = g.y, in = g.in, out = g.out, in_step = g.groups * g.out, out_step = 1;
     if (is_backward) std::swap(source, target), std::swap(in, out), std::swap(in_step, out_step);
-    choose_tile();
+    choose_tile(result == Result::kFilterGradient ? std::max<Index>(g.examples / 8, 1) : 1);
     cell = g.pool, window = cell[0] * (tile > 1 ? 1 : cell[1]) * cell[2];
     choose_filling();
     cell[1] = std::max(cell[1], tile), cell[2] *= together;
@@ -298,8 +298,9 @@ class Sweep {
     return found;
   }
 
-  // The number of examples plays no part, so that an example's result never depends on it.
-  void choose_tile() {
+  // Only a sum over the examples counts their rows, so many times: an example's own result must not
+  // depend on their number.
+  void choose_tile(Index times) {
     const Index taps = lines[1].taps.size(), made = kPoints + 1 - taps;
     if ((taps != 3 && taps != 5) || lines[1].step > 1 || runs(offsets(1, 1)).size() > 1 ||
         g.pool[1] > 2)
@@ -308,7 +309,7 @@ class Sweep {
     const double entries = 1.0 * lines[0].taps.size() * lines[2].taps.size() * in;
     const double saved = entries * (1.0 * taps * kept(1) - kPoints * tiles);
     // The transforms cost about as much as six more entries, and those of the weights need rows.
-    if (saved > 6 * kPoints * tiles && 1.0 * kept(0) * tiles * kept(2) >= 12)
+    if (saved > 6 * kPoints * tiles && 1.0 * times * kept(0) * tiles * kept(2) >= 12)
       tile = made, points = kPoints;
   }
 
