@@ -98,11 +98,7 @@ class Chain(NamedTuple):
         if self.norm is None:
             return kernel, None, bias
         own = _read(self.norm, weight_names(self.norm))
-        # Where all the draws share these, the work goes into the graph around their loop.
-        homes = {getattr(value, "graph", None) for value in own.values()}
-        with (
-            homes.pop().as_default() if len(homes) == 1 and all(homes) else contextlib.nullcontext()
-        ):
+        with _beside(own):
             own = {name: tf.cast(value, kernel.dtype) for name, value in own.items()}
             factor, offset = as_affine(own, self.norm.epsilon)
         return kernel, factor, offset if bias is None else bias * factor + offset
@@ -134,6 +130,12 @@ def _read(layer: Any, names: list[str]) -> Params:
     if isinstance(layer, RandomLayer) and (current := current_pass.get()):
         return layer.weights_in(current)
     return {name: tf.convert_to_tensor(getattr(layer, name)) for name in names}
+
+
+def _beside(weights: Params) -> contextlib.AbstractContextManager[Any]:
+    """Puts new ops into the graph of `weights`. What all draws share so stays out of their loop."""
+    home, *others = {getattr(value, "graph", None) for value in weights.values()}
+    return contextlib.nullcontext() if home is None or others else home.as_default()
 
 
 def _absorbed(kernel: tf.Tensor, factor: tf.Tensor | None, bias: tf.Tensor | None) -> Params:
