@@ -23,14 +23,17 @@ _FILTERS = {1: 5, 2: 3, 3: 3}
 _LEAST_SIZE, _OPEN_SIZE = 4, 64
 
 
-def _spatial(input_shape: Shape) -> tuple[list[int], keras.KerasTensor]:
+def _spatial(
+    input_shape: Shape, channels_first: bool = False
+) -> tuple[list[int], keras.KerasTensor]:
     """The spatial sizes, and an input that leaves them open."""
     if not (isinstance(input_shape, Sequence) and 2 <= len(input_shape) <= 4):
         rule = "hold one to three spatial sizes and then the channels, as in (length, 1)"
         raise checks.refuse("input_shape", rule, input_shape)
-    *sizes, channels = input_shape
+    *sizes, channels = [*input_shape[1:], input_shape[0]] if channels_first else input_shape
     found = [checks.optional_integer(size, "input_shape") or _OPEN_SIZE for size in sizes]
-    return found, keras.Input([None] * len(sizes) + [checks.integer(channels, "input_shape")])
+    shape = [None] * len(sizes) + [checks.integer(channels, "input_shape")]
+    return found, keras.Input(shape[::-1] if channels_first else shape)
 
 
 def _poolings(sizes: list[int], depth: int | None, most: int) -> list[list[int]]:
@@ -81,8 +84,19 @@ def mlp(input_shape: Shape | int, outputs: int, *, width: int = 50, depth: int =
     return keras.Model(inputs, y, name="mlp")
 
 
+def may_be_channels_first(shape: Shape) -> bool:
+    """Whether the first axis is shorter than all the others, as one of channels usually is."""
+    first, *others = (size or math.inf for size in shape)
+    return bool(others) and first < min(others)
+
+
 def convnet(
-    input_shape: Shape, outputs: int, *, width: int = 16, depth: int | None = None
+    input_shape: Shape,
+    outputs: int,
+    *,
+    width: int = 16,
+    depth: int | None = None,
+    data_format: str | None = None,
 ) -> keras.Model:
     """Builds a fully convolutional network, for whole signals, images or volumes.
 
@@ -94,12 +108,15 @@ def convnet(
         outputs: The number of classes, or of a regression's outputs.
         width: The channels of the first level.
         depth: The number of levels; by default 3, or fewer for a small input.
+        data_format: `"channels_last"`, or `"channels_first"` for shapes such as aeon's
+            `(channels, time)`. It has to be given where the first axis is the shortest.
 
     Returns:
         An ordinary Keras model with raw outputs `[n, outputs]`, for inputs of any spatial size.
 
     Raises:
-        ValueError: If `input_shape` has no axis of channels, or more than three spatial ones.
+        ValueError: If `input_shape` has no axis of channels, or more than three spatial ones, or
+            if its layout is in doubt.
 
     References:
         Wang et al. (2017). Time series classification from scratch with deep neural networks.
@@ -110,8 +127,19 @@ def convnet(
         >>> bc.models.convnet((150, 1), 4)(np.zeros((2, 150, 1))).shape
         TensorShape([2, 4])
     """
-    sizes, inputs = _spatial(input_shape)
-    x = _convolved(inputs, checks.integer(width, "width"))
+    is_first = data_format == "channels_first"
+    sizes, inputs = _spatial(input_shape, is_first)
+    if data_format is None and may_be_channels_first(input_shape):
+        raise ValueError(
+            "`data_format` must say whether the channels come first, as in (channels, time), or "
+            "last, since the first axis is the shortest: pass 'channels_first' or 'channels_last'. "
+            f"Received: input_shape={tuple(input_shape)}, data_format=None"
+        )
+    checks.one_of(
+        data_format or "channels_last", "data_format", ["channels_last", "channels_first"]
+    )
+    x = keras.layers.Permute([*range(2, len(sizes) + 2), 1])(inputs) if is_first else inputs
+    x = _convolved(x, checks.integer(width, "width"))
     poolings = _poolings(sizes, depth, most=3)
     for level, window in enumerate(poolings, 1):
         x = _convolved(_ranked("MaxPooling", x, window, padding="same"), width << level)

@@ -8,6 +8,7 @@ from typing import Any, Self, cast
 import keras
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
@@ -16,6 +17,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from bayesconv import likelihoods, models
 from bayesconv.crossfit.fit import fit
 from bayesconv.crossfit.folds import LEAST_EXAMPLES
+from bayesconv.interop.copying import Copier
+from bayesconv.network import structure
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.predictors.comparison import compare
 from bayesconv.predictors.draws import Draws
@@ -26,11 +29,14 @@ __all__ = ["BayesianClassifier", "BayesianRegressor"]
 Shape = tuple[int, ...]
 Builder = Callable[[Shape, int], keras.Model]
 
-# Rows may be signals from so many columns on; from the second number on, even if they are rough.
-_SHORTEST, _LONG = 16, 64
-# Beside a convolutional network, a dense one is tried on at most so many values, for this share of
-# the budget. On smooth data it is taken only if it wins by so many standard errors.
-_MOST_VALUES, _DENSE_SHARE, _ERRORS = 4096, 0.25, 2
+_HANDED_ON = ("methods", "members", "ordered", "unseen", "verbose")
+# Rows are tried as signals too from so many columns on.
+_SHORTEST = 16
+# An array with positions gets a trial of the dense network too, up to so many values an example.
+_MOST_VALUES = 4096
+# Beside convolutional networks, the dense one gets this share of the budget. On smooth data it is
+# taken only if it wins by so many standard errors.
+_DENSE_SHARE, _ERRORS = 0.25, 2
 
 
 def _is_smooth(x: np.ndarray) -> bool:
@@ -40,12 +46,43 @@ def _is_smooth(x: np.ndarray) -> bool:
     return np.sum(z[:, 1:] * z[:, :-1]) > np.sum(z**2) / 2
 
 
-def _example_shape(x: np.ndarray) -> Shape:
-    """A row is a signal if its columns have like scales, and are smooth or many."""
-    if x.ndim > 2 or (length := x.shape[1]) < _SHORTEST:
-        return x.shape[1:]
-    low, high = np.quantile(x.std(0, float), [0.25, 0.9])
-    return (length, 1) if high < 10 * low and (length >= _LONG or _is_smooth(x)) else (length,)
+def _default_networks(shape: Shape, outputs: int) -> dict[str, keras.Model]:
+    """Each way in which examples of this shape may be meant. All take them in that shape."""
+    found, is_table = {}, math.prod(shape[1:]) == 1
+    if is_table or math.prod(shape) <= _MOST_VALUES:
+        found["dense"] = models.mlp(shape, outputs)
+    if len(shape) == 1:
+        return found | (
+            {"signal": models.convnet((*shape, 1), outputs)} if shape[0] >= _SHORTEST else {}
+        )
+    layouts = ["channels_last"] * (shape[0] > 1)
+    layouts += ["channels_first"] * (shape[0] == 1 or models.may_be_channels_first(shape))
+    return found | {each: models.convnet(shape, outputs, data_format=each) for each in layouts}
+
+
+def _built(builder: Builder, shape: Shape, outputs: int) -> keras.Model:
+    """A function that refuses the shape of a row is offered it as that of a signal."""
+    try:
+        return builder(shape, outputs)
+    except ValueError:
+        if len(shape) > 1:
+            raise
+        return builder((*shape, 1), outputs)
+
+
+def _as_given(values: np.ndarray, given: ArrayLike) -> Any:
+    """The checked values, under the names of the given table's columns, for the draws' schema."""
+    if not arrays.is_table(given):
+        return values
+    table: Any = given
+    return type(table)(dict(zip(table.columns, values.T, strict=True)))
+
+
+def _output_width(network: keras.Model, x: np.ndarray) -> int:
+    if not structure.is_graph(network):
+        network = Copier()(network)
+        return math.prod(network(keras.KerasTensor((None, *x.shape[1:]))).shape[1:])
+    return math.prod(network.outputs[0].shape[1:])
 
 
 def _weights(sample_weight: ArrayLike | None, examples: int) -> np.ndarray | None:
@@ -65,25 +102,28 @@ class _Estimator(BaseEstimator):
         methods: Collection[str] | None = None,
         members: int | None = None,
         ordered: bool = False,
+        unseen: bool = False,
         verbose: bool = False,
     ) -> None:
         """Stores the settings. Nothing is checked before `fit`.
 
         Args:
             network: A Keras model with an output for each class or target, or a function that makes
-                one from an example's shape and the number of outputs. By default tables get
-                `models.mlp`. Other data gets `models.convnet`, unless the former does better on
-                held-out examples. Rows of 16 or more columns of like scale count as signals if
-                neighbours correlate, and from 64 columns on in any case.
+                one from an example's shape and the number of outputs. By default `models.mlp` and
+                `models.convnet` are compared on held-out examples: the latter on arrays with
+                positions, with the channels first too where they may be, and on rows of 16 or more
+                columns.
             random_state: Fixes the result, unless the budget cuts the run short.
             budget: The seconds after which to return the best so far.
             methods: Which to try beside the ensemble, as for `bayesconv.fit`.
             members: The size of the ensemble; by default 10, or 5 for a large job.
             ordered: Whether the rows follow one another in time.
+            unseen: Your word that the network was never trained on the examples to be fitted.
             verbose: Show the progress, and print the diagnostics.
         """
         self.network, self.random_state, self.budget = network, random_state, budget
         self.methods, self.members, self.ordered, self.verbose = methods, members, ordered, verbose
+        self.unseen = unseen
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -96,37 +136,37 @@ class _Estimator(BaseEstimator):
             self, x, y, allow_nd=True, ensure_min_samples=LEAST_EXAMPLES, **options
         )
 
-    def _networks(self, x: np.ndarray, outputs: int) -> dict[Shape, keras.Model]:
-        """Those to try, by the shape in which they take an example."""
-        if isinstance(self.network, keras.Layer):
-            return {x.shape[1:]: self.network}
-        shape = _example_shape(x)
-        if self.network is not None:
-            if not callable(self.network):
-                rule = "be a Keras model, or a function of an input shape and a number of outputs"
-                raise checks.refuse("network", rule, self.network)
-            return {shape: self.network(shape, outputs)}
-        size, found = math.prod(shape), dict[Shape, keras.Model]()
-        if len(shape) == 1 or size <= _MOST_VALUES:
-            found[size,] = models.mlp(size, outputs)
-        return found | ({shape: models.convnet(shape, outputs)} if len(shape) > 1 else {})
+    def _networks(self, shape: Shape, outputs: int) -> dict[str, keras.Model]:
+        if self.network is None:
+            return _default_networks(shape, outputs)
+        if not callable(self.network):
+            rule = "be a Keras model, or a function of an input shape and a number of outputs"
+            raise checks.refuse("network", rule, self.network)
+        is_model = isinstance(self.network, keras.Layer)
+        return {"given": self.network if is_model else _built(self.network, shape, outputs)}
 
     def _fit(
-        self, x: np.ndarray, y: np.ndarray, outputs: int, likelihood: Any, **options: Any
+        self, networks: dict[str, keras.Model], x: Any, y: Any, likelihood: Any, **options: Any
     ) -> None:
-        began = time.monotonic()
+        began, fitted = time.monotonic(), dict[str, Draws]()
         budget = None if self.budget is None else checks.positive(self.budget, "budget")
-        options |= {key: getattr(self, key) for key in ("methods", "members", "ordered", "verbose")}
+        options |= {key: getattr(self, key) for key in _HANDED_ON}
         options["seed"] = int(check_random_state(self.random_state).randint(2**31))
-        networks, fitted = self._networks(x, outputs), dict[Any, Draws]()
-        for shape, network in networks.items():
-            share = _DENSE_SHARE if len(fitted) + 1 < len(networks) else 1
-            options["budget"] = budget and max(share * budget - (time.monotonic() - began), 1e-3)
-            fitted[shape] = fit(network, x.reshape(len(x), *shape), y, likelihood, **options)
+        for name, network in networks.items():
+            share = 1 / (len(networks) - len(fitted))
+            share = _DENSE_SHARE if name == "dense" and share < 1 else share
+            options["budget"] = budget and max(share * (began + budget - time.monotonic()), 1e-3)
+            fitted[name] = fit(network, x, y, likelihood, **options)
         best, *others = compare(fitted, y, mask=options["sample_weight"])
-        is_close = any(row["difference"] <= _ERRORS * row["standard_error"] for row in others)
-        self._taken_shape = shape if is_close and _is_smooth(x) else best["name"]
-        self.draws_, self._given_shape = fitted[self._taken_shape], x.shape[1:]
+        close = [row for row in others if row["difference"] <= _ERRORS * row["standard_error"]]
+        if best["name"] == "dense" and close:
+            is_first = close[0]["name"] == "channels_first"
+            best = (
+                close[0]
+                if _is_smooth(np.moveaxis(x, 1, -1) if is_first else np.asarray(x))
+                else best
+            )
+        self.draws_ = fitted[best["name"]]
 
     def predict_distribution(self, X: ArrayLike, **options: Any) -> Prediction:
         """Predicts with uncertainty.
@@ -140,15 +180,15 @@ class _Estimator(BaseEstimator):
         """
         check_is_fitted(self, "draws_")
         arrays.refuse_unequal(X)
-        given = self._given_shape
+        given = self.draws_.schema.inputs.shape
         if len(given) > 1 and np.ndim(X) == len(given) + 1 and np.shape(X)[1:-1] != given[:-1]:
             rule = f"have the fitted size, as from `datasets.stack(scans, size={given[:-1]})`"
             raise checks.refuse("X", rule, f"shape {np.shape(X)}")
         x = validate_data(self, X, reset=False, allow_nd=True)
-        if np.squeeze(x[0]).shape != tuple(size for size in self._given_shape if size > 1):
-            rule = f"have examples of the fitted shape, {self._given_shape}"
+        if np.squeeze(x[0]).shape != tuple(size for size in given if size > 1):
+            rule = f"have examples of the fitted shape, {given}"
             raise checks.refuse("X", rule, f"shape {x.shape}")
-        x, options = x.reshape(len(x), *self._taken_shape), {"verbose": self.verbose} | options
+        x, options = x.reshape(len(x), *given), {"verbose": self.verbose} | options
         return cast(Prediction, self.draws_.predict_distribution(x, **options))
 
 
@@ -197,11 +237,20 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
         weights = _weights(sample_weight, len(x))
         if len(present := np.unique(labels if weights is None else labels[weights != 0])) == 1:
             raise checks.refuse("y", "hold more than one class whose weight is not zero", present)
-        names = classes.tolist() if classes.dtype.kind in "OU" else None
-        likelihood = likelihoods.Categorical(classes=names)
-        self._fit(x, numbers, len(classes), likelihood, sample_weight=weights, groups=groups)
+        networks = self._networks(x.shape[1:], len(classes))
+        width = _output_width(next(iter(networks.values())), x)
+        # A network may have outputs for classes that these examples lack.
+        is_index = classes.dtype.kind in "iuf" and np.isin(classes, range(width)).all()
+        self._columns = classes.astype(int) if is_index and width > 1 else np.arange(len(classes))
+        if max(width, 2) < len(classes):
+            rule = f"have an output for each of the {len(classes)} classes"
+            raise checks.refuse("network", rule, f"{width} outputs")
+        kind = likelihoods.Bernoulli if width == 1 else likelihoods.Categorical
+        likelihood = kind(classes=classes.tolist() if classes.dtype.kind in "OU" else None)
+        options = {"sample_weight": weights, "groups": groups}
+        self._fit(networks, _as_given(x, X), self._columns[numbers], likelihood, **options)
         self.classes_, fitted = classes, cast(Any, self.draws_)
-        if classes.dtype.kind in "iuf" and (classes != np.arange(len(classes))).any():
+        if classes.dtype.kind in "iuf" and (classes != self._columns).any():
             # From here on, scores and calibrators read the user's numbers, and not indices.
             fitted.likelihood.labels = fitted.held_out.likelihood.labels = classes
             fitted.held_out_targets = labels
@@ -216,8 +265,8 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
         Returns:
             `[n, classes]`, in the order of `classes_`.
         """
-        probs = np.asarray(self.predict_distribution(X).mean, float)
-        return probs / probs.sum(1, keepdims=True)
+        logs = self.predict_distribution(X).class_log_probs
+        return softmax(logs.reshape(len(logs), -1)[:, self._columns].astype(float), 1)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Predicts the most probable labels.
@@ -278,7 +327,9 @@ class BayesianRegressor(RegressorMixin, _Estimator):
         x, targets = self._checked(X, y, y_numeric=True, multi_output=True)
         columns = np.asarray(targets, float).reshape(len(x), -1)
         weights = _weights(sample_weight, len(x))
-        self._fit(x, columns, columns.shape[1], "gaussian", sample_weight=weights, groups=groups)
+        networks = self._networks(x.shape[1:], columns.shape[1])
+        given = _as_given(x, X), _as_given(columns, y)
+        self._fit(networks, *given, "gaussian", sample_weight=weights, groups=groups)
         self._target_shape = targets.shape[1:]
         return self
 

@@ -8,7 +8,6 @@ run leaves its scores and its model in the `--folder`, and is not made again.
 """
 
 import argparse
-import concurrent.futures
 import multiprocessing
 import os
 import time
@@ -106,6 +105,11 @@ def one_thread():
     os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1", OMP_NUM_THREADS="1")
 
 
+def pool(jobs=None):
+    """Processes of one thread each. Each is replaced after a few runs, whose graphs it keeps."""
+    return multiprocessing.get_context("spawn").Pool(jobs, one_thread, maxtasksperchild=25)
+
+
 def print_tables(results, names, options):
     """One table for each score, and then `fit` against the ensemble."""
 
@@ -151,12 +155,10 @@ def main():
         for method in options.methods
         if (name, method, seed, options.split) not in results
     )
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(options.jobs, context, one_thread) as pool:
-        running = {pool.submit(run, *key, options): key for key in wanted}
-        for future in concurrent.futures.as_completed(running):
-            _, name, seed, split = running[future]
-            for method, found in future.result().items():
+    with pool(options.jobs) as workers:
+        running = {key: workers.apply_async(run, (*key, options)) for key in wanted}
+        for (_, name, seed, split), job in running.items():
+            for method, found in job.get().items():
                 timing.add_result(log, results, (name, method, seed, split), found)
     print_tables(results, names, options)
 

@@ -1,6 +1,6 @@
 """What `calibrate` has fitted, and how it changes the draws' outputs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple, cast
 
@@ -27,19 +27,25 @@ class Adjustment(NamedTuple):
         temperature: Divides the logits, or multiplies a regression's noise scale. While it is being
             fitted, a tuple for a likelihood with a scale for each output.
         about_plain: Whether the centre is the plain network's output, or the draws' mean.
+        shift: Is added to each channel's logits, before the temperature divides them; or is empty.
     """
 
     spread: float = 1.0
     temperature: Any = 1.0
     about_plain: bool = False
+    shift: tuple[float, ...] = ()
 
     def get_config(self) -> dict[str, Any]:
         """Under the names that files have."""
-        return {"spread": self.spread, "breadth": self.temperature, "about_plain": self.about_plain}
+        own = self._asdict()
+        own["breadth"] = own.pop("temperature")
+        return own
 
     @classmethod
-    def from_config(cls, spread: float, breadth: Any, about_plain: bool) -> "Adjustment":
-        return cls(spread, breadth, about_plain)
+    def from_config(
+        cls, spread: float, breadth: Any, about_plain: bool, shift: Sequence[float] = ()
+    ) -> "Adjustment":
+        return cls(spread, breadth, about_plain, tuple(shift))
 
 
 class Adjustments(NamedTuple):
@@ -50,7 +56,7 @@ class Adjustments(NamedTuple):
 
     @property
     def changes_outputs(self) -> bool:
-        return any(one.spread != 1 or one.temperature != 1 for one in self.each)
+        return any(one.spread != 1 or one.temperature != 1 or one.shift for one in self.each)
 
     def under(self, each: list[Adjustment]) -> tuple["Adjustments", dict[str, float]]:
         """The same under other adjustments, and their figures by name."""
@@ -86,6 +92,9 @@ class Adjustments(NamedTuple):
             if one.spread != 1:
                 middle = tf.cast(keras.tree.flatten(centre(one.about_plain))[index], own.dtype)
                 own = middle + one.spread * (own - middle)
+            if one.shift:
+                after = own.shape.rank - 3 if likelihood.axis == 1 else 0
+                own += tf.constant(one.shift, own.dtype, [len(one.shift)] + [1] * after)
             leaves[index] = (
                 own if one.temperature == 1 else likelihood.tempered(own, one.temperature)
             )

@@ -50,7 +50,7 @@ def pick(
 
     Channels count as positions, unless each has a noise scale of its own.
     """
-    weights = np.asarray(likelihood.training_weights(observed), float)
+    weights = np.asarray(observed.weights, float)
     channels, rank = len(likelihood.per_output()) or 1, weights.ndim
 
     def by_position(a: np.ndarray) -> np.ndarray:

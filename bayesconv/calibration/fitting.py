@@ -217,8 +217,48 @@ def _spreads(rows: Rows, centre: np.ndarray, about_plain: bool) -> list[Fit]:
     return fits
 
 
-def fit_spread(rows: Rows, *, has_plain: bool) -> Adjustment:
-    """The best spread and temperature. With `has_plain`, the last draw is the plain network.
+def _best_shift(rows: Rows) -> np.ndarray:
+    """What to add to each channel's logits, so that each class is as likely as it is frequent.
+
+    Training on weighted or resampled classes tilts the logits (Alexandari et al. 2020). The shift
+    undoes the likelihood's own class weights, unless one that is fitted does clearly better.
+    """
+    from scipy.optimize import minimize
+
+    likelihood, count = rows.likelihood, as_counts(rows.weights).sum()
+    outputs, targets = (tf.constant(a, tf.float64) for a in (rows.outputs, rows.targets))
+    known = -likelihood.training_bias(outputs.shape[-1] if outputs.shape.rank > 2 else 1)
+
+    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+        """The log of the temperature and the further shifts have standard normal priors."""
+        with tf.GradientTape() as tape:
+            tape.watch(free := tf.constant(values))
+            logits = outputs * tf.exp(-free[0]) + known + free[1:]
+            params = unfold(likelihood.parameters(fold(logits)), len(outputs))
+            logs = tf.reduce_logsumexp(likelihood.log_prob(params, targets), 0)
+            total = tf.reduce_sum(free**2) / 2 - tf.reduce_sum(logs * as_counts(rows.weights))
+        return float(total) / count, tape.gradient(total, free).numpy() / count
+
+    def shifted(by: np.ndarray) -> Fit:
+        return best_temperature(rows._replace(outputs=rows.outputs + by.astype(rows.outputs.dtype)))
+
+    found = minimize(loss, np.zeros(len(known) + 1), jac=True, method="L-BFGS-B").x
+    fitted = (known + found[1:]) * math.exp(found[0])
+    # Each free number gains half a nat by chance alone.
+    free = replace(free := shifted(fitted), score=free.score + len(known) / (2 * count))
+    return fitted if is_clearly_better([free], [shifted(known)]) else known
+
+
+def best_adjustment(rows: Rows, *, has_plain: bool) -> Adjustment:
+    """The best shift, spread and temperature. With `has_plain`, the last draw is the plain one."""
+    if not rows.likelihood.has_classes or not (shift := _best_shift(rows)).any():
+        return _best_spread(rows, has_plain)
+    rows = rows._replace(outputs=rows.outputs + shift.astype(rows.outputs.dtype))
+    return _best_spread(rows, has_plain)._replace(shift=tuple(shift.tolist()))
+
+
+def _best_spread(rows: Rows, has_plain: bool) -> Adjustment:
+    """The best spread and temperature.
 
     The draws' own spread stays unless another is clearly better. Among equals it takes the nearest.
     So where none is best, a trace of it stays, by which examples can still be ranked.

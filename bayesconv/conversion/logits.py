@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from bayesconv.engine.program import Program
 from bayesconv.layers import masks
+from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import structure
 from bayesconv.network.links import IN_PLACE, TO_PROBABILITIES, source_of
 from bayesconv.utils import config
@@ -53,11 +54,17 @@ def _inverse(link: str, probs: tf.Tensor) -> tf.Tensor:
     return tf.cast(logs[0] if link == "Softmax" else logs[0] - logs[1], probs.dtype)
 
 
-def with_logits(net: Network, x: Arrays | None = None) -> Network:
-    """`net`, inside `Logits` if a trace on inputs like `x` shows that it ends in a link."""
+def with_logits(net: Network, x: Arrays | None = None, likelihood: Any = None) -> Network:
+    """`net`, inside `Logits` if a trace on inputs like `x` shows that it ends in a link.
+
+    Given its likelihoods, only the outputs for classes lose theirs.
+    """
     x = structure.input_specs(net) if x is None else x
     if x is None:
         return net
-    last_ops = keras.tree.flatten(Program(net).trace(x).heads.last_ops)
-    links = [op if op in TO_PROBABILITIES else None for op in last_ops]
+    heads = Program(net).trace(x).heads
+    links = [op if op in TO_PROBABILITIES else None for op in keras.tree.flatten(heads.last_ops)]
+    if likelihood is not None:
+        each = Outputs(net, likelihood).of(heads).by_leaf()
+        links = [link if one.has_classes else None for link, one in zip(links, each, strict=True)]
     return Logits(net, links) if any(links) else net

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.conversion.channels import Moments, Standardization
 from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.layers.scaling import FromRawUnits, ToRawUnits
@@ -32,52 +33,10 @@ _TAKING = _CONVOLVING | {
 }
 # Outputs from these ops have a range that a shift would move, or that a scale would stretch too.
 _POSITIVE, _BOUNDED = ("Relu", "Softplus", "Exp", "Abs"), ("Sigmoid", "Tanh", "Softmax", "Relu6")
-# Beyond this ratio of the mean to the deviation, float32 would round away the differences.
-_FLOAT32_REACH = 1e4
 # An axis beside positions holds channels only if it is no longer than this.
 _MOST_CHANNELS = 16
 # An output is left alone if its squared error on so many examples is then so many times smaller.
 _TRIED, _NEARER = 64, 4.0
-# How many numbers are measured at once.
-_NUMBERS = 2**22
-
-
-class Moments(NamedTuple):
-    """The mean and the standard deviation of each channel on `axis`, or of all the values."""
-
-    mean: np.ndarray
-    deviation: np.ndarray
-    axis: int
-
-    @classmethod
-    def of(cls, values: np.ndarray, weights: np.ndarray, axis: int | None) -> "Moments":
-        """In two passes over pieces, since a float64 copy of bytes may not fit the memory."""
-        spans = data.spans(len(values), max(_NUMBERS // values[0].size, 1))
-        weights = np.broadcast_to(weights, values.shape)
-
-        def by_channel(a: np.ndarray) -> np.ndarray:
-            return (
-                a.reshape(-1, 1)
-                if axis is None
-                else np.moveaxis(a, axis, -1).reshape(-1, a.shape[axis])
-            )
-
-        def average(power: int, centre: Any) -> np.ndarray:
-            total, weight = 0, np.finfo(float).tiny
-            for start, count in spans:
-                part, shares = (by_channel(a[start : start + count]) for a in (values, weights))
-                total += np.einsum("nc,nc->c", (part.astype(float) - centre) ** power, shares)
-                weight += shares.sum(0, float)
-            return np.asarray(total / weight)
-
-        deviation = np.sqrt(average(2, mean := average(1, 0)))
-        # What is left of a constant is the rounding of its mean.
-        return cls(mean, np.where(deviation > 1e-13 * np.abs(mean), deviation, 0), axis or -1)
-
-    @property
-    def dtype(self) -> str:
-        is_far = (np.abs(self.mean) > _FLOAT32_REACH * self.deviation) & (self.deviation > 0)
-        return "float64" if is_far.any() else "float32"
 
 
 def _readers(tensor: tf.Tensor) -> list[tf.Operation]:
@@ -96,32 +55,98 @@ def _channel_axis(tensor: tf.Tensor, readers: list[tf.Operation]) -> int | None:
     return next((axis for axis in axes if not depths or tensor.shape[axis] in depths), None)
 
 
-def of_inputs(program: Program, x: Arrays, counts: np.ndarray, is_forced: bool) -> list[Any]:
-    """A layer, or None, for each array in `x`. Only the examples that `counts` marks are measured.
+def _is_lookup(op: tf.Operation) -> bool:
+    return op.type == "Cast" and op.outputs[0].dtype.is_integer
 
-    An input is left alone where the network does anything to its values before it weighs them: it
-    may scale them itself, look them up, or mask those that are zero.
+
+def _have_gradients(program: Program, x: Arrays) -> list[np.ndarray]:
+    """For each value of an example, whether the outputs change with it, as with no index do."""
+    random = np.random.default_rng(0)
+
+    def probe(a: np.ndarray) -> tf.Tensor:
+        is_text = a.dtype.kind not in "biuf"
+        return tf.constant(a if is_text else random.random(a.shape, "float32"))
+
+    leaves = keras.tree.flatten(x := keras.tree.map_structure(probe, data.take(x, slice(8))))
+    with tf.GradientTape() as tape:
+        tape.watch(floats := [a for a in leaves if a.dtype.is_floating])
+        y = Snapshot.at_means(program)(x)
+    found = dict(zip(map(id, floats), tape.gradient(y, floats), strict=True))
+    slopes = (np.zeros(a.shape) if found.get(id(a)) is None else found[id(a)] for a in leaves)
+    return [np.any(each, 0, keepdims=True) for each in slopes]
+
+
+class Input(NamedTuple):
+    """One array of a network's inputs.
+
+    Attributes:
+        standardization: That of its values; None for text.
+        is_quantity: For each channel, False if the network looks its values up.
+        is_direct: The network weighs the values as they come. Otherwise it may scale them itself.
     """
 
-    def look(inputs: Tensors) -> list[tuple[bool, int | None]]:
+    standardization: Standardization | None
+    is_quantity: np.ndarray
+    is_direct: bool
+
+    def layer(self) -> FromRawUnits | None:
+        """A new layer that standardises it, and lets indices through."""
+        if self.standardization is None:
+            return None
+        (mean, deviation, axis), *ends, _ = self.standardization
+        is_scaled = self.is_quantity | ~self.is_quantity.any()
+        ends = [np.ma.array(end, mask=~is_scaled | np.isinf(end)).tolist() for end in ends]
+        return FromRawUnits(
+            np.where(is_scaled, mean, 0).tolist(),
+            np.where(is_scaled, deviation, 1).tolist(),
+            axis,
+            limits=ends if any(end is not None for end in ends[0] + ends[1]) else None,
+            dtype=self.standardization.moments.dtype,
+        )
+
+
+def of_inputs(
+    program: Program, x: Arrays, counts: np.ndarray | None = None, targets: np.ndarray | None = None
+) -> list[Input]:
+    """How the network uses each array in `x`. The last two arguments are `Standardization`'s."""
+
+    def look(inputs: Tensors) -> list[tuple[bool, bool, int | None]]:
         program.calls(inputs, needs_gradients=False)
         each = [(tensor, _readers(tensor)) for tensor in keras.tree.flatten(inputs)]
-        return [(all(op.type in _TAKING for op in ops), _channel_axis(t, ops)) for t, ops in each]
-
-    def layer(values: np.ndarray, is_taken_as_given: bool, axis: int | None) -> Network | None:
-        if values.dtype.kind not in "biuf" or not (is_taken_as_given or is_forced):
-            return None
-        found = Moments.of(values, counts.reshape(-1, *[1] * (values.ndim - 1)), axis)
-        return FromRawUnits(
-            found.mean.tolist(), found.deviation.tolist(), found.axis, dtype=found.dtype
-        )
+        return [
+            (
+                all(op.type in _TAKING for op in ops),
+                any(map(_is_lookup, ops)),
+                _channel_axis(t, ops),
+            )
+            for t, ops in each
+        ]
 
     def floating(a: np.ndarray) -> np.ndarray:
         return a[:1].astype("float32") if a.dtype.kind in "biuf" else a[:1]
 
     with setting(graphs.portable, True):
         uses = program.inspect(look, keras.tree.map_structure(floating, x), 2)
-    return [layer(a, *use) for a, use in zip(keras.tree.flatten(x), uses, strict=True)]
+    counts = np.ones(data.count(x), bool) if counts is None else counts
+    has_lookup = any(is_looked_up for _, is_looked_up, _ in uses)
+    gradients, found = _have_gradients(program, x) if has_lookup else [], []
+    for index, values in enumerate(keras.tree.flatten(x)):
+        is_direct, is_looked_up, axis = uses[index]
+        if values.dtype.kind not in "biuf":
+            found.append(Input(None, np.array([False]), False))
+            continue
+        is_quantity = np.array([True])
+        if is_looked_up:
+            is_quantity = Moments.of(gradients[index], np.ones(()), axis).mean > 0
+        found.append(
+            Input(Standardization.of(values, counts, axis, targets), is_quantity, is_direct)
+        )
+    return found
+
+
+def direct_layers(inputs: list[Input]) -> list[Any]:
+    """A layer for each input that the network weighs as it comes, and None for the others."""
+    return [each.layer() if each.is_direct else None for each in inputs]
 
 
 def _of_targets(likelihood: Likelihood, observed: Observed) -> Moments:

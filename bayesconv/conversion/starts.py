@@ -1,4 +1,4 @@
-"""Where the members start: afresh, or from what the user's network has already learned."""
+"""Where the members start: afresh, or from the weights that the user's network was given."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from bayesconv.network import structure
+from bayesconv.network import structure, table
 from bayesconv.utils.types import Network
 
 _CONSTANT = (keras.initializers.Zeros, keras.initializers.Ones, keras.initializers.Constant)
+# A variable is compared with so many numbers from its initialiser, or with so many draws of it.
+_COMPARED_NUMBERS, _COMPARED_DRAWS = 2**16, 16
+# The chance that an untouched variable fails the test of its distribution.
+_FALSE_ALARM = 1e-4
 
 
 class Origin(NamedTuple):
@@ -20,32 +24,58 @@ class Origin(NamedTuple):
     initializer: Any
 
     @property
-    def has_moved(self) -> bool | None:
-        """Whether it has left a constant start; None if it had none."""
-        if not isinstance(self.initializer, _CONSTANT):
-            return None
-        values = np.asarray(self.variable)
-        # An LSTM starts the bias of one gate at 1.
-        return not np.all((values == self._made(0)) | (values == 1))
+    def is_kernel(self) -> bool:
+        return len(self.variable.shape) > 1
+
+    @property
+    def starts_constant(self) -> bool:
+        return isinstance(self.initializer, _CONSTANT)
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return self.initializer.get_config() if hasattr(self.initializer, "get_config") else {}
+
+    @property
+    def has_own_seed(self) -> bool:
+        """Whether its initialiser chose a seed itself, which is lost once the network is saved."""
+        return self._settings.get("seed", 0) is None
 
     @property
     def is_as_made(self) -> bool:
-        """A Keras initialiser repeats itself, though not once its network has been saved."""
-        return self.initializer is None or np.array_equal(self.variable, self._made(None))
+        """Whether it holds just what its initialiser gives. Keras's repeat themselves."""
+        if self.initializer is None:
+            return not self.is_kernel
+        is_same = (values := np.asarray(self.variable)) == self._made(None)
+        # An LSTM starts the bias of one gate at 1.
+        return bool(np.all(is_same | (self.starts_constant & (values == 1))))
+
+    @property
+    def could_be_as_made(self) -> bool:
+        """Whether its values have the range and the distribution of its initialiser's."""
+        from scipy.stats import ks_2samp
+
+        if self.initializer is None or self.starts_constant:
+            return False
+        values = np.ravel(self.variable).astype(float)
+        draws = np.clip(_COMPARED_NUMBERS // values.size, 1, _COMPARED_DRAWS)
+        made = np.ravel([self._made(seed) for seed in range(draws)]).astype(float)
+        is_alike = ks_2samp(values, made, method="asymp").pvalue > _FALSE_ALARM
+        return bool(is_alike and np.abs(values).max() <= 1.1 * np.abs(made).max())
 
     def _made(self, seed: int | None) -> np.ndarray:
         make = self.initializer
-        settings = make.get_config() if hasattr(make, "get_config") else {}
-        if seed is not None and "seed" in settings:
-            make = type(make).from_config(settings | {"seed": seed})
+        if seed is not None and "seed" in self._settings:
+            make = type(make).from_config(self._settings | {"seed": seed})
         return np.asarray(make(self.variable.shape, dtype=self.variable.dtype))
 
     def afresh(self, random: np.random.Generator) -> np.ndarray:
         """Another start. Without an initialiser, shuffling the entries gives one."""
         values = np.asarray(self.variable)
         if self.initializer is None:
-            return random.permuted(values) if values.ndim > 1 else values
-        return values if self.has_moved is False else self._made(int(random.integers(2**31)))
+            return random.permuted(values) if self.is_kernel else values
+        if self.starts_constant and self.is_as_made:
+            return values
+        return self._made(int(random.integers(2**31)))
 
 
 def origins(network: Network) -> dict[str, Origin]:
@@ -53,29 +83,37 @@ def origins(network: Network) -> dict[str, Origin]:
     found = {}
     for layer, place in structure.walk(network).items():
         for name, variable in structure.direct_variables(layer).items():
-            initializer = getattr(layer, f"{name.removesuffix('_kernel')}_initializer", None)
+            given = getattr(layer, f"{name.removesuffix('_kernel')}_initializer", None)
+            initializer = keras.initializers.get(given) if isinstance(given, str) else given
             found[place + name] = Origin(layer, variable, initializer)
     return found
 
 
+def given_weights(network: Network) -> list[Origin]:
+    """The trainable variables whose values were trained or assigned, as far as can be told.
+
+    Where in doubt a variable counts as given, since held-out data can still prefer a fresh start.
+    """
+    trainable = (one for one in origins(network).values() if one.variable.trainable)
+    each = [one for one in trainable if table.is_floating(one.variable)]
+    changed = [one for one in each if not one.is_as_made]
+    if sum(one.has_own_seed for one in each) > sum(one.has_own_seed for one in changed):
+        return changed
+    # The seeds may have been lost in a file or a clone. Training moves a bias off its constant, so
+    # a layer with a bias speaks for itself. One without goes by the rest of the network.
+    given = {one.layer for one in changed if not one.could_be_as_made}
+    with_bias = {one.layer for one in each if one.starts_constant}
+    is_touched = bool(given) or not with_bias
+    return [x for x in changed if x.layer in given or (is_touched and x.layer not in with_bias)]
+
+
+def has_frozen_layers(network: Network) -> bool:
+    return any(not origin.layer.trainable for origin in origins(network).values())
+
+
 def is_pretrained(network: Network) -> bool:
-    """Whether it has frozen layers, or shows signs of training."""
-    each = origins(network).values()
-    optimizer = getattr(network, "optimizer", None)
-    if any(not origin.layer.trainable for origin in each) or (
-        optimizer and optimizer.iterations > 0
-    ):
-        return True
-    signs = [origin.has_moved for origin in each if origin.has_moved is not None]
-    return any(signs) if signs else not all(origin.is_as_made for origin in each)
-
-
-def learned(network: Network, trainable: Mapping[str, Origin]) -> set[str]:
-    """The keys that keep their values in a pretrained network: all but those of a new head."""
-    each = origins(network).values()
-    unmoved = {origin.layer for origin in each if origin.has_moved is False}
-    new = unmoved - {origin.layer for origin in each if not origin.is_as_made}
-    return {key for key, origin in trainable.items() if origin.layer not in new}
+    """Whether it has frozen layers, or a kernel that was trained or assigned."""
+    return has_frozen_layers(network) or any(one.is_kernel for one in given_weights(network))
 
 
 def first_values(

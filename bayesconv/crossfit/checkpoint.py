@@ -2,20 +2,26 @@
 
 import dataclasses
 import hashlib
+import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.crossfit.judge import Judge
+from bayesconv.crossfit.gradients import Gradients, batches
+from bayesconv.crossfit.judge import Verdict
+from bayesconv.crossfit.problem import Setup
 from bayesconv.crossfit.run import Progress, Run
 from bayesconv.storage import container
-from bayesconv.utils import checks
+from bayesconv.utils import checks, data
 from bayesconv.utils.types import FilePath
 
 _KIND = "Checkpoint"
+_CONFIGURED = keras.Initializer | keras.Regularizer | keras.constraints.Constraint
+# Another processor rounds differently, by less than this.
+_TOLERANCE = 1e-3
 
 
 def _digest(values: Any) -> str:
@@ -27,49 +33,103 @@ def _digest(values: Any) -> str:
     return total.hexdigest()
 
 
+def _described(part: Any) -> str:
+    """An initialiser, a regulariser or a constraint, in words that another process has too."""
+    config = part.get_config() if isinstance(part, _CONFIGURED) and _is_keras(part) else None
+    return json.dumps([getattr(part, "__name__", type(part).__name__), config], default=str)
+
+
+def _is_keras(part: Any) -> bool:
+    return type(part).__module__.startswith("keras.")
+
+
+def _network_digest(gradients: Gradients) -> str:
+    """Of all that shapes a run beside the network's code: its given weights, and their settings."""
+    problem = gradients.problem
+    settings = [
+        _described(part)
+        for origin in problem.origins.values()
+        for part in (origin.initializer, origin.variable.regularizer, origin.variable.constraint)
+    ]
+    return _digest([settings, [problem.starts[key][0] for key in sorted(problem.learned)]])
+
+
+def _behaviour(gradients: Gradients, sample: Any) -> list[float]:
+    """Sizes from one step of training, which change with the network's dropout, losses or code."""
+    rows = tf.constant(batches(gradients.problem, "checkpoint", 0, 1)[0])
+    states, statistics, shared = data.take(sample, -1)
+    found = gradients(states, statistics, shared, rows, [0, 0])[:2]
+    return [float(tf.norm(each)) for each in keras.tree.flatten(found)]
+
+
+def _score_of_version_6(verdict: Verdict, members: int) -> float:
+    """Those files hold scores that were extrapolated from two members to all."""
+    return verdict.score - (1 - 2 / members) * (verdict.alone - verdict.score)
+
+
+def saved_call(folder: FilePath) -> tuple[int | None, Setup | None]:
+    """The seed and the setup of the call which wrote to this folder, if one did."""
+    if not (path := Path(folder, "ensemble.h5")).exists():
+        return None, None
+    call = container.Reader(path, _KIND).json("call")
+    setup = call.get("setup")
+    return call["seed"], setup and Setup(setup[0], tuple(setup[1]))
+
+
 class Checkpoint:
     """A folder with one file for each candidate that has begun.
 
     Args:
         folder: Where they are. It is made if need be.
-        call: Arrays and numbers that tell this call of `fit` from any other.
+        call: Arrays and numbers that tell the data and the options from any others.
+        gradients: Those of the network.
     """
 
-    def __init__(self, folder: FilePath, call: Any) -> None:
-        self._folder, self._call = Path(folder), _digest(call)
+    def __init__(self, folder: FilePath, call: Any, gradients: Gradients) -> None:
+        self._folder, self._gradients, problem = Path(folder), gradients, gradients.problem
+        self._call = {
+            "digest": _digest(call),
+            "network": _network_digest(gradients),
+            "seed": problem.seed,
+            "setup": problem.setup,
+        }
         self._folder.mkdir(parents=True, exist_ok=True)
-
-    @staticmethod
-    def seed_in(folder: FilePath) -> int | None:
-        """That of the call which wrote to this folder, if one did."""
-        path = Path(folder, "ensemble.h5")
-        return container.Reader(path, _KIND).json("call")["seed"] if path.exists() else None
 
     def save(self, run: Run) -> None:
         with container.writing(self._folder / f"{run.candidate.name}.h5", _KIND) as file:
-            file.json("call", {"digest": self._call, "seed": run.candidate.problem.seed})
+            file.json("call", self._call | {"behaviour": _behaviour(self._gradients, run.best)})
             file.json("progress", dataclasses.asdict(run.progress))
             for index, value in enumerate(keras.tree.flatten([run.state, run.latest, run.best])):
                 file.array(f"tensors/{index}", value)
 
-    def restore(self, run: Run, judge: Judge) -> None:
-        """Takes a new run to where the saved one was. Its best draws must score as they did."""
+    def restore(self, run: Run) -> None:
+        """Takes a run to where the saved one was. Its best draws must train and score as then."""
         if not (path := self._folder / f"{run.candidate.name}.h5").exists():
             return
         file, like = container.Reader(path, _KIND), [run.state, run.latest, run.best]
-        wanted = keras.tree.flatten(like)
-        self._require(file.json("call")["digest"] == self._call)
+        wanted, call = keras.tree.flatten(like), file.json("call")
+        self._require(all(call[k] == self._call[k] for k in call.keys() & {"digest", "network"}))
         self._require(len(file.names("tensors")) == len(wanted))
         found = [file.array(f"tensors/{index}") for index in range(len(wanted))]
         found = [
             tf.constant(a if old.shape.rank else a[0]) for a, old in zip(found, wanted, strict=True)
         ]
+        self._require(all(a.shape[1:] == b.shape[1:] for a, b in zip(found, wanted, strict=True)))
         run.state, run.latest, run.best = keras.tree.pack_sequence_as(like, found)
-        run.progress = Progress(**file.json("progress"))
+        run.progress, run.verdict = Progress(**file.json("progress")), None
+        if "behaviour" in call:
+            now = _behaviour(self._gradients, run.best)
+            self._require(np.allclose(now, call["behaviour"], _TOLERANCE, 0, equal_nan=True))
         if run.progress.best_step:
-            run.verdict = judge.verdict(run.best)
-            score = np.inf if run.verdict is None else run.verdict.score
-            self._require(abs(score - min(run.progress.scores)) < 1e-3)
+            run.verdict = verdict = run.judge.verdict(run.best)
+            self._require(verdict is not None)
+            self._check_scores(run.progress, cast(Verdict, verdict), file.version)
+
+    def _check_scores(self, progress: Progress, best: Verdict, version: int) -> None:
+        members = self._gradients.problem.members
+        then = best.score if version > 6 else _score_of_version_6(best, members)
+        self._require(abs(then - min(progress.scores)) < _TOLERANCE)
+        progress.scores = [score + best.score - then for score in progress.scores]
 
     def _require(self, holds: bool) -> None:
         if not holds:

@@ -26,11 +26,7 @@ class Dropout(Ensemble):
     def _rows(self) -> np.ndarray:
         """For each entry of a state, the number of its row; 0 if it is never dropped."""
         target, found, count = self.problem.target, [], 1
-        called, whole = target.data.trace.called, target.data.program.whole
-
-        def turn(key: str) -> int:
-            return max((i for i, place in enumerate(called) if key.startswith(place)), default=0)
-
+        whole, turn = target.data.program.whole, target.data.turn
         # The first kernel reads the data itself, of which nothing can be spared.
         first = min((k for k, w in whole.items() if len(w.spec.shape) > 1), key=turn, default=None)
         for key, weight in target.data.free.items():

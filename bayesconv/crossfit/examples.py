@@ -1,7 +1,9 @@
 """A user's training data as arrays that the network and its likelihoods take."""
 
-from collections.abc import Mapping
-from typing import Any
+import itertools
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -13,27 +15,114 @@ from bayesconv.likelihoods.base import Likelihood, Observed
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import structure
 from bayesconv.utils import checks, data
+from bayesconv.utils.schema import Schema
 from bayesconv.utils.types import Arrays, Data, Network
 
 # How many numbers of the likelihoods' parameters the targets are laid out for at once.
 _NUMBERS = 2**22
+# A stream that does not tell its length is taken to be endless after so many batches, or bytes.
+_MOST_BATCHES, _MOST_BYTES = 100_000, 2**32
 
 
-def gathered(x: Data, y: Arrays | None, sample_weight: Arrays | None) -> data.Batch:
+class Examples(NamedTuple):
+    """All that `fit` was given.
+
+    Attributes:
+        batch: The training examples, and then any for validation.
+        training: How many are for training.
+        schema: Their form, as the user gave them.
+    """
+
+    batch: data.Batch
+    training: int
+    schema: Schema
+
+
+def _ended(batches: Iterator[data.Batch], deadline: float) -> Iterator[data.Batch]:
+    """The batches of a stream of unknown length, which is refused unless it ends."""
+    used = 0
+    for count, batch in enumerate(batches):
+        used += sum(getattr(a, "nbytes", 0) for a in keras.tree.flatten(batch))
+        if count >= _MOST_BATCHES or used > _MOST_BYTES or time.monotonic() > deadline:
+            raise ValueError(
+                f"`x` must end within {_MOST_BATCHES:,} batches, {_MOST_BYTES >> 30} GiB and any "
+                "`budget`, since all of it is read first. Cut it by `itertools.islice` or `take`, "
+                f"or pass arrays. Received: a stream that went on after {count:,} batches"
+            )
+        yield batch
+
+
+def _gathered(x: Data, y: Arrays | None, weights: Arrays | None, deadline: float) -> data.Batch:
     """All the examples, in their own types. A dataset is read once."""
+    is_open = data.is_used_up(x) or (isinstance(x, tf.data.Dataset) and x.cardinality() < 0)
+    found = data.labelled(map(data.as_tuple, x) if data.is_used_up(x) else x, y, weights)
     batches = [
         data.Batch(batch.x, *(a if a is None else data.to_numpy(a) for a in batch[1:]))
-        for batch in data.labelled(x, y, sample_weight)
+        for batch in (_ended(found, deadline) if is_open else found)
     ]
     if batches[0].y is None:
         raise checks.refuse("y", "hold the targets, unless a dataset yields them", None)
+    return _joined(batches, "x")
+
+
+def _joined(batches: list[data.Batch], name: str) -> data.Batch:
     shapes = {tuple(np.shape(a)[1:] for a in keras.tree.flatten(batch)) for batch in batches}
     if len(shapes) > 1:
-        rule = "yield examples of one shape: pad them, and give the padding zero weight"
-        raise checks.refuse("x", rule, sorted(shapes)[:2])
+        rule = "give examples of one shape: pad them, and give the padding zero weight"
+        raise checks.refuse(name, rule, sorted(shapes)[:2])
     whole = data.concatenate(batches)
     data.count(whole, "x`, `y` and any `sample_weight")
     return whole
+
+
+def _with_validation(batch: data.Batch, held: data.Batch) -> data.Batch:
+    def weighted(own: data.Batch, other: data.Batch) -> data.Batch:
+        if own.sample_weight is not None or other.sample_weight is None:
+            return own
+        count = data.count(own.x)
+        ones = keras.tree.map_structure(
+            lambda w: np.ones((count, *w.shape[1:])), other.sample_weight
+        )
+        return own._replace(sample_weight=ones)
+
+    data.count(held, "validation_data")
+    return _joined([weighted(batch, held), weighted(held, batch)], "validation_data")
+
+
+def read(
+    x: Data, y: Arrays | None, weights: Arrays | None, validation: Any, deadline: float
+) -> Examples:
+    """Takes the arguments of `fit` into memory."""
+    schema = Schema.of(x, y)
+    if data.is_used_up(x) or isinstance(x, keras.utils.PyDataset):
+        # Its batches may be tables.
+        first = list(itertools.islice(rest := data.raw_batches(x), 1))
+        schema = Schema.of(*data.as_tuple(first[0])[:2]) if _is_labelled(first) else schema
+        x = itertools.chain(first, rest) if data.is_used_up(x) else x
+    batch = _gathered(*schema.arranged(x, y), weights, deadline)
+    schema, training = schema.or_of(*batch[:2]), data.count(batch.x)
+    if validation is not None:
+        is_arrays = isinstance(validation, tuple | list) and len(validation) in (2, 3)
+        if not (is_arrays or data.is_stream(validation)):
+            rule = "be `(x, y)`, `(x, y, sample_weight)` or a dataset of those"
+            raise checks.refuse("validation_data", rule, type(validation))
+        given = schema.arranged_set(validation)
+        parts: Any = (*given, None)[:3] if is_arrays else (given, None, None)
+        batch = _with_validation(batch, _gathered(parts[0], parts[1], parts[2], deadline))
+    return Examples(batch, training, schema)
+
+
+def _is_labelled(first: list[Any]) -> bool:
+    return bool(first) and isinstance(data.as_tuple(first[0]), tuple)
+
+
+def refuse_shuffling(x: Data) -> None:
+    """For examples that are to be in order. A dataset that shuffles does so anew on each pass."""
+    if isinstance(x, tf.data.Dataset):
+        first, again = (keras.tree.flatten(next(data.labelled(x))) for _ in range(2))
+        if not all(map(np.array_equal, first, again)):
+            rule = "keep its order from pass to pass, for examples that are `ordered`"
+            raise checks.refuse("x", rule, "a dataset that shuffles")
 
 
 def as_declared(x: Arrays, network: Network) -> Arrays:
@@ -52,6 +141,10 @@ def as_declared(x: Arrays, network: Network) -> Arrays:
     x = structure.with_channel(network, keras.tree.pack_sequence_as(specs, leaves))
     if error := structure.misfit(network, x):
         raise error
+    for spec, values in zip(*map(keras.tree.flatten, (specs, x)), strict=True):
+        if values.dtype.kind in "OSU" and spec.dtype != tf.string:
+            rule = f"hold numbers for an input of the type {spec.dtype.name}: encode its text"
+            raise checks.refuse("x", rule, f"text, such as {values.flat[0]!r}")
     return x
 
 

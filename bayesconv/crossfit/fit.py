@@ -6,12 +6,13 @@ from collections.abc import Collection
 
 from numpy.typing import ArrayLike
 
-from bayesconv.crossfit import examples, problem
-from bayesconv.crossfit.checkpoint import Checkpoint
+from bayesconv.crossfit import examples, problem, setups
+from bayesconv.crossfit.checkpoint import Checkpoint, saved_call
 from bayesconv.crossfit.race import METHODS, Race
 from bayesconv.likelihoods import LikelihoodArgument
+from bayesconv.network import structure
 from bayesconv.predictors.draws import Draws
-from bayesconv.utils import checks, limits
+from bayesconv.utils import checks, data, limits
 from bayesconv.utils.types import Arrays, Data, FilePath, Network
 from bayesconv.weights.noise import as_seed
 
@@ -23,6 +24,7 @@ def fit(
     likelihood: LikelihoodArgument = "categorical",
     *,
     sample_weight: Arrays | None = None,
+    validation_data: Data | tuple[Arrays, ...] | None = None,
     groups: ArrayLike | None = None,
     ordered: bool = False,
     budget: float | None = None,
@@ -31,6 +33,7 @@ def fit(
     members: int | None = None,
     batch_size: int | None = None,
     pretrained: bool | None = None,
+    unseen: bool = False,
     standardize: bool | None = None,
     seed: int | None = None,
     verbose: bool = True,
@@ -39,11 +42,12 @@ def fit(
 
     Each of ten members leaves out a different fifth of the examples, and all train in one batched
     run. Their predictions of what they left out stop the training, choose the method, and fit the
-    temperature or the noise scale. So no validation data is needed.
+    temperature or the noise scale. So no validation data is needed. Copies of one example are left
+    out together.
 
     Args:
         network: An ordinary Keras model, which is left untouched. It may end in logits, a softmax
-            or a sigmoid. A pretrained one starts from its weights, and keeps its frozen layers.
+            or a sigmoid. Its frozen layers stay as they are.
         x: The inputs in their raw units: an array `[n, ...]` or a table, a dict or list of them, or
             a batched dataset that yields the targets too. A dataset is read once, and held in
             memory.
@@ -52,7 +56,10 @@ def fit(
             or `"student_t"` for real values; `"poisson"` for counts; or a `Likelihood`. For several
             outputs, a dict or list of these.
         sample_weight: A weight for each example or each target. Only their ratios count.
-        groups: Each example's group, such as its patient. A group is left out as a whole.
+        validation_data: `(x, y)`, `(x, y, sample_weight)` or a dataset, of examples that the
+            network has never been trained on. They replace the folds: every member trains on all
+            of `x`, and `held_out` predicts these.
+        groups: Each row's group, such as its patient, for arrays. A group is left out as a whole.
         ordered: The examples follow one another in time, so members leave out unbroken stretches.
         budget: The seconds after which to return the best so far. Making the graphs and a first
             step take a few seconds, whatever the budget.
@@ -61,10 +68,13 @@ def fit(
             `"dropout"`, `"mixture"` and `"views"`. By default all that the size of the job allows.
         members: By default 10, or 5 for large data or a large network; at most one for each group.
         batch_size: Each member's. By default about the root of the number of examples.
-        pretrained: Whether to start from the network's weights. By default it does if any layer is
-            frozen or has been trained.
-        standardize: By default the targets are standardised, and so are the inputs, unless the
-            network is pretrained or prepares them itself. True forces all inputs; False, nothing.
+        pretrained: Whether to start from the network's weights. By default any that were trained
+            or assigned are tried beside fresh ones. Weights that predict `y` already may have
+            learned it by heart, so they need `validation_data` or `unseen`.
+        unseen: Your word that no layer of the network was ever trained on these examples.
+        standardize: By default the targets are standardised, and so are the inputs. Where the
+            network is pretrained or prepares its inputs, both ways are tried. True forces all
+            inputs; False, nothing.
         seed: Fixes the result, unless the budget cuts the run short.
         verbose: Show the progress, and print the `diagnostics` at the end.
 
@@ -75,7 +85,7 @@ def fit(
 
     Raises:
         ValueError: For inputs that are not finite, targets that the likelihood cannot have, fewer
-            than 10 examples, or a checkpoint of another call.
+            than 10 examples, a stream that does not end, or a checkpoint of another call.
 
     References:
         Lakshminarayanan et al. (2017). Simple and scalable predictive uncertainty estimation using
@@ -96,30 +106,40 @@ def fit(
     if methods is not None:
         methods = [methods] if isinstance(methods, str) else methods
         methods = [checks.one_of(method, "methods", METHODS) for method in methods]
-    if ordered and groups is not None:
-        raise checks.refuse("groups", "be None for examples that are `ordered`", type(groups))
-    if seed is None and checkpoint is not None:
-        seed = Checkpoint.seed_in(checkpoint)
+    if groups is not None and (ordered or validation_data is not None):
+        raise checks.refuse("groups", "be None beside `ordered` or `validation_data`", type(groups))
+    if groups is not None and data.is_stream(x):
+        rule = "come with arrays, since a dataset may yield its rows in any order"
+        raise checks.refuse("groups", rule, f"groups beside a {type(x).__name__}")
+    if ordered:
+        examples.refuse_shuffling(x)
+    structure.refuse_list_of_examples(structure.unwrap(network), x)
+    saved_seed, saved_setup = (None, None) if checkpoint is None else saved_call(checkpoint)
     options = problem.Options(
         groups=groups,
         ordered=ordered,
         members=None if members is None else limits.members(checks.integer(members, "members", 2)),
         batch_size=checks.optional_integer(batch_size, "batch_size"),
         pretrained=pretrained,
+        unseen=unseen,
         standardize=standardize,
-        seed=int(as_seed(seed)),
+        seed=int(as_seed(saved_seed if seed is None else seed)),
     )
-    batch = examples.gathered(x, y, sample_weight)
-    ready, saved = problem.prepare(network, batch, likelihood, options), None
+    given = examples.read(x, y, sample_weight, validation_data, deadline)
+    job = problem.Job(network, given, likelihood, options)
+    first, tried = setups.choose(job, deadline, saved_setup)
+    ready, saved = first.candidate.problem, None
     if checkpoint is not None:
         settings = [options.seed, ready.batch_size, ready.target.size, methods is None]
-        saved = Checkpoint(checkpoint, [[a for a in batch if a is not None], ready.folds, settings])
-    draws = Race(ready, methods, deadline, saved, verbose).result()
-    draws.held_out_targets = batch.y
+        call = [[a for a in given.batch if a is not None], ready.folds[:3], settings]
+        saved = Checkpoint(checkpoint, call, first.judge.held_out.gradients)
+    draws = Race(first, methods, deadline, saved, verbose).result()
+    draws.held_out_targets = data.take(given.batch.y, slice(ready.folds.held_out[0], None))
     draws.diagnostics |= {
         "members": ready.members,
         "draws": len(draws),
         "pretrained": bool(ready.learned),
+        **setups.described(job, ready, tried),
         "seconds": time.monotonic() - began,
     }
     if verbose:

@@ -17,6 +17,8 @@ LEAST_EXAMPLES = 10
 _MOST_SCORED = 4000
 # A member leaves out at most this share of the examples, unless its own fold is larger.
 _MOST_LEFT_OUT = 0.25
+# Published splits share a few examples, which training then leaves out. More are refused.
+_MOST_SHARED = 0.1
 NOBODY = -1
 
 
@@ -25,13 +27,21 @@ class Folds(NamedTuple):
 
     Attributes:
         trained: The rows that each member trains on.
-        judges: `[2, n]`: two members that never see each row. The second may be `NOBODY`.
-        scored: The rows on which methods are compared. All have two judges, or none has.
+        judges: `[2, n]`: two members that never see each row. The second may be `NOBODY`. With
+            validation data, `[members, n]`: all of them, and `NOBODY` for the training rows.
+        scored: The rows that stop a run and fit its temperature. All have as many judges.
+        fair: The rows on which methods are compared: all that have a judge and can be scored.
     """
 
     trained: list[np.ndarray]
     judges: np.ndarray
     scored: np.ndarray
+    fair: np.ndarray
+
+    @property
+    def held_out(self) -> np.ndarray:
+        """The rows that have a judge."""
+        return np.flatnonzero(self.judges[0] != NOBODY)
 
     def judges_of(self, rows: np.ndarray) -> np.ndarray:
         """The second judges are left out unless all the rows have one."""
@@ -39,12 +49,10 @@ class Folds(NamedTuple):
         return judges[:1] if NOBODY in judges else judges
 
 
-def group_numbers(groups: ArrayLike | None, examples: int) -> np.ndarray:
-    """Each row's group, from 0 on. Without groups, each row is one."""
+def group_numbers(groups: ArrayLike, examples: int) -> np.ndarray:
+    """Each row's group, from 0 on."""
     from sklearn.utils import check_array
 
-    if groups is None:
-        return np.arange(examples)
     if np.shape(groups) != (examples,):
         raise checks.refuse("groups", f"have the shape {(examples,)}", f"shape {np.shape(groups)}")
     names = check_array(groups, dtype=None, ensure_2d=False, input_name="groups")
@@ -80,10 +88,20 @@ def in_order(members: int, examples: int) -> np.ndarray:
     return np.stack([first, np.where(is_paired, (first + 1) % members, NOBODY)]).astype(int)
 
 
+def of_validation(members: int, copies: np.ndarray, training: int) -> np.ndarray:
+    """The judges where the rows after the first so many are for validation."""
+    if (share := np.isin(copies[training:], copies[:training]).mean()) > _MOST_SHARED:
+        rule = "hold other examples than `x`"
+        raise checks.refuse("validation_data", rule, f"examples of which {share:.0%} are in `x`")
+    return np.where(np.arange(len(copies)) < training, NOBODY, np.arange(members)[:, None])
+
+
 def from_judges(
     judges: np.ndarray,
     counts: np.ndarray,
+    is_scorable: np.ndarray,
     labels: np.ndarray | None,
+    copies: np.ndarray,
     gap: int,
     random: np.random.Generator,
 ) -> Folds:
@@ -92,16 +110,20 @@ def from_judges(
     Args:
         judges: As `Folds` has them.
         counts: Whether each row has a target.
+        is_scorable: Whether its errors may stand for those of new examples.
         labels: Each row's class, if it has just one. A row is not scored where a judge of it never
             sees its class, since all the members together do.
-        gap: A member does not train on the rows that are this near to one that it judges.
+        copies: Each row's number, which its copies share. A member trains on no copy of a row that
+            it judges.
+        gap: Nor does it train on a row whose number is this near to such a row's.
     """
     from scipy.ndimage import maximum_filter1d
 
-    trained, is_fair = [], counts.copy()
+    trained, is_fair = [], counts & is_scorable & (judges[0] != NOBODY)
     for member in range(judges.max() + 1):
         is_judged = (judges == member).any(0)
-        trained.append(np.flatnonzero(counts & ~maximum_filter1d(is_judged, 2 * gap + 1)))
+        is_barred = maximum_filter1d(np.bincount(copies, is_judged) > 0, 2 * gap + 1)[copies]
+        trained.append(np.flatnonzero(counts & ~is_barred))
         if labels is not None:
             is_fair &= ~is_judged | np.isin(labels, labels[trained[-1]])
     is_paired = is_fair & (judges[1] != NOBODY)
@@ -112,4 +134,5 @@ def from_judges(
             f"another fold too. Received: {counts.sum()} examples with targets, in too few groups "
             "or too many classes"
         )
-    return Folds(trained, judges, np.sort(random.permutation(scored)[:_MOST_SCORED]))
+    scored = np.sort(random.permutation(scored)[: 2 * _MOST_SCORED // len(judges)])
+    return Folds(trained, judges, scored, np.flatnonzero(is_fair))

@@ -47,7 +47,7 @@ class Gradients:
     """
 
     def __init__(self, problem: Problem) -> None:
-        self._problem, self._data = problem, problem.target.data
+        self.problem, self._data = problem, problem.target.data
         program, outputs = self._data.program, self._data.outputs
         self.shared = [
             v for k in outputs.likelihoods if not k.has_one_scale for v in k.trainable_weights
@@ -85,7 +85,7 @@ class Gradients:
     def _penalty(self, weights: Params) -> tf.Tensor | float:
         """The sum over these members of what the user's regularisers add."""
         each = (
-            (origin.variable.regularizer, weights[k]) for k, origin in self._problem.origins.items()
+            (origin.variable.regularizer, weights[k]) for k, origin in self.problem.origins.items()
         )
         return sum(penalty(one) for penalty, w in each if penalty for one in tf.unstack(w))
 
@@ -93,7 +93,7 @@ class Gradients:
         self, own: tuple[tf.Tensor, Params, tf.Tensor, tf.Tensor], shared: tf.Tensor
     ) -> list:
         """Those of members that share a pass. A single one may have any network."""
-        (states, statistics, rows, seeds), target = own, self._problem.target
+        (states, statistics, rows, seeds), target = own, self.problem.target
         program, x, count = self._data.program, self._data.inputs(rows), states.shape[0]
         net = program.split.rest if self._data.skips_trunk and program.split else program.net
         with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -112,7 +112,7 @@ class Gradients:
                 )
             nll = -tf.reduce_sum(self._data.log_likelihood(params, rows)) / rows.shape[1]
             added = [tf.reduce_sum(each) for each in (*current.losses, self._penalty(weights))]
-            loss = nll + self._problem.targets * sum(tf.cast(each, nll.dtype) for each in added)
+            loss = nll + self.problem.targets * sum(tf.cast(each, nll.dtype) for each in added)
         gradient, of_shared = tape.gradient(loss, [states, shared], unconnected_gradients="zero")
         moved = {k: current.written.get(self._table[k], old) for k, old in statistics.items()}
         moved = {

@@ -1,5 +1,6 @@
 """Predicts each example with the members that never trained on it."""
 
+import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -29,11 +30,16 @@ _DEAD_SHARE = 1e-4
 
 
 class HeldOut:
-    """An example's draws are those of its judges, under each view: `[judges, views, draws]`."""
+    """An example's draws are those of its judges, under each view: `[judges, views, draws]`.
+
+    Attributes:
+        pace: The seconds that one draw of one member has lately taken for one example.
+    """
 
     def __init__(self, problem: Problem, gradients: Gradients) -> None:
-        self._problem, self._gradients, self._data = problem, gradients, problem.target.data
+        self._problem, self.gradients, self._data = problem, gradients, problem.target.data
         self._traced = tf.function(graphs.privately(self._of_member), autograph=False)
+        self.pace, self._tracing_seconds = 0.0, 0.0
 
     def _of_member(self, is_raw: bool, own: Any, x: Tensors) -> list[tf.Tensor]:
         """The outputs of its draws, on raw inputs or on those that the training set holds."""
@@ -53,7 +59,11 @@ class HeldOut:
 
     def _run(self, is_raw: bool, own: Any, x: Tensors) -> list[tf.Tensor]:
         specs = tracing.specs_of(own), tracing.specs_of(x)
-        return self._traced.get_concrete_function(is_raw, *specs)(is_raw, own, x)
+        began, traces = time.monotonic(), self._traced.experimental_get_tracing_count()
+        found = self._traced.get_concrete_function(is_raw, *specs)(is_raw, own, x)
+        if self._traced.experimental_get_tracing_count() > traces:
+            self._tracing_seconds += time.monotonic() - began
+        return found
 
     def _parameters(self, own: Any, rows: np.ndarray, views: Sequence[View]) -> list[tf.Tensor]:
         """One member's, `[views * draws, rows, ...]`, for each likelihood."""
@@ -86,14 +96,17 @@ class HeldOut:
         self, sample: Sample, rows: np.ndarray, views: Sequence[View]
     ) -> Iterator[tuple[slice, list[np.ndarray]]]:
         """Pieces of `rows`, each with every likelihood's parameters, `[draws, rows, ...]`."""
-        for variable, value in self._gradients.shared_values(sample.shared[-1]):
+        for variable, value in self.gradients.shared_values(sample.shared[-1]):
             variable.assign(value)
         judges = self._problem.folds.judges_of(rows)
         draws = len(judges) * len(views) * len(sample.states)
         size = max(_BLOCK_BYTES // (draws * self._data.trace.output_bytes), 1)
         for start, count in data.spans(len(rows), size):
             part = slice(start, start + count)
-            yield part, self._of_rows(sample, rows[part], judges[:, part], views)
+            began = time.monotonic() - self._tracing_seconds
+            found = self._of_rows(sample, rows[part], judges[:, part], views)
+            self.pace = (time.monotonic() - self._tracing_seconds - began) / (count * draws)
+            yield part, found
 
     def are_dead(self, sample: Sample) -> np.ndarray:
         """Which members give one answer for all inputs, as after the death of a layer's ReLUs."""
@@ -109,22 +122,28 @@ class HeldOut:
         parts = []
         for part, params in self._blocks(sample, rows, views):
             observed = self._data.observe([tf.constant(p[:1]) for p in params], rows[part])
-            each = zip(self._data.outputs.likelihoods, params, observed, strict=True)
+            likelihoods = self._data.outputs.likelihoods
+            pairs = zip(likelihoods, observed, strict=True)
+            observed = [seen._replace(weights=one.training_weights(seen)) for one, seen in pairs]
+            each = zip(likelihoods, params, observed, strict=True)
             parts.append([pick(*output, rows[part], len(rows)) for output in each])
         return data.concatenate(parts)
 
     def prediction(
         self, sample: Sample, views: Sequence[View], temperatures: list[float]
     ) -> Predictions:
-        """That of all the examples."""
-        rows, likelihoods = np.arange(self._data.size), self._data.outputs.likelihoods
+        """That of all the examples that have a judge, without the tilt of any class weights."""
+        rows, likelihoods = self._problem.folds.held_out, self._data.outputs.likelihoods
         draws = len(self._problem.folds.judges_of(rows)) * len(views) * len(sample.states)
         sums = [Accumulator(one, draws, len(rows), None) for one in likelihoods]
         for part, found in self._blocks(sample, rows, views):
             for one, total, params, temperature in zip(
                 likelihoods, sums, found, temperatures, strict=True
             ):
-                total.add(0, part, one.broaden(tf.constant(params), temperature))
-        masks = self._data.outputs.flat(Snapshot.at_means(self._data.program).masks(self._data.x))
+                params = one.broaden(tf.constant(params), temperature)
+                tilt = one.training_bias(params.shape[-1])
+                total.add(0, part, params - tilt if tilt.any() else params)
+        x = data.take(self._data.x, slice(rows[0], None))
+        masks = self._data.outputs.flat(Snapshot.at_means(self._data.program).masks(x))
         each = zip(likelihoods, map(Accumulator.finish, sums, masks), strict=True)
         return self._data.outputs.pack([Prediction(one, draws, *found) for one, found in each])

@@ -13,20 +13,23 @@ from bayesconv.crossfit.held_out import HeldOut
 from bayesconv.crossfit.problem import Problem
 from bayesconv.likelihoods import Likelihood
 from bayesconv.network import table
+from bayesconv.prediction.prediction import Predictions
 from bayesconv.predictors.draws import Draws, under_views
-from bayesconv.predictors.predictor import adjusted
+from bayesconv.predictors.predictor import adjusted, with_schema
 from bayesconv.predictors.views.view import IDENTITY, View
 from bayesconv.utils import data
 
 # A second member lowers the temperature by at most this factor. More is the luck of a few errors.
 _LEAST_RATIO = 0.75
+# The held-out prediction is scored in pieces of about so many targets.
+_TARGETS = 2**20
 
 
 class Temperatures(NamedTuple):
-    """The temperature, or the factor on the noise, that suits a mixture of so many members."""
+    """The temperature or factor on the noise that suits one member, a row's judges, and all."""
 
     one: np.ndarray
-    two: np.ndarray
+    judges: np.ndarray
     all: np.ndarray
 
 
@@ -34,13 +37,15 @@ class Verdict(NamedTuple):
     """How a sample does.
 
     Attributes:
-        score: The NLL per target that all the members together can be expected to have.
+        score: The NLL per target of the scored examples, each under its judges.
+        alone: The same under one judge at a time.
         losses: Each scored example's share in that, which is their mean.
         temperatures: Those of each output.
         views: Those under which it was scored.
     """
 
     score: float
+    alone: float
     losses: np.ndarray
     temperatures: list[Temperatures]
     views: Sequence[View]
@@ -50,22 +55,37 @@ class Verdict(NamedTuple):
         return standard_error(self.losses, other.losses)
 
 
+class Result(NamedTuple):
+    """A sample's held-out prediction, and how good that is.
+
+    Attributes:
+        nll: What `metrics.nll` gives for it; for several outputs, the sum.
+        losses: Each fair example's share in the NLL of those examples, which is their mean.
+    """
+
+    held_out: Predictions
+    nll: float
+    losses: np.ndarray
+
+
 def extrapolated(
     likelihood: Likelihood, picked: Picked, judges: int, members: int
-) -> tuple[np.ndarray, Temperatures]:
-    """Each example's loss under all the members, from the draws of its judges.
+) -> tuple[np.ndarray, float, Temperatures]:
+    """Each example's loss under its judges, the mean loss under one of them, and the temperatures.
 
-    The loss and the logarithm of the temperature are taken to be linear in one over the number of
-    members that are mixed. One judge gives a point of that line, and two give another.
+    The logarithm of the temperature is taken to be linear in one over the number of members that
+    are mixed. One judge gives a point of that line, and all the judges give another.
     """
     is_free = not likelihood.has_given_scale
     each = [picked._replace(params=own) for own in np.split(picked.params, judges, 3)]
     alone = data.concatenate(each).fit(likelihood, is_free)
     one = np.asarray(alone.adjustment.temperature)
-    both = picked.fit(likelihood, is_free, _LEAST_RATIO * one) if judges > 1 else alone
-    two, onward = np.asarray(both.adjustment.temperature), 1 - 2 / members
-    gain = alone.losses.reshape(judges, -1).mean(0) - both.losses
-    return both.losses - onward * gain, Temperatures(one, two, two * (two / one) ** onward)
+    both, onward = alone, 0.0
+    if judges > 1:
+        both = picked.fit(likelihood, is_free, _LEAST_RATIO * one * (judges < members))
+        onward = (1 / judges - 1 / members) / (1 - 1 / judges)
+    few = np.asarray(both.adjustment.temperature)
+    return both.losses, alone.losses.mean(), Temperatures(one, few, few * (few / one) ** onward)
 
 
 class Judge:
@@ -84,10 +104,17 @@ class Judge:
         judges = len(folds.judges_of(folds.scored))
         pairs = zip(self._likelihoods, picked, strict=True)
         found = [extrapolated(one, each, judges, members) for one, each in pairs]
-        losses = np.sum([losses for losses, _ in found], 0)
-        return Verdict(
-            float(losses.mean()), losses, [temperatures for _, temperatures in found], views
-        )
+        losses, alone, temperatures = zip(*found, strict=True)
+        total = np.sum(losses, 0)
+        return Verdict(float(total.mean()), float(sum(alone)), total, list(temperatures), views)
+
+    def by_chance(self, sample: Sample) -> np.ndarray:
+        """The `losses` of a verdict, were each example given the targets of another."""
+        picked = self.held_out.picked(sample, self._problem.folds.scored, (IDENTITY,))
+        order = np.random.default_rng(0).permutation(len(picked[0].params))
+        pairs = zip(self._likelihoods, picked, strict=True)
+        fits = (p._replace(params=p.params[order]).fit(k, not k.has_given_scale) for k, p in pairs)
+        return np.sum([fit.losses for fit in fits], 0)
 
     def with_noise(self, sample: Sample, temperatures: list[Any]) -> tuple[Sample, list[float]]:
         """The sample with these factors in its learned noise scales; and the factors left over."""
@@ -97,14 +124,29 @@ class Judge:
         left = [1.0 if one.learns_scale or one.has_given_scale else float(b) for one, b in pairs]
         return sample._replace(states=sample.states + added), left
 
-    def draws(self, sample: Sample, verdict: Verdict) -> Draws:
-        """All the members, calibrated; with a `held_out` that is calibrated for its few judges."""
-        target = self._problem.target
-        judges = len(self._problem.folds.judges_of(np.arange(target.examples)))
-        few, temperatures = self.with_noise(
-            sample, [each[judges - 1] for each in verdict.temperatures]
-        )
+    def result(self, sample: Sample, verdict: Verdict) -> Result:
+        """Predicts all the held-out examples, calibrated for as many judges as all of them have."""
+        folds, held = self._problem.folds, self._problem.target.data
+        held.outputs.name_columns(self._problem.schema.targets)
+        is_alone = len(folds.judges_of(rows := folds.held_out)) == 1
+        wanted = [each.one if is_alone else each.judges for each in verdict.temperatures]
+        few, temperatures = self.with_noise(sample, wanted)
         held_out = self.held_out.prediction(few, verdict.views, temperatures)
+        sums = np.zeros((len(self._likelihoods), 2, len(rows)))
+        for start, count in data.spans(len(rows), int(_TARGETS // self._problem.targets) + 1):
+            part = slice(start, start + count)
+            targets = held.outputs.targets(*held.targets(rows[part]))
+            for own, p, y, mask in zip(sums, held.outputs.unpack(held_out), *targets, strict=True):
+                weights = p[part].observe(y, mask).weights
+                both = np.stack([-p[part].log_prob(y, mask=mask) * weights, weights])
+                own[:, part] = both.reshape(2, count, -1).sum(2)
+        nll = np.sum(sums[:, 0].sum(1) / sums[:, 1].sum(1))
+        fair = sums[:, :, folds.fair - rows[0]]
+        return Result(held_out, float(nll), np.sum(fair[:, 0] / fair[:, 1:].mean(2), 0))
+
+    def draws(self, sample: Sample, verdict: Verdict) -> Draws:
+        """All the members, calibrated."""
+        target = self._problem.target
         sample, temperatures = self.with_noise(sample, [each.all for each in verdict.temperatures])
         likelihood = target.noise.likelihoods(np.asarray(target.split(sample.states)[-1]))
         weights = target.unflatten(sample.states) | sample.statistics
@@ -112,9 +154,14 @@ class Judge:
         entries = table.all_entries(target.network)
         for key, values in weights.items():
             entries[key].home.assign(values[0, 0])
-        made = Draws(target.network, weights, likelihood)
-        made = adjusted(
-            under_views(made, verdict.views), [Adjustment(temperature=b) for b in temperatures]
-        )
-        made.held_out = held_out
-        return made
+        made = under_views(Draws(target.network, weights, likelihood), verdict.views)
+        each = self._likelihoods, target.outputs.flat(target.data.trace.outputs), temperatures
+        return with_schema(adjusted(made, list(map(_adjustment, *each))), self._problem.schema)
+
+
+def _adjustment(likelihood: Likelihood, output: Any, temperature: float) -> Adjustment:
+    """The temperature was fitted under any class weights, whose tilt is taken off after it."""
+    tilt = likelihood.training_bias((output.shape.rank > 1 and output.shape[likelihood.axis]) or 1)
+    return Adjustment(
+        temperature=temperature, shift=tuple(-temperature * tilt) if tilt.any() else ()
+    )

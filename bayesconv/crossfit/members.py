@@ -70,7 +70,7 @@ class Ensemble(Candidate):
 
     def __init__(self, problem: Problem, gradients: Gradients) -> None:
         super().__init__(problem)
-        self._gradients = gradients
+        self.gradients = gradients
         self._seed = tf.constant(problem.seed ^ hash_name(self.name), tf.int64)
         self.most_steps = max(_MOST_STEPS, round(_MOST_EPOCHS * problem.epoch))
         self.step_work = problem.members * problem.batch_size * problem.work
@@ -143,10 +143,10 @@ class Ensemble(Candidate):
         noise = self._noise("step", index)
         point = self._noisy(state.weights.values, state, noise)
         arguments = state.statistics, state.shared.values, rows, [self._seed, index]
-        gradient, statistics, of_shared = self._gradients(point, *arguments)
+        gradient, statistics, of_shared = self.gradients(point, *arguments)
         state = self._traced_update(state._replace(statistics=statistics), gradient, noise, index)
         # The later candidates keep these as they find them, so that all can be mixed.
-        if self._gradients.shared and type(self) is Ensemble:
+        if self.gradients.shared and type(self) is Ensemble:
             state = state._replace(shared=state.shared.stepped(of_shared, _LIKELIHOOD_RATE, index))
         values = self._constrained(state.weights.values)
         return state._replace(weights=state.weights._replace(values=values))
@@ -168,10 +168,8 @@ class Ensemble(Candidate):
         if type(self) is not Ensemble:
             return state
         problem = self.problem
-        values = starts.first_values(
-            problem.origins, problem.learned, len(dead), problem.seed, step
-        )
-        fresh = self.start(first_sample(problem, self._gradients, values))
+        values = starts.first_values(problem.origins, problem.kept, len(dead), problem.seed, step)
+        fresh = self.start(first_sample(problem, self.gradients, values))
 
         def mixed(new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
             return tf.where(dead.reshape(-1, *[1] * (old.shape.rank - 1)), new, old)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import keras
@@ -9,7 +10,8 @@ import numpy as np
 
 from bayesconv.conversion import convert, scaling, starts
 from bayesconv.conversion.starts import Origin
-from bayesconv.crossfit import examples, folds
+from bayesconv.crossfit import copies, examples, folds
+from bayesconv.crossfit.examples import Examples
 from bayesconv.crossfit.folds import Folds
 from bayesconv.engine.program import Program
 from bayesconv.engine.work import multiply_adds
@@ -17,22 +19,24 @@ from bayesconv.inference import subjects
 from bayesconv.inference.mcmc.log_posterior import LogPosterior
 from bayesconv.interop.copying import Copier
 from bayesconv.likelihoods import LikelihoodArgument
-from bayesconv.likelihoods.base import Observed
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import stateful, structure, table
 from bayesconv.utils import checks, data
+from bayesconv.utils.schema import Schema
 from bayesconv.utils.types import Network
 
 # Data is large once an epoch takes so many multiply-adds, and has so many targets.
 _LARGE_WORK, _LARGE_TARGETS = 1e10, 8000
 # It then gets fewer members. So does a network of so many trainable weights, or whose batch takes
 # so many multiply-adds.
-_LARGE_SIZE, _LARGE_STEP = 5_000_000, 1.5e7
+LARGE_SIZE, _LARGE_STEP = 5_000_000, 1.5e7
 _MEMBERS, _FEWER_MEMBERS = 10, 5
 # A member's batch holds at most so many examples, so many targets, and an activation of this size.
 _MOST_EXAMPLES, _MOST_TARGETS, _MOST_BYTES = 128, 2**15, 2**25
 # Batch statistics have to keep up with a run of a few hundred steps.
 _MOST_MOMENTUM = 0.9
+# Examples with a wild value are not scored, unless they are so large a share that more will come.
+_MOST_WILD = 0.02
 
 
 class Options(NamedTuple):
@@ -43,27 +47,44 @@ class Options(NamedTuple):
     members: int | None
     batch_size: int | None
     pretrained: bool | None
+    unseen: bool
     standardize: bool | None
     seed: int
 
 
+class Setup(NamedTuple):
+    """Whether the members start from the network's weights, and which inputs are standardised."""
+
+    keeps_weights: bool
+    standardized: tuple[bool, ...]
+
+    def __str__(self) -> str:
+        how = "standardised" if all(self.standardized) else "partly standardised"
+        start = "given" if self.keeps_weights else "fresh"
+        return f"{start} weights on {how if any(self.standardized) else 'raw'} inputs"
+
+
 @dataclass
 class Problem:
-    """One call of `fit`, made ready.
+    """One call of `fit`, made ready under one `Setup`.
 
     Attributes:
         target: The standardised network on its examples. A member is one of its states.
         origins: For each key of its weights, the variable of the user's network.
         starts: For each key, the first values, `[members] + shape`.
-        learned: The keys of the weights that start from their trained values.
+        kept: The keys of the weights that start from the values that the user gave them.
+        learned: Those of them that were trained, and so move slowly.
         work: The multiply-adds of one pass of one example.
         targets: How many an example has, on average.
     """
 
+    setup: Setup
+    schema: Schema
     target: LogPosterior
     folds: Folds
     origins: dict[str, Origin]
     starts: dict[str, np.ndarray]
+    kept: set[str]
     learned: set[str]
     work: float
     targets: float
@@ -100,9 +121,9 @@ def _ordinary(network: Network, x: Any) -> Network:
     return convert.built(network)
 
 
-def _batch_size(target: LogPosterior, targets: float) -> int:
+def _batch_size(target: LogPosterior, examples: int, targets: float) -> int:
     """About the root of the number of examples."""
-    size = min(2 ** round(math.log2(target.examples) / 2), _MOST_EXAMPLES)
+    size = min(2 ** round(math.log2(examples) / 2), _MOST_EXAMPLES)
     fitting = min(_MOST_TARGETS // targets, _MOST_BYTES // target.data.trace.activation_bytes)
     return int(max(min(max(size, 8), fitting), 2))
 
@@ -110,27 +131,6 @@ def _batch_size(target: LogPosterior, targets: float) -> int:
 def _window(x: Any) -> int:
     """The longest sequence among the inputs: so many neighbours in a series share its values."""
     return max(a.shape[1] if a.ndim == 3 else 0 for a in keras.tree.flatten(x))
-
-
-def _folds(
-    options: Options,
-    members: int,
-    groups: np.ndarray,
-    target: LogPosterior,
-    first: Observed,
-    counts: np.ndarray,
-) -> Folds:
-    """They are stratified by the mean target of the `first` output."""
-    size, random = len(counts), np.random.default_rng([options.seed, 0])
-    values, weights = (each.reshape(size, -1) for each in first[:2])
-    has_labels = target.outputs.likelihoods[0].has_classes and values.shape[1] == 1
-    if options.ordered:
-        judges = folds.in_order(members, size)
-        gap = min(_window(target.data.x), size // (2 * members))
-    else:
-        strata = np.average(values, 1, weights + 1e-30)
-        judges, gap = folds.stratified(members, strata, groups, random), 0
-    return folds.from_judges(judges, counts, values[:, 0] if has_labels else None, gap, random)
 
 
 def _private(
@@ -148,60 +148,149 @@ def _private(
     return program, outputs, {id(w.home): theirs[sources[key]] for key, w in program.whole.items()}
 
 
-def prepare(
-    network: Network, batch: data.Batch, likelihood: LikelihoodArgument, options: Options
-) -> Problem:
-    """Checks the data, and makes a private network that takes it raw."""
-    ordinary = _ordinary(structure.unwrap(network), batch.x)
-    x, size = examples.as_declared(batch.x, ordinary), data.count(batch.x)
-    groups = folds.group_numbers(options.groups, size)
-    program, outputs, by_id = _private(ordinary, likelihood, x)
-    outputs, batch = examples.numbered(outputs, batch._replace(x=x))
-    observed = examples.observed(program, outputs, batch)
-    weights = np.sum([each.weights.reshape(size, -1).sum(1) for each in observed], 0)
-    if (counts := weights > 0).sum() < folds.LEAST_EXAMPLES:
-        rule = (
-            f"hold at least {folds.LEAST_EXAMPLES} examples with targets whose weight is not zero"
+class Job:
+    """The checked arguments of `fit`, from which a `Problem` is made for each `Setup`.
+
+    Attributes:
+        given: The variables of the user's network that were trained or assigned.
+        is_frozen: Whether it has frozen layers.
+        inputs: How it uses each of its inputs.
+    """
+
+    def __init__(
+        self, network: Network, given: Examples, likelihood: LikelihoodArgument, options: Options
+    ) -> None:
+        self.options, self._examples, self._likelihood = options, given, likelihood
+        self._ordinary = ordinary = _ordinary(structure.unwrap(network), given.batch.x)
+        x, self._size = examples.as_declared(given.batch.x, ordinary), data.count(given.batch.x)
+        self._unused = [_private(ordinary, likelihood, x)]
+        program, outputs, _ = self._unused[0]
+        outputs, self._batch = examples.numbered(outputs, given.batch._replace(x=x))
+        self._likelihoods = outputs.pack(outputs.likelihoods)
+        self._observed = examples.observed(program, outputs, self._batch)
+        self._weights = np.sum([self._by_row(seen.weights).sum(1) for seen in self._observed], 0)
+        self._counts = self._weights > 0
+        self._require_enough(self._counts[: given.training], "x")
+        if self.has_validation:
+            self._require_enough(self._counts[given.training :], "validation_data")
+        first = self._observed[0]
+        self._means = np.average(self._by_row(first.values), 1, self._by_row(first.weights) + 1e-30)
+        self._has_classes = outputs.likelihoods[0].has_classes
+        self.inputs = scaling.of_inputs(
+            program, x, self._counts, None if self._has_classes else self._means
         )
-        raise checks.refuse("x", rule, f"{counts.sum()} examples")
-    targets = sum(np.count_nonzero(each.weights) for each in observed) / counts.sum()
+        self.given, self.is_frozen = (
+            starts.given_weights(ordinary),
+            starts.has_frozen_layers(ordinary),
+        )
+        self.is_masking = any(isinstance(x, keras.layers.Masking) for x in structure.walk(ordinary))
+        self._folds: Folds | None = None
 
-    pretrained = (
-        starts.is_pretrained(ordinary) if options.pretrained is None else options.pretrained
-    )
-    net, before = outputs.net, [None] * len(keras.tree.flatten(x))
-    if options.standardize or (options.standardize is None and not pretrained):
-        before = scaling.of_inputs(program, x, counts, is_forced=bool(options.standardize))
-    after, likelihoods = scaling.of_outputs(net, before, outputs, x, observed)
-    net = scaling.wrapped(
-        net, before, after if options.standardize is not False else [None] * len(after)
-    )
-    if (given := batch.sample_weight) is not None:
-        given = keras.tree.map_structure(lambda w: w * (targets / weights[counts].mean()), given)
-    target = LogPosterior(
-        net, x, batch.y, likelihood=outputs.pack(likelihoods), sample_weight=given
-    )
+    @property
+    def has_validation(self) -> bool:
+        return self._examples.training < self._size
 
-    # A frozen layer needs no gradient of its own, and a frozen trunk does not run again at all.
-    frozen = 0 if target.data.skips_trunk else 1 / 3
-    work = max(multiply_adds(target.data.program, x, frozen), target.size)
-    usual_batch = _batch_size(target, targets)
-    is_costly = target.size > _LARGE_SIZE or usual_batch * work > _LARGE_STEP
-    is_large = is_costly or _is_large(size, work, targets)
-    members = options.members or (_FEWER_MEMBERS if is_large else _MEMBERS)
-    members = min(members, int(groups.max()) + 1)
-    entries = table.all_entries(net)
-    origins = {k: by_id[id(entries[target.sources.get(k, k)].home)] for k in target.data.free}
-    learned = starts.learned(ordinary, origins) if pretrained else set()
-    return Problem(
-        target=target,
-        folds=_folds(options, members, groups, target, observed[0], counts),
-        origins=origins,
-        starts=starts.first_values(origins, learned, members, options.seed),
-        learned=learned,
-        work=work,
-        targets=targets,
-        batch_size=options.batch_size or usual_batch,
-        is_ordered=options.ordered,
-        seed=options.seed,
-    )
+    def _by_row(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape(self._size, -1)
+
+    @staticmethod
+    def _require_enough(counts: np.ndarray, name: str) -> None:
+        if counts.sum() < (least := folds.LEAST_EXAMPLES):
+            rule = f"hold at least {least} examples with targets whose weight is not zero"
+            raise checks.refuse(name, rule, f"{counts.sum()} examples")
+
+    @cached_property
+    def _copies(self) -> np.ndarray:
+        return copies.numbers(self._batch.x, self._batch.y)
+
+    def _groups(self) -> np.ndarray:
+        """The rows that are left out together."""
+        if self.options.groups is None:
+            return self._copies
+        groups = copies.joined(folds.group_numbers(self.options.groups, self._size), self._copies)
+        if not groups.any():
+            rule = "hold two groups or more that share no example"
+            raise checks.refuse("groups", rule, "groups that hold copies of one another's rows")
+        return groups
+
+    def _dealt(self, members: int, x: Any) -> Folds:
+        """They are stratified by the mean target of the first output."""
+        random, gap = np.random.default_rng([self.options.seed, 0]), 0
+        together = self._groups()
+        if self.has_validation:
+            judges = folds.of_validation(members, together, self._examples.training)
+        elif self.options.ordered:
+            members = min(members, different := together.max() + 1)
+            judges = folds.in_order(members, different)[:, together]
+            gap = min(_window(x), different // (2 * members))
+        else:
+            members = min(members, together.max() + 1)
+            judges = folds.stratified(members, self._means, together, random)
+        values = self._by_row(self._observed[0].values)
+        labels = values[:, 0] if self._has_classes and values.shape[1] == 1 else None
+        wild = [each.standardization.is_wild for each in self.inputs if each.standardization]
+        is_wild = np.any([np.zeros(self._size, bool), *wild], 0)
+        is_wild &= is_wild.sum() <= max(_MOST_WILD * self._size, 1)
+        return folds.from_judges(judges, self._counts, ~is_wild, labels, together, gap, random)
+
+    def _in_raw_units(self, outputs: Outputs, setup: Setup) -> tuple[Network, Any]:
+        """The network inside its standardisation, and the likelihoods to start from."""
+        pairs = zip(self.inputs, setup.standardized, strict=True)
+        before = [each.layer() if is_so else None for each, is_so in pairs]
+        after, likelihoods = scaling.of_outputs(
+            outputs.net, before, outputs, self._batch.x, self._observed
+        )
+        after = [None] * len(after) if self.options.standardize is False else after
+        return scaling.wrapped(outputs.net, before, after), outputs.pack(likelihoods)
+
+    def problem(self, setup: Setup) -> Problem:
+        """Makes a private network that takes the data raw."""
+        options, (x, y, weights) = self.options, self._batch
+        private = self._unused.pop() if self._unused else None
+        program, own, by_id = private or _private(self._ordinary, self._likelihood, x)
+        outputs = Outputs(own.net, Copier()(self._likelihoods)).of(program.trace(x).heads)
+
+        # A bias that was set by hand stays in any case. One that was trained goes with its kernel.
+        keeps = setup.keeps_weights or not any(origin.is_kernel for origin in self.given)
+        given = {id(origin.variable) for origin in self.given}
+        random = np.random.default_rng(options.seed)
+        for weight in program.whole.values():
+            if not keeps and id((origin := by_id[id(weight.home)]).variable) in given:
+                weight.home.assign(origin.afresh(random))
+        net, likelihoods = self._in_raw_units(outputs, setup)
+
+        targets = (
+            sum(np.count_nonzero(seen.weights) for seen in self._observed) / self._counts.sum()
+        )
+        if weights is not None:
+            unit = self._weights[self._counts].mean() / targets
+            weights = keras.tree.map_structure(lambda w: w / unit, weights)
+        target = LogPosterior(net, x, y, likelihood=likelihoods, sample_weight=weights)
+        # A frozen layer needs no gradient of its own, and a frozen trunk does not run again at all.
+        frozen = 0 if target.data.skips_trunk else 1 / 3
+        work = max(multiply_adds(target.data.program, x, frozen), target.size)
+        usual_batch = _batch_size(target, self._examples.training, targets)
+        if self._folds is None:
+            is_costly = target.size > LARGE_SIZE or usual_batch * work > _LARGE_STEP
+            is_large = is_costly or _is_large(self._size, work, targets)
+            members = options.members or (_FEWER_MEMBERS if is_large else _MEMBERS)
+            self._folds = self._dealt(members, x)
+
+        entries = table.all_entries(net)
+        origins = {k: by_id[id(entries[target.sources.get(k, k)].home)] for k in target.data.free}
+        kept = {key for key, origin in origins.items() if keeps and id(origin.variable) in given}
+        return Problem(
+            setup=setup,
+            schema=self._examples.schema,
+            target=target,
+            folds=self._folds,
+            origins=origins,
+            starts=starts.first_values(origins, kept, len(self._folds.trained), options.seed),
+            kept=kept,
+            learned=kept if setup.keeps_weights else set(),
+            work=work,
+            targets=targets,
+            batch_size=options.batch_size or usual_batch,
+            is_ordered=options.ordered,
+            seed=options.seed,
+        )

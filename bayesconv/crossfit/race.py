@@ -4,18 +4,17 @@ import math
 import time
 import warnings
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from bayesconv.calibration.by_example import standard_error
 from bayesconv.crossfit import views
-from bayesconv.crossfit.candidate import Candidate, Sample
+from bayesconv.crossfit.candidate import Candidate
 from bayesconv.crossfit.chains import Chains
 from bayesconv.crossfit.checkpoint import Checkpoint
 from bayesconv.crossfit.dropout import Dropout
-from bayesconv.crossfit.gradients import Gradients
 from bayesconv.crossfit.ivon import IVON
-from bayesconv.crossfit.judge import Judge, Verdict
-from bayesconv.crossfit.members import Ensemble, first_sample
-from bayesconv.crossfit.problem import Problem
+from bayesconv.crossfit.judge import Result
+from bayesconv.crossfit.members import Ensemble
 from bayesconv.crossfit.run import Run
 from bayesconv.inference.input_views import MOST_VIEWS
 from bayesconv.predictors.diagnostics import Diagnostics
@@ -44,61 +43,67 @@ class Entry(NamedTuple):
     verdict: Any = None
     steps: int | None = None
     seconds: float = 0.0
+    result: Any = None
 
 
 class Race:
     """The ensemble runs first. The other methods start from its best weights, fold by fold.
 
     Args:
+        first: The ensemble's run, which may have begun.
         methods: Those that the user named, or None.
         deadline: When the result is due, by `time.monotonic`.
     """
 
     def __init__(
         self,
-        problem: Problem,
+        first: Run,
         methods: Collection[str] | None,
         deadline: float,
         checkpoint: Checkpoint | None,
         verbose: bool,
     ) -> None:
-        self._problem, self._methods, self._deadline = problem, methods, deadline
-        self._checkpoint, self._verbose = checkpoint, verbose
-        self._gradients = Gradients(problem)
-        self._judge, self._entries = Judge(problem, self._gradients), list[Entry]()
-        # The seconds that the last score took for each draw.
-        self._scoring = 0.0
+        self._first, self._problem, self._judge = first, first.candidate.problem, first.judge
+        self._methods, self._deadline = methods, deadline
+        self._checkpoint, self._verbose, self._entries = checkpoint, verbose, list[Entry]()
 
     def _ranked(self) -> list[Entry]:
-        return sorted((e for e in self._entries if e.verdict), key=lambda e: e.verdict.score)
+        scored = (entry for entry in self._entries if entry.verdict)
+        return sorted(scored, key=lambda entry: entry.result.losses.mean())
+
+    def _add(self, entry: Entry) -> None:
+        """Only the best keeps its held-out prediction, which may be large."""
+        began = time.monotonic()
+        result = entry.verdict and self._judge.result(entry.sample, entry.verdict)
+        seconds = entry.seconds + time.monotonic() - began
+        self._entries.append(entry._replace(result=result, seconds=seconds))
+        for index, each in enumerate(self._entries):
+            if each.result and each is not self._ranked()[0]:
+                self._entries[index] = each._replace(result=each.result._replace(held_out=None))
 
     def _time_left(self, draws: int) -> float:
         """Before a last score and the held-out prediction of so many draws have to begin."""
-        share = self._problem.target.examples / len(self._problem.folds.scored)
-        return self._deadline - time.monotonic() - (1 + share) * draws * self._scoring
+        folds = self._problem.folds
+        passes = sum(folds.judges_of(rows).size for rows in (folds.scored, folds.held_out))
+        return self._deadline - time.monotonic() - passes * draws * self._judge.held_out.pace
 
-    def _run(self, candidate: Candidate, start: Sample, most_steps: int) -> tuple[Entry, int]:
-        """The result, and the step at which it was reached."""
-        began, leader = time.monotonic(), next((e.verdict for e in self._ranked()), None)
-        run = Run(candidate, self._judge, start, most_steps)
-        run.progress.seconds = time.monotonic() - began
+    def _finish(self, run: Run) -> Entry:
+        candidate, leader = run.candidate, next((e.verdict for e in self._ranked()), None)
         if self._checkpoint:
-            self._checkpoint.restore(run, self._judge)
+            self._checkpoint.restore(run)
         with progress(None, f"Fitting: {candidate.name}", self._verbose) as bar:
             while not run.progress.outcome:
                 ends_round = run.proceed(leader)
-                self._scoring = run.scoring_seconds / candidate.draws or self._scoring
                 is_late = self._time_left(candidate.draws) <= 0 and not run.progress.outcome
                 if self._checkpoint and (ends_round or is_late):
                     self._checkpoint.save(run)
                 if is_late:
                     run.cut_short()
                 if run.verdict is not None:
-                    bar.set_postfix_str(f"held-out NLL {run.verdict.score:.3f}", refresh=False)
+                    bar.set_postfix_str(f"score {run.verdict.score:.3f}", refresh=False)
                 bar.update(run.progress.steps - bar.n)
         done = run.progress
-        entry = Entry(candidate.name, done.outcome, run.best, run.verdict, done.steps, done.seconds)
-        return entry, done.best_step
+        return Entry(candidate.name, done.outcome, run.best, run.verdict, done.steps, done.seconds)
 
     def _after_ensemble(self, candidate: Candidate, ensemble: Entry, its_work: float) -> Entry:
         is_named = self._methods is not None
@@ -110,7 +115,8 @@ class Race:
         if obstacle:
             return Entry(candidate.name, f"not tried: {obstacle}")
         affordable = math.inf if is_named else _MOST_WORK / candidate.step_work
-        return self._run(candidate, ensemble.sample, int(min(candidate.most_steps, affordable)))[0]
+        most_steps = int(min(candidate.most_steps, affordable))
+        return self._finish(Run(candidate, self._judge, ensemble.sample, most_steps))
 
     def _mixture(self) -> Entry:
         """The draws of all the candidates that are not clearly worse than the best."""
@@ -125,7 +131,7 @@ class Race:
             return Entry("mixture", "not tried: no other method came close")
         if self._time_left(sum(len(entry.sample.states) for entry in parts)) <= 0:
             return Entry("mixture", "not tried: out of time")
-        noise = ([each.two for each in entry.verdict.temperatures] for entry in parts)
+        noise = ([each.judges for each in entry.verdict.temperatures] for entry in parts)
         each = map(self._judge.with_noise, (entry.sample for entry in parts), noise)
         sample = data.concatenate([sample for sample, _ in each])
         outcome = "of " + ", ".join(entry.method for entry in parts)
@@ -144,10 +150,9 @@ class Race:
 
     def result(self) -> Draws:
         """The winner, with the table of all in its `diagnostics`."""
-        problem, gradients = self._problem, self._gradients
+        problem, plain = self._problem, cast(Ensemble, self._first.candidate)
         wanted = METHODS if self._methods is None else self._methods
-        plain = Ensemble(problem, gradients)
-        ensemble, best_step = self._run(plain, first_sample(problem, gradients), plain.most_steps)
+        ensemble = self._finish(self._first)
         if ensemble.verdict is None:
             raise FloatingPointError(
                 "The network's outputs were not finite after its first steps. Likely cause: a "
@@ -160,22 +165,23 @@ class Race:
                 "learned next to nothing. Give it more seconds.",
                 stacklevel=3,
             )
-        self._entries.append(ensemble)
+        self._add(ensemble)
         later = (
             Chains(problem, self._methods is not None),
-            IVON(problem, gradients),
-            Dropout(problem, gradients),
+            IVON(problem, plain.gradients),
+            Dropout(problem, plain.gradients),
         )
-        its_work = best_step * plain.step_work
+        its_work = self._first.progress.best_step * plain.step_work
         for candidate in (each for each in later if each.name in wanted):
-            self._entries.append(self._after_ensemble(candidate, ensemble, its_work))
+            self._add(self._after_ensemble(candidate, ensemble, its_work))
         if "mixture" in wanted:
-            self._entries.append(self._mixture())
+            self._add(self._mixture())
         if "views" in wanted and views.groups_for(problem):
-            self._entries.append(self._views())
+            self._add(self._views())
         winner = self._ranked()[0]
         draws = self._judge.draws(winner.sample, winner.verdict)
-        rows = [_row(entry, winner.verdict) for entry in self._entries]
+        draws.held_out = winner.result.held_out
+        rows = [_row(entry, winner.result) for entry in self._entries]
         fitted = {name: value for name, value in draws.diagnostics.items() if "spread" not in name}
         draws.diagnostics = Diagnostics(method=winner.method, candidates=rows, **fitted)
         if winner.method == "views":
@@ -183,12 +189,12 @@ class Race:
         return draws
 
 
-def _row(entry: Entry, best: Verdict) -> dict[str, Any]:
-    verdict = entry.verdict
+def _row(entry: Entry, best: Result) -> dict[str, Any]:
+    result = entry.result
     return {
         "method": entry.method,
-        "nll": verdict and verdict.score,
-        "standard_error": verdict and verdict.error_beside(best),
+        "nll": result and result.nll,
+        "standard_error": result and standard_error(result.losses, best.losses),
         "steps": entry.steps,
         "seconds": entry.seconds,
         "outcome": entry.outcome,

@@ -49,11 +49,12 @@ class Run:
     """A candidate with its state, its latest draws, and its best draws with their verdict."""
 
     def __init__(self, candidate: Candidate, judge: Judge, start: Sample, most_steps: int) -> None:
-        self.candidate, self._judge, self.progress = candidate, judge, Progress()
+        began = time.monotonic()
+        self.candidate, self.judge, self.progress = candidate, judge, Progress()
         self.state: Any = candidate.start(start)
         self.latest = self.best = start
         self.verdict: Verdict | None = None
-        self._call_steps, self.scoring_seconds = 1, 0.0
+        self._call_steps, self.progress.seconds = 1, time.monotonic() - began
         ends, growth = [0, candidate.first_steps], _GROWTH[candidate.problem.is_large]
         while ends[-1] < most_steps:
             ends.append(min(math.ceil(ends[-1] * growth), most_steps))
@@ -76,10 +77,14 @@ class Run:
         if ends_round := progress.steps == stops[-1]:
             self._score(self.latest)
             progress.outcome = self._outcome(leader)
-            if (dead := self._judge.held_out.are_dead(self.latest)).any():
+            if (dead := self.judge.held_out.are_dead(self.latest)).any():
                 self.state = self.candidate.revived(self.state, dead, progress.steps)
         progress.seconds += time.monotonic() - start
         return ends_round
+
+    def best_so_far(self) -> Verdict | None:
+        """The verdict; or before the first round has ended, that of a draw made now."""
+        return self.verdict if self.progress.scores else self.judge.verdict(self._with_new_draw())
 
     def cut_short(self) -> None:
         """Ends the run where it is."""
@@ -93,9 +98,8 @@ class Run:
         return new if is_first else data.concatenate([self.latest, new]).last(self.candidate.draws)
 
     def _score(self, sample: Sample) -> None:
-        start, progress, best = time.monotonic(), self.progress, self.verdict
-        verdict = self._judge.verdict(sample)
-        self.scoring_seconds = time.monotonic() - start
+        progress, best = self.progress, self.verdict
+        verdict = self.judge.verdict(sample)
         progress.scores.append(math.inf if verdict is None else verdict.score)
         progress.idle_rounds += 1
         if verdict is None or (best is not None and verdict.score >= best.score):

@@ -1,7 +1,7 @@
 """Views of the input as draws (Ashukha et al. 2020; Shanmugam et al. 2021)."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -16,10 +16,10 @@ from bayesconv.likelihoods.outputs import checked
 from bayesconv.metrics.scores import no_target
 from bayesconv.network import stateful, structure, table
 from bayesconv.predictors.draws import Draws, under_views
-from bayesconv.predictors.predictor import adjusted
+from bayesconv.predictors.predictor import adjusted, with_schema
 from bayesconv.predictors.sizes import Shapes
 from bayesconv.predictors.views import viewed
-from bayesconv.predictors.views.candidates import Group, candidates, is_mild
+from bayesconv.predictors.views.candidates import Group, candidates
 from bayesconv.predictors.views.view import IDENTITY, Function, View
 from bayesconv.utils import checks, data
 from bayesconv.utils.progress import Bar, progress
@@ -31,11 +31,8 @@ MOST_VIEWS = 9
 _TRIED_DRAWS, _MOST_EXAMPLES, _MOST_NUMBERS = 4, 4000, 2**26
 # A gain of fewer nats than this is rounding, or not worth a pass.
 _LEAST_GAIN = 2e-4
-# The standard errors that a gain must exceed. A class seldom changes with a view; a value often.
-_CLASS_ERRORS, _VALUE_ERRORS = 1, 2
-# Labels whose summed NLL is under the first number cannot show that a mild view helps, as it
-# usually does. It then has a head start of the second: the logarithm of its prior odds.
-_TELLING_NATS, _HEAD_START = 50.0, 1.0
+# The standard errors that a gain must exceed.
+_GAIN_ERRORS = 2
 _DEFAULT_DRAWS, _BLOCK_BYTES = 32, 2**26
 
 
@@ -51,6 +48,10 @@ class Scored(NamedTuple):
         fits = [picked.fit(one) for one, picked in zip(likelihoods, each, strict=True)]
         losses = np.sum([fit.losses for fit in fits], 0)
         return cls(float(losses.mean()), losses, [fit.adjustment.temperature for fit in fits])
+
+    def is_clearly_under(self, other: "Scored") -> bool:
+        error = standard_error(self.losses, other.losses)
+        return other.nll - self.nll > max(_GAIN_ERRORS * error, _LEAST_GAIN)
 
 
 def takes_tokens(net: Network) -> bool:
@@ -74,12 +75,10 @@ def choose(
     predict: Callable[[Sequence[View]], list[Picked]],
     most: int,
     bar: Bar,
-    favoured: Collection[Group] = (),
 ) -> list[View]:
     """Adds to the identity the group that lowers the NLL most, while that gain is clear.
 
-    `predict` gives each output under some views, with as many draws for each, view by view. A
-    `favoured` group has a head start where the examples tell little, if it changes any output.
+    `predict` gives each output under some views, with as many draws for each, view by view.
     """
     mixed, tried = predict([IDENTITY]), {}
     draws = mixed[0].params.shape[3]
@@ -92,21 +91,13 @@ def choose(
             ]
         bar.update()
     chosen, now = [IDENTITY], Scored.of(likelihoods, mixed)
-    needed = _CLASS_ERRORS if all(one.has_classes for one in likelihoods) else _VALUE_ERRORS
 
     def beside(group: Group) -> list[Picked]:
         return [a.joined([b]) for a, b in zip(mixed, tried[group], strict=True)]
 
-    def clear_gain(group: Group, scored: Scored) -> float:
-        gain = now.nll - scored.nll
-        is_new = not np.allclose(scored.losses, now.losses, 1e-3, 0)
-        if group in favoured and is_new and now.losses.sum() < _TELLING_NATS:
-            return gain + _HEAD_START / len(now.losses)
-        return gain if gain > needed * standard_error(scored.losses, now.losses) else 0
-
     while left := [g for g in tried if len(chosen) + len(g) <= most and g[0] not in chosen]:
         scores = {group: Scored.of(likelihoods, beside(group)) for group in left}
-        gains = {g: gain for g in left if (gain := clear_gain(g, scores[g])) > _LEAST_GAIN}
+        gains = {g: now.nll - scores[g].nll for g in left if scores[g].is_clearly_under(now)}
         if not gains:
             break
         best = max(gains, key=gains.__getitem__)
@@ -218,7 +209,10 @@ def views(
         >>> draws.diagnostics["nll"] <= draws.diagnostics["nll_without"]
         True
     """
-    most, own, batch = checks.integer(most, "most"), _own(extra), _sample(validation_data)
+    most, own = checks.integer(most, "most"), _own(extra)
+    is_arrays = isinstance(validation_data, tuple | list)
+    schema = subjects.schema_of(model, *validation_data[:2] if is_arrays else ())  # type: ignore[index]
+    batch = _sample(schema.arranged_set(validation_data))
     plain = _as_draws(model, likelihood, batch.x, seed)
     stateful.refuse(net := plain._runner.program.net, "views")
     batch = batch._replace(x=structure.with_channel(net, batch.x))
@@ -239,22 +233,17 @@ def views(
     before = scored(plain)
     one = data.take(plain(data.take(batch.x, slice(1))), 0)
     groups = suited(net, batch.x, one) + own
-    has_labels = all(k.has_classes for k in likelihoods) and all(
-        y.ndim <= 2 for y in keras.tree.flatten(one)
-    )
-    mild = [g for g in groups if has_labels and is_mild(g[0], Shapes(batch.x, axis).sizes)]
     with progress(len(groups), "Trying views", verbose) as bar:
-        chosen = choose(likelihoods, groups, predict, most, bar, mild)
-    head_start = _HEAD_START * sum(group[0] in chosen for group in mild) / len(before.losses)
+        chosen = choose(likelihoods, groups, predict, most, bar)
     result = under_views(plain, chosen)
     # The choice had every draw see every view, which the result does not.
-    if (after := scored(result) if chosen[1:] else before).nll >= before.nll + head_start:
+    if (after := scored(result) if chosen[1:] else before).nll >= before.nll:
         chosen, result, after = [IDENTITY], plain, before
     pairs = zip(plain._adjustments.each, after.temperatures, strict=True)
     each = [
         old._replace(temperature=np.multiply(old.temperature, new).tolist()) for old, new in pairs
     ]
-    result = adjusted(result, each)
+    result = with_schema(adjusted(result, each), schema)
     result.diagnostics |= {
         "views": [view.name for view in chosen],
         "nll": after.nll,

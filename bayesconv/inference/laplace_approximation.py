@@ -24,7 +24,7 @@ from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import stateful, structure, table
 from bayesconv.prediction.sampling import Sampling
 from bayesconv.predictors.draws import Draws, sampled_as
-from bayesconv.predictors.predictor import adjusted
+from bayesconv.predictors.predictor import adjusted, with_schema
 from bayesconv.utils import checks, data, limits
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Data, Network, Params
@@ -109,7 +109,9 @@ def laplace(
     dataset_size, seed = checks.optional_integer(dataset_size, "dataset_size"), int(as_seed(seed))
     if prior_precision is not None:
         prior_precision = checks.positive(prior_precision, "prior_precision")
-    training, held_out = TrainingData(x, y, sample_weight), _held_out(validation_data)
+    schema = subjects.schema_of(model, x, y)
+    training = TrainingData(*schema.arranged(x, y), sample_weight)
+    held_out = _held_out(schema.arranged_set(validation_data))
     subject = subjects.prepare(model, likelihood, _replaced(subset, curvature), training.first.x)
     stateful.refuse(subject.network, "`laplace`")
     program = Program(subject.network)
@@ -153,6 +155,7 @@ def laplace(
     elif held_out:
         fits = fit(precision)
     result = Draws(subject.network, gaussian.snapshot(precision, draws), subject.likelihood)
+    result = with_schema(result, schema)
     sampled_as(result, Sampling.of_pairs(draws)).diagnostics["prior_precision"] = precision
     return adjusted(result, [each.adjustment for each in fits]) if fits else result
 

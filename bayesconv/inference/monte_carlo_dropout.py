@@ -13,6 +13,7 @@ from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import dropout as masks
 from bayesconv.network import structure, table
 from bayesconv.predictors.draws import Draws
+from bayesconv.predictors.predictor import with_schema
 from bayesconv.utils import limits
 from bayesconv.utils.types import Network, Tensors
 from bayesconv.weights.noise import as_seed
@@ -74,7 +75,8 @@ def dropout(
     noise_scale.warn_if_missing(subject.outputs, "Call `calibrate` on the result")
     snapshot = Snapshot.take(program, WeightSource.drawing(program.own, count, seed), seed=seed)
     origin = np.arange(count) % (table.members(program.owners) or 1)
-    return Draws(subject.network, snapshot, subject.likelihood, origin=origin)
+    made = Draws(subject.network, snapshot, subject.likelihood, origin=origin)
+    return with_schema(made, subjects.schema_of(model))
 
 
 def _custom_places(net: Network, specs: Tensors | None) -> frozenset[str]:

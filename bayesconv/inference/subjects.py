@@ -1,7 +1,7 @@
 """How every inference method takes a user's model."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 
@@ -12,7 +12,9 @@ from bayesconv.engine.program import Program
 from bayesconv.likelihoods import LikelihoodArgument, Likelihoods
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import links, structure, table
+from bayesconv.predictors.predictor import Predictor
 from bayesconv.utils import checks
+from bayesconv.utils.schema import Schema
 from bayesconv.utils.types import Arrays, Network
 from bayesconv.weights.random_weight import Table
 
@@ -43,6 +45,12 @@ def likelihood_of(model: Network, given: LikelihoodArgument | None) -> Likelihoo
     return likelihoods.get(model.likelihood if given is None else given)
 
 
+def schema_of(model: Any, x: Any = None, y: Any = None) -> Schema:
+    """The form of the data that a `BayesianModel` or a predictor learned from; else of `x`, `y`."""
+    known = model.schema if isinstance(model, structure.NetworkWrapper) else Schema()
+    return (model._schema if isinstance(model, Predictor) else known).or_of(x, y)
+
+
 def prepare(
     model: Network,
     likelihood: LikelihoodArgument | None,
@@ -60,10 +68,11 @@ def prepare(
     sources: dict[str, str] = {}
     if not table.owners(net):
         ordinary = convert.built(net)
-        logits = all(each.has_classes for each in keras.tree.flatten(found))
-        if logits:
+        has_classes = [each.has_classes for each in keras.tree.flatten(found)]
+        logits = all(has_classes)
+        if any(has_classes):
             _refuse_other_links(ordinary, found, x)
-        finish = (lambda copy: with_logits(copy, x)) if logits else None
+        finish = (lambda copy: with_logits(copy, x, found)) if any(has_classes) else None
         choice = selection.Choice(replaced(ordinary), [], [])
         net, sources = convert.carry_out(ordinary, choice, {"posterior": "point"}, logits, finish)
         convert.copy_values(net, sources, [ordinary])
@@ -77,10 +86,10 @@ def _refuse_other_links(model: Network, found: Likelihoods, x: Arrays | None) ->
     x = structure.input_specs(model) if x is None else x
     if x is None or (structure.is_graph(model) and not links.final_links(model)):
         return
-    outputs = Outputs(model, found)
-    last_ops = outputs.flat(Program(model).trace(x).heads.last_ops)
-    for likelihood, op in zip(outputs.likelihoods, last_ops, strict=True):
-        if op in _NAMES and op != likelihood.link_op:
+    heads = Program(model).trace(x).heads
+    last_ops = keras.tree.flatten(heads.last_ops)
+    for likelihood, op in zip(Outputs(model, found).of(heads).by_leaf(), last_ops, strict=True):
+        if likelihood.has_classes and op in _NAMES and op != likelihood.link_op:
             rule = f"be '{_NAMES[op]}' for a model that ends in a {op.lower()}"
             raise checks.refuse("likelihood", rule, type(likelihood).__name__.lower())
 

@@ -22,6 +22,7 @@ from bayesconv.layers.normalization import STATISTICS, BatchNormalization
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import structure, table
 from bayesconv.predictors.draws import Draws
+from bayesconv.predictors.predictor import with_schema
 from bayesconv.utils import checks, data
 from bayesconv.utils.types import Arrays, Data, Network, Params, Tensors
 from bayesconv.weights.current_pass import Pass
@@ -164,7 +165,8 @@ class SWAG(keras.callbacks.Callback):
 
         drawn = gaussian_draws(entries, means, deviations, draws, seed)
         is_read = x is not None and (momenta or noise_scale.is_missing(subject.outputs))
-        batches = list(data.labelled(x, y)) if is_read else []
+        schema = subjects.schema_of(self.model, x, y)
+        batches = list(data.labelled(*schema.arranged(x, y))) if is_read else []
         if momenta:
             drawn = _with_statistics(program, entries, momenta, drawn, batches, batch_size)
         snapshot = Snapshot.take(program, drawn).kept()
@@ -172,7 +174,7 @@ class SWAG(keras.callbacks.Callback):
             fitted = noise_scale.fitted(snapshot, subject.outputs, batches)
             subject = subject._replace(likelihood=fitted)
         noise_scale.warn_if_missing(subject.outputs, "Pass `x` and `y`")
-        return Draws(subject.network, snapshot, subject.likelihood)
+        return with_schema(Draws(subject.network, snapshot, subject.likelihood), schema)
 
 
 def _momenta(program: Program) -> dict[str, float]:

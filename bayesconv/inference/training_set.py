@@ -72,6 +72,11 @@ class TrainingSet:
             data.take(self.x, rows), *(_taken(a, rows) for a in (self._y, self._weights))
         )
 
+    def turn(self, key: str) -> int:
+        """When the layer that holds this weight is last called, counted in calls of layers."""
+        called = enumerate(self.trace.called)
+        return max((index for index, place in called if key.startswith(place)), default=0)
+
     def inputs(self, rows: Array | None) -> Tensors:
         """Those of the network; with `skips_trunk`, those of the part after the frozen layers."""
         return _taken(self._inputs, rows)
@@ -88,9 +93,13 @@ class TrainingSet:
         current = Pass(passes.by_weight(self.table, weights), draws)
         return passes.folded(program.split.rest, x, current, are_own, False)
 
+    def targets(self, rows: Array | None) -> tuple[Any, Any]:
+        """The targets as they were given, and their weights."""
+        return _taken(self._y, rows), _taken(self._weights, rows)
+
     def observe(self, params: list[tf.Tensor], rows: Array | None) -> list[Observed]:
         """The targets, laid out for the likelihoods' parameters."""
-        return self.outputs.observe(params, _taken(self._y, rows), _taken(self._weights, rows))
+        return self.outputs.observe(params, *self.targets(rows))
 
     def log_likelihood(self, params: list[tf.Tensor], rows: Array | None) -> tf.Tensor:
         """`[draws, n]`, for the parameters that follow from `run` on the same rows."""

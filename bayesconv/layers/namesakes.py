@@ -1,5 +1,6 @@
 """Turns one of Keras's layers into our layer of the same name, and back."""
 
+import inspect
 from typing import Any
 
 import keras
@@ -24,8 +25,16 @@ _UNSUPPORTED = ("lora_enabled", "quantization_mode", "renorm", "synchronized")
 def _settings(layer: Network) -> dict[str, Any]:
     """A layer's config, with the parts that a config loses or spells out."""
     parts = ("activity_regularizer", "activation", "output_padding")
-    return layer.get_config() | {
-        name: getattr(layer, name) for name in parts if hasattr(layer, name)
+    config = layer.get_config()
+    # A config holds a function as its name or its code, from which Keras may not make it again.
+    functions = [
+        name
+        for name in config
+        if name.endswith(("_initializer", "_regularizer", "_constraint"))
+        and inspect.isfunction(getattr(layer, name, None))
+    ]
+    return config | {
+        name: getattr(layer, name) for name in (*parts, *functions) if hasattr(layer, name)
     }
 
 

@@ -36,12 +36,29 @@ class _Units(keras.layers.Layer):
 
 @config.register
 class FromRawUnits(_Units):
-    """`(x - shift) / scale`; and zero in a channel whose scale is zero."""
+    """`(x - shift) / scale`; and zero in a channel whose scale is zero.
+
+    Any `limits` hold a low and a high end for each channel, or None, to which `x` is cut first.
+    """
+
+    def __init__(self, *args: Any, limits: Any = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.limits = limits and tuple(map(tuple, limits))
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         factors = [1 / scale if scale else 0.0 for scale in self.scale]
-        centred = tf.cast(x, self.compute_dtype) - self._beside(self.shift, x)
-        return centred * self._beside(factors, x)
+        x = tf.cast(x, self.compute_dtype)
+        if self.limits:
+            largest = x.dtype.max
+            low, high = (
+                self._beside([stand_in if end is None else end for end in ends], x)
+                for ends, stand_in in zip(self.limits, (-largest, largest), strict=True)
+            )
+            x = tf.minimum(tf.maximum(x, low), high)
+        return (x - self._beside(self.shift, x)) * self._beside(factors, x)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"limits": self.limits and list(map(list, self.limits))}
 
 
 @config.register

@@ -82,10 +82,18 @@ class Likelihood(keras.layers.Layer):
                 score.
             **kwargs: Keras's own, such as `name` and `dtype`.
         """
+        # The names of the targets' columns, where a table was fitted.
+        columns = kwargs.pop("columns", None)
         super().__init__(**kwargs)
+        self.columns = columns and tuple(columns)
         if axis not in (-1, 1):
             raise checks.refuse("axis", "be -1 or 1", axis)
         self.axis, self.ignore_label = axis, ignore_label
+
+    @property
+    def class_names(self) -> list[Any] | None:
+        """What the user's targets call each class, unless that is its index."""
+        return None
 
     def add_weight(self, *args: Any, **kwargs: Any) -> keras.Variable:
         """Keras's `add_weight`, for a variable that no weight decay reaches.
@@ -257,6 +265,14 @@ class Likelihood(keras.layers.Layer):
         """
         return outputs
 
+    def training_bias(self, channels: int) -> np.ndarray:
+        """What training under this likelihood adds to each output, as class weights do to logits.
+
+        Args:
+            channels: The number of the network's outputs at a position.
+        """
+        return np.zeros(channels)
+
     def figures(self, factor: Any) -> dict[str, float]:
         """What `diagnostics` says of a likelihood that has been `calibrated` by `factor`.
 
@@ -392,4 +408,7 @@ class Likelihood(keras.layers.Layer):
         return observed.weights
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"axis": self.axis, "ignore_label": self.ignore_label}
+        own = {"axis": self.axis, "ignore_label": self.ignore_label}
+        return (
+            super().get_config() | own | ({"columns": list(self.columns)} if self.columns else {})
+        )

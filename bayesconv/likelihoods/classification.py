@@ -56,6 +56,11 @@ class Classification(Likelihood):
         self.class_weights = targets.class_weights(class_weights, "class_weights")
         self.classes = None if classes is None else np.array(classes, str)
 
+    @property
+    def class_names(self) -> list[Any] | None:
+        names = self.labels if self.classes is None else self.classes
+        return None if names is None else names.tolist()
+
     def for_labels(self, y: np.ndarray) -> Self:
         if self.classes is not None or y.dtype.kind not in "OSU":
             return self
@@ -79,6 +84,13 @@ class Classification(Likelihood):
 
     def tempered(self, outputs: tf.Tensor, factor: float) -> tf.Tensor:
         return self.broaden(outputs, factor)
+
+    def training_bias(self, channels: int) -> np.ndarray:
+        classes = channels if self.joins_channels else 2
+        weights = np.array(targets.class_vector(self.class_weights or {}, classes))
+        # Weighting a class multiplies its odds by the weight. Zero leaves nothing to undo.
+        logs = np.log(np.where(weights > 0, weights, 1))
+        return logs if self.joins_channels else np.full(channels, logs[1] - logs[0])
 
     def training_weights(self, observed: Observed, class_weights: Any = None) -> tf.Tensor:
         weights = observed.weights
@@ -111,9 +123,9 @@ class Categorical(Classification):
 
     joins_channels, link_op = True, "Softmax"
     support = (
-        "be class indices below the number of logits, or one-hot rows. Indices start at 0, so pass "
-        "labels from 1 as `y - 1`. For unlabelled elements, give `likelihoods.Categorical` an "
-        "`ignore_label`"
+        "be class indices below the number of logits, or one-hot rows. Where several labels can "
+        "hold at once, use the likelihood 'bernoulli'. Indices start at 0, so pass labels from 1 "
+        "as `y - 1`. For unlabelled elements, give `likelihoods.Categorical` an `ignore_label`"
     )
 
     def parameters(self, outputs: tf.Tensor) -> tf.Tensor:

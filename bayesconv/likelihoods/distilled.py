@@ -3,6 +3,7 @@
 The last channels hold the logit of that share: one for each element of a position.
 """
 
+import numpy as np
 import tensorflow as tf
 
 from bayesconv.likelihoods.classification import Bernoulli, Categorical, Classification
@@ -23,6 +24,10 @@ class _WithShare(Classification):
     def epistemic_share(self, outputs: tf.Tensor) -> tf.Tensor:
         (_, logits), axis = self._parts(outputs, 2)
         return tf.sigmoid(tf.squeeze(logits, axis) if self.joins_channels else logits)[0]
+
+    def training_bias(self, channels: int) -> np.ndarray:
+        """None: a student learns its teacher's answers, and no weighted labels."""
+        return np.zeros(channels)
 
     def tempered(self, outputs: tf.Tensor, factor: float) -> tf.Tensor:
         (logits, shares), axis = self._parts(outputs, 2)

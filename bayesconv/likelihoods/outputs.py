@@ -107,6 +107,11 @@ class Outputs:
         pairs = zip(prefixes, values, strict=True)
         return {prefix + key: value for prefix, each in pairs for key, value in each.items()}
 
+    def name_columns(self, targets: Any) -> None:
+        """Tells each likelihood the columns of its targets, from the `targets` of a `Schema`."""
+        for likelihood, field in zip(self.likelihoods, self.flat(targets, "`y`"), strict=True):
+            likelihood.columns = field and field.columns
+
     def pack(self, values: list[Any]) -> Any:
         """One value per likelihood, in the structure that the user gave."""
         if self._names:
@@ -117,9 +122,18 @@ class Outputs:
         """The inverse of `pack`."""
         return [packed] if self.single else [packed[key] for key in self._keys(packed)]
 
+    def of(self, heads: Heads) -> "Outputs":
+        """Notes the structure of the network's outputs, by which names are matched."""
+        self._specs = heads.specs
+        return self
+
+    def by_leaf(self) -> list[Likelihood]:
+        """The likelihoods in the order of the network's outputs."""
+        return self.like_leaves(self.likelihoods, self._specs)
+
     def check(self, heads: Heads) -> None:
         """Refuses outputs that the likelihoods would misread, and notes their structure."""
-        self._specs = heads.specs
+        self.of(heads)
         endings = self.flat(heads.last_ops), self.flat(heads.channels_first)
         for likelihood, op, is_channels_first in zip(self.likelihoods, *endings, strict=True):
             if is_channels_first and likelihood.joins_channels and likelihood.axis == -1:
@@ -205,7 +219,7 @@ def checked(
     likelihood: Likelihood, y: Any, params: tf.Tensor, mask: Any = None, offset: int = 0
 ) -> Observed:
     """`likelihood.observe` on values that are at hand, with an error for an impossible target."""
-    y = likelihood.numbered(arrays.to_numpy(y))
+    y = likelihood.numbered(arrays.to_numpy(arrays.in_columns(y, likelihood.columns, "y")))
     if mask is not None:
         check_sample_weight(mask)
     observed = likelihood.observe(y, params, mask)

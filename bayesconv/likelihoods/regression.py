@@ -19,6 +19,9 @@ from bayesconv.utils.arrays import inverse_softplus
 from bayesconv.utils.types import Distribution, TensorLike
 from bayesconv.weights.spec import Moments
 
+# Keeps a predicted noise scale from reaching zero, for targets of size 1.
+_NOISE_FLOOR = 1e-5
+
 
 class _LocationScale(Likelihood):
     """Parameters are a location and a scale."""
@@ -248,7 +251,25 @@ class Heteroscedastic(_Normal):
     """
 
     joins_channels = True
-    _FLOOR = 1e-5
+
+    def __init__(self, *, floor: float = _NOISE_FLOOR, **kwargs: Any) -> None:
+        """Sets the least noise.
+
+        Args:
+            floor: Is added to each scale, in the targets' units. `bayesconv.fit` and the samplers
+                multiply the default by the targets' deviation.
+            **kwargs: `axis=1` for channels first, and the `ignore_label` of missing targets.
+        """
+        super().__init__(**kwargs)
+        self.floor = checks.positive(floor, "floor")
+
+    def for_deviation(self, deviation: np.ndarray) -> Self:
+        if self.floor != _NOISE_FLOOR:
+            return self
+        return type(self).from_config(self.get_config() | {"floor": self.floor * deviation.min()})
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"floor": self.floor}
 
     def parameters(self, outputs: tf.Tensor) -> tf.Tensor:
         if outputs.shape.rank < 2 or (outputs.shape[self.axis] or 1) % 2:
@@ -257,14 +278,14 @@ class Heteroscedastic(_Normal):
                 f"Received: outputs of shape {outputs.shape}, axis={self.axis}"
             )
         loc, raw = tf.split(outputs, 2, self.axis)
-        return tf.stack([loc, tf.nn.softplus(raw) + self._FLOOR], -1)
+        return tf.stack([loc, tf.nn.softplus(raw) + self.floor], -1)
 
     def calibrated(self, factor: Any) -> Self:
         return self
 
     def tempered(self, outputs: tf.Tensor, factor: float) -> tf.Tensor:
         loc, raw = tf.split(outputs, 2, axis := 2 if self.axis == 1 else -1)
-        wanted = factor * (tf.nn.softplus(raw) + self._FLOOR) - self._FLOOR
+        wanted = factor * (tf.nn.softplus(raw) + self.floor) - self.floor
         return tf.concat([loc, inverse_softplus(wanted)], axis)
 
     def output_units(self, mean: np.ndarray, deviation: np.ndarray) -> dict[str, Any]:

@@ -216,6 +216,18 @@ def uncertainty(p: Prediction | ArrayLike, kind: str) -> np.ndarray:
     return total / np.maximum(count, 1)
 
 
+def _is_beside_labels(scores: Prediction | ArrayLike, other: Prediction | ArrayLike) -> bool:
+    def is_labels(given: ArrayLike) -> bool:
+        values = np.asarray(given)
+        return values.dtype.kind != "f" or bool(np.all(values == np.round(values)))
+
+    if isinstance(other, Prediction) or not is_labels(other):
+        return False
+    if isinstance(scores, Prediction):
+        return True
+    return np.shape(scores)[:1] == np.shape(other)[:1] and not is_labels(scores)
+
+
 def auroc(
     familiar: Prediction | ArrayLike, unfamiliar: Prediction | ArrayLike, kind: str = "epistemic"
 ) -> float:
@@ -230,7 +242,7 @@ def auroc(
         The chance that an unfamiliar example is the more uncertain of a pair. Guessing gives 0.5.
 
     Raises:
-        ValueError: For another `kind`.
+        ValueError: For another `kind`, or for labels in the place of either argument.
 
     Examples:
         >>> import bayesconv as bc
@@ -239,6 +251,12 @@ def auroc(
     """
     from sklearn.metrics import roc_auc_score
 
+    if _is_beside_labels(familiar, unfamiliar) or _is_beside_labels(unfamiliar, familiar):
+        raise ValueError(
+            "`familiar` and `unfamiliar` must be two predictions, or two arrays of scores, of two "
+            "sets of examples. For the AUROC of a label, use `sklearn.metrics.roc_auc_score` on "
+            "`p.mean`. Received: a prediction or scores, beside what looks like their labels"
+        )
     scores = [uncertainty(p, kind) for p in (familiar, unfamiliar)]
     return float(roc_auc_score(np.repeat([0, 1], list(map(len, scores))), np.concatenate(scores)))
 

@@ -15,6 +15,7 @@ from bayesconv.interop.internals import attributes, input_shapes
 from bayesconv.layers.base import RandomLayer
 from bayesconv.utils import arrays, checks, versions
 from bayesconv.utils.cache import TRACING
+from bayesconv.utils.schema import Schema
 from bayesconv.utils.types import Network, Tensors
 
 
@@ -22,6 +23,8 @@ class NetworkWrapper(keras.Model):
     """A model that stands for its `network` wherever a network is expected."""
 
     network: Network
+    # The form of the data that it was trained on.
+    schema = Schema()
 
 
 class Transparent(keras.Model):
@@ -169,6 +172,17 @@ def with_channel(net: Network, x: Tensors) -> Tensors:
     pairs = zip(specs, given, strict=True)
     found = [a[..., None] if spec.shape[len(a.shape) :] == [1] else a for spec, a in pairs]
     return keras.tree.pack_sequence_as(x, found)
+
+
+def refuse_list_of_examples(net: Network, x: Any) -> None:
+    """Keras takes a list of arrays for so many inputs, which a network of one input cannot have."""
+    is_several = isinstance(x, list | tuple) and len(x) > 1 and hasattr(x[0], "shape")
+    if is_several and x[0].shape != () and is_graph(net := innermost(net)) and len(net.inputs) == 1:
+        raise ValueError(
+            "`x` must be one array `[n, ...]` for a network of one input. Stack a list of examples "
+            "by `np.stack`, or by `bayesconv.datasets.stack` where their sizes differ. Received: a "
+            f"list of {len(x)} arrays, the first of shape {tuple(x[0].shape)}"
+        )
 
 
 def misfit(net: Network, x: Tensors) -> ValueError | None:

@@ -19,6 +19,7 @@ from bayesconv.novelty.feature_distance import Cloud, CloudFit, log_distance
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.storage import container
 from bayesconv.utils import checks, data
+from bayesconv.utils.schema import Schema
 from bayesconv.utils.types import Array, Arrays, Data, FilePath, Network, Tensors
 
 _KIND = "Novelty"
@@ -68,7 +69,9 @@ class Novelty:
         *,
         layers: Sequence[str] | None = None,
     ) -> None:
-        batches = data.labelled(x, y)
+        is_ours = isinstance(model, structure.NetworkWrapper)
+        self._schema = (model.schema if is_ours else Schema()).or_of(x)
+        batches = data.labelled(self._schema.arranged(x)[0], y)
         first, net = next(batches), structure.unwrap(model)
         if not net.built:
             raise checks.refuse("model", "be built, and trained", net.name)
@@ -136,7 +139,8 @@ class Novelty:
         return found
 
     def _inputs(self, x: Data) -> Iterator[Arrays]:
-        return (batch.x for block in data.blocks(x) for batch in self._split(data.Batch(block)))
+        blocks = data.blocks(self._schema.arranged(x)[0])
+        return (batch.x for block in blocks for batch in self._split(data.Batch(block)))
 
     def _split(self, block: data.Batch) -> Iterator[data.Batch]:
         trace = self._recorder.trace(block.x)
@@ -258,6 +262,7 @@ class Novelty:
         """
         with container.writing(path, _KIND, self._network) as file:
             file.json("taps", self._taps)
+            file.schema(self._schema)
             groups = {"examples": dict(enumerate(self._clouds)), "positions": self._map_clouds}
             for group, clouds in groups.items():
                 for index, cloud in clouds.items():
@@ -280,7 +285,7 @@ class Novelty:
             The alarm, with its calibration.
         """
         new, file = object.__new__(cls), container.Reader(path, _KIND)
-        new._network = file.network(custom_objects, safe_mode)
+        new._network, new._schema = file.network(custom_objects, safe_mode), file.schema()
         new._start(Program(new._network), [taps.Tap(*tap) for tap in file.json("taps")])
         new._clouds = list(_clouds_in(file, "examples").values())
         new._map_clouds = _clouds_in(file, "positions")

@@ -24,7 +24,17 @@ from bayesconv.utils.types import Distribution, FilePath
 from bayesconv.weights.spec import Moments
 
 # The settings of their likelihoods in which joined predictions may differ.
-_FREE = ("name", "dtype", "trainable", "scale", "gain", "outputs", "draw_factors", "class_weights")
+_FREE = (
+    "name",
+    "dtype",
+    "trainable",
+    "scale",
+    "gain",
+    "outputs",
+    "draw_factors",
+    "class_weights",
+    "floor",
+)
 # The draws times the elements of one piece of a summary, whose arrays then stay in the cache.
 _PIECE = 2**17
 # NumPy lets threads run together only within its calls, so more of them would gain little.

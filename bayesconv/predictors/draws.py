@@ -144,7 +144,7 @@ class Draws(Predictor):
         Returns:
             The results of `fn`, stacked as `[draws, ...]`.
         """
-        x = data.concatenate(list(data.blocks(x)))
+        x = data.concatenate(list(data.blocks(self._arranged(x)[0])))
         results, size = list[Any](), 1
         run, _ = self._run(x, batch_size, tile, margin)
         with self._runner.bar(x, verbose) as bar:

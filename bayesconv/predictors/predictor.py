@@ -1,6 +1,7 @@
 """What every predictor offers, written once."""
 
 import copy
+import dataclasses
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -31,6 +32,7 @@ from bayesconv.storage import container
 from bayesconv.utils import checks, data
 from bayesconv.utils.cache import TraceCache
 from bayesconv.utils.progress import SILENT, Bar, progress
+from bayesconv.utils.schema import Schema
 from bayesconv.utils.types import Arrays, Data, FilePath, Ints, Network, Strategy, Tensors
 
 P = TypeVar("P", bound="Predictor")
@@ -57,6 +59,7 @@ class Predictor:
     # The kind of its files; by default the name of its class.
     _kind = ""
     _sampling = Sampling()
+    _schema = Schema()
     held_out: Predictions | None = None
     held_out_targets: Arrays | None = None
 
@@ -94,6 +97,20 @@ class Predictor:
         """A copy of the one that was given, with any noise scale as calibrated."""
         return self._outputs.pack(self._outputs.likelihoods)
 
+    @property
+    def schema(self) -> Schema:
+        """The shapes, types, columns and classes of its data; or else what its network declares."""
+        inputs = (
+            self._schema.inputs or Schema.of(structure.input_specs(self._runner.program.net)).inputs
+        )
+        names = self._outputs.pack([one.class_names for one in self._outputs.likelihoods])
+        return dataclasses.replace(self._schema, inputs=inputs, classes=names)
+
+    def _arranged(self, x: Data, y: Arrays | None = None) -> tuple[Any, Any]:
+        """A user's data as the network takes it."""
+        structure.refuse_list_of_examples(self._runner.program.net, x)
+        return self._schema.arranged(x, y)
+
     def _padded(self, runner: Runner) -> Runner:
         return Padded.of(runner, self._outputs.likelihoods[0].axis, self._measured)
 
@@ -129,7 +146,7 @@ class Predictor:
         Returns:
             A tensor `[draws, n, ...]`, differentiable in `x`.
         """
-        blocks = self._runner.blocks(data.tensor_blocks(x))
+        blocks = self._runner.blocks(data.tensor_blocks(self._arranged(x)[0]))
         found = (self._run(block, batch_size)[0](self._runner, SILENT) for block in blocks)
         return data.concatenate(list(map(runners.joined, found)), axis=1)
 
@@ -169,7 +186,7 @@ class Predictor:
         Raises:
             ValueError: If `x` does not fit the network, or is not finite.
         """
-        each, runner = self._outputs.likelihoods, self._runner
+        each, runner, x = self._outputs.likelihoods, self._runner, self._arranged(x)[0]
         if sharding.is_needed(strategy):
             stateful.refuse(runner.program.net, "a `strategy`")
             options: Any = {"batch_size": batch_size, "keep_draws": keep_draws, "verbose": False}
@@ -227,7 +244,7 @@ class Predictor:
         tallies = [Tally() for _ in outputs.likelihoods]
         predict: Any = partial(self.predict_distribution, verbose=False, **options)
         with progress(None, "Evaluating", verbose) as bar:
-            for block in runner.blocks(data.labelled(x, y, mask)):
+            for block in runner.blocks(data.labelled(*self._arranged(x, y), mask)):
                 if block.y is None:
                     raise checks.refuse("y", "hold the targets, unless a dataset yields them", None)
                 size = max(_NUMBERS // data.numbers(block.x), 1)
@@ -251,7 +268,8 @@ class Predictor:
 
         The spread is a factor on how far the draws' outputs lie from their centre, which is their
         mean or the output at the mean weights, whichever does better. It changes only for a gain of
-        more than two standard errors, since inputs like `x` tell little of it.
+        more than two standard errors, since inputs like `x` tell little of it. By the same
+        rule each class's logit is shifted, which undoes training on weighted or resampled classes.
 
         Args:
             x: Inputs that training never saw: arrays, or a dataset that yields their targets too.
@@ -262,10 +280,12 @@ class Predictor:
         Returns:
             A new predictor. The fitted values are in its `diagnostics`, and replace earlier ones.
         """
-        runner, batches = self._runner, data.labelled(x, y, sample_weight)
+        runner, batches = self._runner, data.labelled(*self._arranged(x, y), sample_weight)
         both = [self._padded(each) for each in (runner, runner.plain) if each]
         found = fitting.collect(both, self._outputs, batches, verbose)
-        return adjusted(self, [fitting.fit_spread(rows, has_plain=len(both) > 1) for rows in found])
+        return adjusted(
+            self, [fitting.best_adjustment(rows, has_plain=len(both) > 1) for rows in found]
+        )
 
     def _write(self, file: container.Writer) -> None:
         """Adds what `_read` needs beside the network and the likelihood."""
@@ -288,6 +308,7 @@ class Predictor:
             file.likelihood(self.likelihood)
             file.json("diagnostics", self.diagnostics)
             file.json("calibration", [one.get_config() for one in self._adjustments.each])
+            file.schema(self._schema)
             self._write(file)
 
     @classmethod
@@ -322,7 +343,7 @@ class Predictor:
             saved = file.json("calibration") if "calibration" in file.shapes else []
             each = [Adjustment.from_config(**one) for one in saved]
         new = adjusted(new, each) if any(one != Adjustment() for one in each) else new
-        new.diagnostics = Diagnostics(file.json("diagnostics"))
+        new.diagnostics, new._schema = Diagnostics(file.json("diagnostics")), file.schema()
         return new
 
     def _custom_objects(self) -> dict[str, Any]:
@@ -387,3 +408,11 @@ def adjusted(predictor: P, each: list[Adjustment]) -> P:
     new.diagnostics |= figures
     new.held_out = new.held_out_targets = None
     return new
+
+
+def with_schema(predictor: P, schema: Schema) -> P:
+    """`predictor`, which its method has just made, with the form of the data that it was given."""
+    predictor._schema = schema
+    if schema.targets is not None:
+        predictor._outputs.name_columns(schema.targets)
+    return predictor

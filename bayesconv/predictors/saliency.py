@@ -9,7 +9,7 @@ import tensorflow as tf
 from bayesconv.likelihoods import Likelihood
 from bayesconv.prediction.in_graph import summarized
 from bayesconv.predictors.predictor import Predictor
-from bayesconv.utils import checks, data
+from bayesconv.utils import arrays, checks, data
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Data
 
@@ -109,11 +109,24 @@ def saliency(
 
         return keras.tree.map_structure(as_array, inputs)
 
-    parts = []
+    given, x, parts = x, predictor._arranged(x)[0], []
     with progress(None if data.is_stream(x) else data.length(x), "Saliency", verbose) as bar:
         for block in data.blocks(x):
             used = runner.size * predictor._padded(runner).trace(block).activation_bytes
             for piece in data.Batch(block).split(max(_ROOM // used, 1)):
                 parts.append(gradient(piece.x))
                 bar.update(data.count(piece.x))
-    return data.concatenate(parts)
+    found = data.concatenate(parts)
+    if data.is_stream(given) or x is given:
+        return found
+    each = map(_like_table, *map(keras.tree.flatten, (found, x, given)))
+    return keras.tree.pack_sequence_as(found, list(each))
+
+
+def _like_table(slopes: np.ndarray, arranged: Any, given: Any) -> np.ndarray:
+    """The slopes in the order of the given table's columns. One that was not fitted gets zeros."""
+    read, wanted = arrays.column_names(arranged), arrays.column_names(given)
+    if read is None or wanted is None or read == wanted:
+        return slopes
+    by_name = dict(zip(read, slopes.T, strict=True))
+    return np.transpose([by_name.get(name, np.zeros_like(slopes[:, 0])) for name in wanted])

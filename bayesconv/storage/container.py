@@ -21,6 +21,7 @@ from bayesconv import likelihoods
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.utils import checks, config, files, versions
 from bayesconv.utils.cache import TRACING
+from bayesconv.utils.schema import Schema
 from bayesconv.utils.types import FilePath, Network
 
 _CHUNK_NUMBERS = 2**16
@@ -83,6 +84,9 @@ class Writer:
 
     def json(self, name: str, value: Any) -> None:
         self.array(name, np.frombuffer(json.dumps(value).encode(), "uint8"))
+
+    def schema(self, schema: Schema) -> None:
+        self.json("schema", schema.get_config())
 
     def likelihood(self, likelihood: likelihoods.Likelihoods) -> None:
         serialize = keras.saving.serialize_keras_object
@@ -150,7 +154,8 @@ class Reader:
             self._file = opened.enter_context(h5py.File(stream))
             found, version = self._file.attrs.get("kind"), self._file.attrs.get("format_version")
         self.require(found == f"bayesconv.{kind}" and checks.is_integer(version), "it is not one")
-        config.check_format(int(version))
+        self.version = int(version)
+        config.check_format(self.version)
         with self.reading():
             self._entries = self._list()
             self.shapes = {name: entry.shape for name, entry in self._entries.items()}
@@ -216,6 +221,11 @@ class Reader:
         # Before version 5 these were strings, which come as bytes.
         with self.reading():
             return json.loads(bytes(self.array(name)))
+
+    def schema(self) -> Schema:
+        """The versions before 7 have none."""
+        with self.reading():
+            return Schema.from_config(self.json("schema")) if "schema" in self.shapes else Schema()
 
     def likelihood(self, custom_objects: Any) -> Any:
         with keras.saving.custom_object_scope(custom_objects):

@@ -143,6 +143,14 @@ class Update:
         total = sum(np.mean(signs * self._summed(move + signs, batches)[1], 0) for signs in each)
         return np.maximum(total / _CURVATURE_PASSES, 0)
 
+    def _count(self, batches: list[Batch]) -> float:
+        """The number of examples, each counted by the mean weight of its targets."""
+        plain, total = Snapshot.at_means(self._program), 0.0
+        for batch in batches:
+            observed = self._outputs.observe(self._outputs.parameters(plain(batch.x)), *batch[1:])
+            total += data.count(batch.x) * np.mean([np.mean(seen.weights) for seen in observed])
+        return total
+
     def _pool_noise(self, batches: list[Batch], share: float) -> None:
         """Gives the new errors this `share` in each learned noise scale."""
         snapshot = Snapshot.of_posterior(self._program, 8 * self._members, seed=0)
@@ -159,8 +167,11 @@ class Update:
                 new = np.divide(found[0], found[1], old.copy(), where=found[1] > 0)
                 one.set_scale(np.sqrt((1 - share) * old + share * new))
 
-    def learn(self, new: list[Batch], replayed: list[Batch], known: int) -> None:
-        """Replayed examples guide the means alone: the `known` ones are in the scales already."""
+    def learn(self, new: list[Batch], replayed: list[Batch], known: int) -> int:
+        """Returns how many examples were new.
+
+        Replayed examples guide the means alone: the `known` ones are in the scales already.
+        """
         batches = list(self._pieces(new))
         move = self._best_move([*batches, *self._pieces(replayed)])
         factors = (1 + self._curvature(move, batches)) ** -0.5
@@ -175,6 +186,7 @@ class Update:
             moved = weight.params()["mean"] + self._scales[key] * both[key][0]
             mean.assign(moved if mean.constraint is None else mean.constraint(moved))
             weight.narrow(both[key][1])
+        count = self._count(batches)
         if any(one.learns_scale for one in self._outputs.likelihoods):
-            count = sum(data.count(batch.x) for batch in new)
             self._pool_noise(batches, count / (known + count))
+        return round(count)

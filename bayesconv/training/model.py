@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import json
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -22,15 +23,17 @@ from bayesconv.prediction.prediction import Predictions
 from bayesconv.prediction.sampling import Sampling
 from bayesconv.predictors import sharding, tiling
 from bayesconv.predictors.draws import Draws, sampled_as
+from bayesconv.predictors.predictor import with_schema
 from bayesconv.predictors.sizes import Shapes
 from bayesconv.training import continual, sample, summary, update
 from bayesconv.training.adaptation import Adaptation
 from bayesconv.training.collapse import CollapseWarning
 from bayesconv.training.elbo import ElboSteps
 from bayesconv.training.saving import SafeSaving
-from bayesconv.training.scoring import NO_LOSS
+from bayesconv.training.scoring import NO_LOSS, for_probabilities
 from bayesconv.utils import arrays, checks, config, data, versions
 from bayesconv.utils.arrays import widen
+from bayesconv.utils.schema import Schema
 from bayesconv.utils.types import Arrays, Data, Network, Strategy, Tensors
 from bayesconv.weights.current_pass import current_pass
 from bayesconv.weights.posteriors import Point
@@ -45,7 +48,8 @@ class BayesianModel(ElboSteps, SafeSaving):
     `loss = nll + kl_weight * KL / dataset_size`, plus Keras's regularisers and any `loss=` given to
     `compile`. `nll` is summed over an example's elements, then averaged over examples and draws.
     The added terms count once for each element, so they weigh as they do in plain Keras. That
-    `loss=`, and `metrics=`, see the predictive mean of the step's draws.
+    `loss=`, and `metrics=`, see the predictive mean of the step's draws. Those that are set to
+    `from_logits` are told that they get probabilities.
 
     In validation and in `evaluate`, `nll` and the metrics are those of the mixture of
     `validation_draws` draws, the same each time. `val_loss` leaves out the KL, so that Keras's
@@ -230,6 +234,8 @@ class BayesianModel(ElboSteps, SafeSaving):
         given = options.get("loss_weights") if options.get("loss") is None else None
         for value in [] if given is None else keras.tree.flatten(given):
             checks.positive(value, "loss_weights", or_zero=True)
+        for name in options.keys() & {"loss", "metrics", "weighted_metrics"}:
+            options[name] = for_probabilities(options[name])
         super().compile(**options)
         self.loss = NO_LOSS if options.get("loss") is None else options["loss"]
         self._other_step, self._output_weights.given = (False, None), given
@@ -262,6 +268,8 @@ class BayesianModel(ElboSteps, SafeSaving):
             ValueError: For targets that the likelihood cannot have, or an unknown dataset size.
         """
         options = _by_name(keras.Model.fit, (x, y, *args), kwargs)
+        schema = self.schema.or_of(x, y)
+        x, y = schema.arranged(x, y)
         wanted, self._corrects_information = self._adaptation.sample_size, True
         if data.is_stream(x):
             self._require_size(self._given_size)
@@ -279,8 +287,9 @@ class BayesianModel(ElboSteps, SafeSaving):
                 if wanted
                 else None
             )
+        self.schema = schema
         if isinstance(held := options.get("validation_data"), tuple | list):
-            options["validation_data"] = _for_keras(*held)
+            options["validation_data"] = _for_keras(*schema.arranged_set(held))
         if options.get("validation_data") is not None or options.get("validation_split"):
             self._drop_stale_test_step()
         ours = [
@@ -341,8 +350,10 @@ class BayesianModel(ElboSteps, SafeSaving):
         References:
             Nguyen et al. (2018). Variational continual learning.
         """
-        new, old = continual.read(x, y, sample_weight, replay)
-        program, count = self._program(new[0].x), sum(data.count(batch.x) for batch in new)
+        new, old = continual.read(
+            *self.schema.arranged(x, y), sample_weight, self.schema.arranged_set(replay)
+        )
+        program = self._program(new[0].x)
         for batch in new + old:
             self._check_arrays(*batch)
         known = self.dataset_size or self._adaptation.examples
@@ -352,7 +363,7 @@ class BayesianModel(ElboSteps, SafeSaving):
                 "weights trained elsewhere, `set_dataset_size`. Received: dataset_size=None"
             )
         weight = checks.positive(float(self.kl_weight.numpy()), "kl_weight")
-        continual.Update(program, self._outputs, weight, seed).learn(new, old, known)
+        count = continual.Update(program, self._outputs, weight, seed).learn(new, old, known)
         self._given_size, self._inferred_size = self._given_size and known + count, known + count
         self._require_size(known + count)
         return self
@@ -361,10 +372,13 @@ class BayesianModel(ElboSteps, SafeSaving):
         super().save_own_variables(store)
         self._adaptation.save(store, self.dataset_size)
         store["corrects_information"] = np.array(int(self._corrects_information))
+        store["schema"] = np.frombuffer(json.dumps(self.schema.get_config()).encode(), "uint8")
 
     def load_own_variables(self, store: Any) -> None:
         entries = {name: np.array(store[name]) for name in list(store.keys())}
         self._corrects_information = bool(entries.pop("corrects_information", False))
+        saved = entries.pop("schema", None)
+        self.schema = Schema() if saved is None else Schema.from_config(json.loads(bytes(saved)))
         super().load_own_variables(self._adaptation.load(entries))
 
     def evaluate(
@@ -382,7 +396,7 @@ class BayesianModel(ElboSteps, SafeSaving):
             The loss and the metrics, under the mixture of `validation_draws` draws.
         """
         if not data.is_stream(x):
-            x, y = _for_keras(x, y)
+            x, y = _for_keras(*self.schema.arranged(x, y))
         self._drop_stale_test_step()
         return super().evaluate(x, y, *args, **kwargs)
 
@@ -420,7 +434,13 @@ class BayesianModel(ElboSteps, SafeSaving):
     ) -> float | list[float] | dict[str, float]:
         update.rule_of(getattr(self, "optimizer", None)).check_outside_fit()
         with self._weighting(class_weight):
-            return super().train_on_batch(x, y, sample_weight, **kwargs)
+            return super().train_on_batch(*self.schema.arranged(x, y), sample_weight, **kwargs)
+
+    def test_on_batch(self, x: Arrays, y: Arrays | None = None, *args: Any, **kwargs: Any) -> Any:
+        return super().test_on_batch(*self.schema.arranged(x, y), *args, **kwargs)
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(self.schema.arranged(inputs)[0], *args, **kwargs)
 
     def _default_draws(self, program: Program, x: Arrays | None) -> int:
         """One per member if a second could only repeat the first, on inputs like `x`."""
@@ -454,7 +474,9 @@ class BayesianModel(ElboSteps, SafeSaving):
         count = self._default_draws(program, x) if draws is None else draws
         snapshot = Snapshot.of_posterior(program, count, seed, budget)
         origin = np.arange(count) % (table.members(program.owners) or 1)
-        made = Draws(self.network, snapshot, self.likelihood, origin=origin)
+        made = with_schema(
+            Draws(self.network, snapshot, self.likelihood, origin=origin), self.schema
+        )
         points = all(isinstance(weight.posterior, Point) for weight in program.own.values())
         is_sample = not points or (draws is None and count > self._members())
         return sampled_as(made, Sampling(is_sample and self._corrects_information))
@@ -481,7 +503,8 @@ class BayesianModel(ElboSteps, SafeSaving):
             A `Prediction`; a dict or list of them for several outputs.
         """
         seed = sharding.common_seed(options.get("strategy"), seed)
-        first, x = data.peek(x)
+        structure.refuse_list_of_examples(self.network, x)
+        first, x = data.peek(self.schema.arranged(x)[0])
         if (tile := options.get("tile")) is not None:
             # The network may not take the whole, and is built for a tile if need be.
             shapes = Shapes(first, self._outputs.likelihoods[0].axis)
@@ -557,7 +580,7 @@ class BayesianModel(ElboSteps, SafeSaving):
         if callbacks:
             raise checks.refuse("callbacks", "be None: prediction does not run by steps", callbacks)
         if steps is not None:
-            x = data.first_batches(x, steps, batch_size or 32)
+            x = data.first_batches(self.schema.arranged(x)[0], steps, batch_size or 32)
         options = dict(batch_size=batch_size, verbose=bool(verbose), keep_draws=False) | options
         return keras.tree.map_structure(lambda p: p.mean, self.predict_distribution(x, **options))
 

@@ -1,7 +1,6 @@
 """Some of the examples that `fit` is given, on which it measures the data and the network."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -46,7 +45,7 @@ def of_stream(x: Any, most: int) -> tuple[Sample | None, Any]:
     if isinstance(x, tf.distribute.DistributedDataset):
         return None, x
     read, kept, count = [], list[Batch](), 0
-    for batch in data.raw_batches(x):
+    for batch in map(data.as_tuple, data.raw_batches(x)):
         read.append(batch)
         if not isinstance(batch, tuple) or len(batch) not in (2, 3):
             break
@@ -57,7 +56,7 @@ def of_stream(x: Any, most: int) -> tuple[Sample | None, Any]:
         count += data.count(inputs)
         if count >= min(most, _NUMBERS // data.numbers(inputs)):
             break
-    if isinstance(x, Iterator):
+    if data.is_used_up(x):
         x = (batch for batch in itertools.chain(read, x))
     if not kept:
         return None, x

@@ -21,6 +21,18 @@ NO_LOSS = "nll"
 _views: ContextVar[Sequence[View]] = ContextVar("views", default=())
 
 
+def for_probabilities(given: Any) -> Any:
+    """Losses or metrics, with a copy of each that would take the predictive mean for logits."""
+
+    def copied(one: Any) -> Any:
+        config = one.get_config() if isinstance(one, keras.Loss | keras.Metric) else {}
+        if not config.get("from_logits"):
+            return one
+        return type(one).from_config(config | {"from_logits": False})
+
+    return keras.tree.map_structure(copied, given)
+
+
 class KerasScores(structure.NetworkWrapper):
     """The part of `BayesianModel` that looks to `compile`'s arguments like the ordinary network."""
 

@@ -1,7 +1,8 @@
 """One array of a user's, of whatever kind Keras takes, as NumPy or TensorFlow needs it."""
 
 import math
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -77,12 +78,52 @@ def _refuse_ragged(a: Any) -> None:
         )
 
 
+def is_table(a: Any) -> bool:
+    """Whether it has named columns, as a `DataFrame` of pandas or Polars does."""
+    return hasattr(a, "columns") and hasattr(a, "head")
+
+
+def column_names(a: Any) -> tuple[str, ...] | None:
+    return tuple(map(str, a.columns)) if is_table(a) else None
+
+
+def in_columns(a: Any, wanted: Sequence[str] | None, name: str) -> Any:
+    """A table with just the `wanted` columns, in that order. Any other array stays as it is."""
+    if (given := column_names(a)) is None or not wanted or given == tuple(wanted):
+        return a
+    missing = [column for column in wanted if column not in given]
+    if missing and list(wanted) == list(map(str, range(len(wanted)))):
+        return a  # Those were only the positions that pandas gives to columns without names.
+    if missing or len(set(given)) < len(given):
+        fault = f"no column {missing}" if missing else "two columns of one name, in another order"
+        raise ValueError(
+            f"`{name}` must have the columns that were fitted, {reprlib.repr(list(wanted))}. "
+            f"Received: a table with {fault}"
+        )
+    labels = dict(zip(given, a.columns, strict=True))
+    return a[[labels[column] for column in wanted]]
+
+
+def _no_numbers(a: Any, fault: object) -> ValueError:
+    """The error for an array that is neither numbers nor text. It names a table's columns."""
+    if is_table(a):
+        found = {name: np.asarray(a[name]) for name in a.columns}
+        odd = {str(k): str(a[k].dtype) for k, v in found.items() if v.dtype.kind not in "biuf"}
+        fault = f"these columns are not numbers: {odd}"
+    return ValueError(
+        "An array or table must hold only numbers, in examples of one shape, or only text. Encode "
+        f"categories and dates as numbers. Received: one where {fault}"
+    )
+
+
 def to_numpy(a: Any) -> np.ndarray:
     """A dense array of numbers or of text. A missing value in a table becomes NaN."""
     _refuse_ragged(a)
     if isinstance(a, SparseRows) or is_sparse(a):
         return (a if isinstance(a, SparseRows) else SparseRows(a))[:]
     array = np.asarray(a)
+    if array.dtype.kind in "mMc":
+        raise _no_numbers(a, f"the type is {array.dtype}")
     if array.dtype != object or all(isinstance(item, str | bytes) for item in array.flat):
         return array
     try:
@@ -90,10 +131,7 @@ def to_numpy(a: Any) -> np.ndarray:
         array = a.to_numpy(object, na_value=np.nan) if hasattr(a, "iloc") else array
         return array.astype("float64")
     except (TypeError, ValueError) as error:
-        raise ValueError(
-            "An array or table must hold only numbers, in examples of one shape, or only text. "
-            f"Received: one of shape {array.shape}, where {error}"
-        ) from None
+        raise _no_numbers(a, error) from None
 
 
 def lazily(a: Any) -> np.ndarray | SparseRows:
@@ -131,7 +169,7 @@ def widen(x: tf.Tensor) -> tf.Tensor:
 
 def inverse_softplus(x: tf.Tensor) -> tf.Tensor:
     """With all its digits, and in ops that TFLite has."""
-    t = tf.tanh((x := tf.maximum(x, 1e-12)) / 2)
+    t = tf.tanh((x := tf.maximum(x, 1e-30)) / 2)
     return x + tf.math.log(2 * t / (1 + t))
 
 

@@ -8,7 +8,7 @@ import keras
 from bayesconv.utils import checks
 
 # The version of what this library writes into `.keras` files, weights files and its own files.
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 register = keras.saving.register_keras_serializable(package="bayesconv")
 

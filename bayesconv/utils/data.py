@@ -115,7 +115,17 @@ def raw_batches(x: Any) -> Any:
     """What a stream yields, unchecked."""
     if not isinstance(x, keras.utils.PyDataset):
         return x
-    return (x[i] for i in (itertools.count() if _is_endless(x) else range(x.num_batches)))
+    return map(as_tuple, (x[i] for i in itertools.islice(itertools.count(), x.num_batches)))
+
+
+def as_tuple(batch: Any) -> Any:
+    """Keras reads a batch that is a list as the inputs, the targets and any sample weights."""
+    return tuple(batch) if isinstance(batch, list) and len(batch) <= 3 else batch
+
+
+def is_used_up(x: Any) -> bool:
+    """Whether reading takes batches away. Keras's old image iterators can be indexed too."""
+    return isinstance(x, Iterator) and not isinstance(x, keras.utils.PyDataset)
 
 
 def labelled(x: Any, y: Any = None, sample_weight: Any = None) -> Iterator[Batch]:
@@ -133,7 +143,7 @@ def labelled(x: Any, y: Any = None, sample_weight: Any = None) -> Iterator[Batch
     empty = True
     for batch in raw_batches(x):
         empty = False
-        # Unlike in Keras, a list holds several inputs.
+        # Unlike in Keras, a list from a generator holds several inputs.
         batch = batch if isinstance(batch, tuple) else (batch,)
         inputs, *rest = keras.utils.unpack_x_y_sample_weight(batch)
         yield Batch(as_arrays(inputs), *rest)
@@ -166,7 +176,7 @@ def peek(x: Any) -> tuple[Any, Any]:
     """The first block of `x`, and an `x` that still yields it."""
     first = next(rest := blocks(x))
     again = ((block,) for block in itertools.chain([first], rest))
-    return first, again if isinstance(x, Iterator) else x
+    return first, again if is_used_up(x) else x
 
 
 def first_batches(x: Any, steps: int, batch_size: int) -> Any:

@@ -90,31 +90,32 @@ def test_no_member_has_trained_on_what_it_judges(method, monkeypatch):
     verdict = judge.Judge.verdict
     monkeypatch.setattr(judge.Judge, "verdict", lambda *a: seen.append(a) or verdict(*a))
     fit(mlp(40, 2, 32), x, y, methods=[method])
-    last = seen[-1][0].draws(seen[-1][1], verdict(*seen[-1]))
+    (own, sample), scores = seen[-1], verdict(*seen[-1])
+    last, held_out = own.draws(sample, scores), own.result(sample, scores).held_out
     assert last.evaluate(x, y)["accuracy"] > 0.75
-    assert_within_errors(bc.metrics.accuracy(last.held_out, y), 0.5, 0.5 / 60**0.5, errors=3)
+    assert_within_errors(bc.metrics.accuracy(held_out, y), 0.5, 0.5 / 60**0.5, errors=3)
 
 
 @pytest.mark.usefixtures("short_runs")
 def test_the_rows_of_a_group_do_not_vouch_for_one_another():
     groups, options = np.arange(240) % 60, {"likelihood": "categorical"}
-    x, y = normal(60, 40)[groups], np.random.default_rng(1).integers(0, 2, 60)[groups]
+    x = normal(60, 40)[groups] + 0.01 * normal(240, 40, seed=1)
+    y = np.random.default_rng(1).integers(0, 2, 60)[groups]
     leaky, apart = (fit(mlp(40, 2), x, y, groups=g, **options) for g in (None, groups.astype(str)))
     assert bc.metrics.accuracy(leaky.held_out, y) > 0.9
     assert_within_errors(bc.metrics.accuracy(apart.held_out, y), 0.5, 0.5 / 60**0.5, errors=3)
 
 
-def test_two_judges_tell_the_noise_and_the_score_of_all_the_members():
+def test_two_judges_tell_the_noise_of_all_the_members():
     """Members that err on their own by 0.5, about a truth whose noise is 1."""
     random, noise = np.random.default_rng(0), bc.likelihoods.Gaussian()
     means, y = 0.5 * random.normal(size=(10, 20_000)), random.normal(size=(20_000, 1, 1))
     params = np.stack([means, np.ones_like(means)], -1)
     two = Picked(params[:2].swapaxes(0, 1)[:, None, None], y, np.ones_like(y))
-    losses, temperatures = judge.extrapolated(noise, two, 2, 10)
+    *_, temperatures = judge.extrapolated(noise, two, 2, 10)
     truth = fit_parameters(noise, params, y.ravel(), np.ones(20_000), True)
     assert temperatures.one == pytest.approx(1.25**0.5, abs=0.02)
     assert temperatures.all == pytest.approx(truth.adjustment.temperature, abs=0.05)
-    assert losses.mean() == pytest.approx(truth.score, abs=0.015)
 
 
 @pytest.mark.usefixtures("short_runs")

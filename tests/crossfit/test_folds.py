@@ -6,10 +6,10 @@ from bayesconv.crossfit import folds
 
 def dealt(members, labels, groups=None, counts=None):
     random, n = np.random.default_rng(0), len(labels)
-    judges = folds.stratified(members, labels, folds.group_numbers(groups, n), random)
-    return folds.from_judges(
-        judges, np.ones(n, bool) if counts is None else counts, labels, 0, random
-    )
+    groups = np.arange(n) if groups is None else folds.group_numbers(groups, n)
+    judges, every = folds.stratified(members, labels, groups, random), np.ones(n, bool)
+    counts = every if counts is None else counts
+    return folds.from_judges(judges, counts, every, labels, groups, 0, random)
 
 
 @pytest.mark.parametrize(("members", "n"), [(10, 36), (10, 1003), (5, 60_000), (3, 30)])
@@ -47,7 +47,8 @@ def test_rows_without_targets_are_neither_trained_on_nor_scored():
 @pytest.mark.parametrize(("members", "n"), [(10, 200), (5, 50_000)])
 def test_a_series_is_left_out_in_stretches_with_a_gap_on_each_side(members, n):
     judges = folds.in_order(members, n)
-    found = folds.from_judges(judges, np.ones(n, bool), None, 4, np.random.default_rng(0))
+    every, random = np.ones(n, bool), np.random.default_rng(0)
+    found = folds.from_judges(judges, every, every, None, np.arange(n), 4, random)
     for member, rows in enumerate(found.trained):
         is_judged = (judges == member).any(0)
         assert (is_judged != np.roll(is_judged, 1)).sum() == 2

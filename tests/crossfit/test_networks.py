@@ -31,8 +31,9 @@ class Subclassed(keras.Model):
 
 
 def prepared(net, x, y, likelihood="categorical"):
-    options = problem.Options(None, False, 3, None, None, None, 0)
-    return problem.prepare(net, examples.gathered(x, y, None), likelihood, options)
+    options = problem.Options(None, False, 3, None, None, False, None, 0)
+    job = problem.Job(net, examples.read(x, y, None, None, np.inf), likelihood, options)
+    return job.problem(problem.Setup(False, (job.inputs[0].is_direct and not job.is_frozen,)))
 
 
 def test_a_subclass_is_standardised_trained_and_saved(tmp_path):
@@ -97,7 +98,7 @@ class TestPretrained:
     def test_it_starts_from_its_weights_on_its_own_inputs_and_is_left_untouched(self, trained):
         x, y = blobs()
         before = trained.get_weights()
-        draws = fit(trained, x, y, budget=1e-3)
+        draws = fit(trained, x, y, budget=1e-3, pretrained=True, unseen=True, standardize=False)
         assert draws.diagnostics["pretrained"]
         assert_same(draws(x)[0] * draws.diagnostics["temperature"], trained(x), 0.05)
         assert_same(trained.get_weights(), before, 0)
@@ -110,7 +111,7 @@ class TestPretrained:
         ready = prepared(net, x, y)
         assert ready.target.data.skips_trunk != augments
         assert not ready.learned
-        draws = fit(net, x, y, methods=["dropout", "chains"], members=3)
+        draws = fit(net, x, y, methods=["dropout", "chains"], members=3, standardize=False)
         kernel, bias = (value for _, value in sorted(draws.weights.items(), reverse=True))
         expected = (trained(x) @ kernel + bias[:, None]) / draws.diagnostics["temperature"]
         assert_same(draws(x), expected, 1e-3)
@@ -120,7 +121,7 @@ class TestPretrained:
         net, x = keras.Sequential([keras.Input((3,)), L.Dense(1)]), normal(50, 3)
         net.set_weights([np.full((3, 1), 100.0), np.full(1, 500.0)])
         y = net(x) + normal(50, 1, seed=1)
-        assert fit(net, x, y, "gaussian", budget=1e-3).evaluate(x, y)["rmse"] < 1.5
+        assert fit(net, x, y, "gaussian", budget=1e-3, unseen=True).evaluate(x, y)["rmse"] < 1.5
 
     def test_signs_of_training(self, trained, tmp_path):
         fresh = keras.Sequential(

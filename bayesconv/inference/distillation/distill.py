@@ -8,6 +8,7 @@ import numpy as np
 
 from bayesconv.calibration.adjustment import Adjustment
 from bayesconv.conversion import convert, scaling, starts
+from bayesconv.conversion.channels import Moments
 from bayesconv.conversion.to_keras import to_keras
 from bayesconv.engine.program import Program
 from bayesconv.engine.tracing import specs_of
@@ -21,7 +22,7 @@ from bayesconv.layers.scaling import ToRawUnits
 from bayesconv.likelihoods import Likelihood, distilled
 from bayesconv.network import stateful, structure, table
 from bayesconv.predictors.draws import Draws, under_views
-from bayesconv.predictors.predictor import adjusted
+from bayesconv.predictors.predictor import adjusted, with_schema
 from bayesconv.predictors.student import Student
 from bayesconv.predictors.views import viewed
 from bayesconv.utils import checks, data
@@ -68,14 +69,14 @@ def _given_student(
         raise checks.refuse("student", f"have outputs of the teacher's shapes, {theirs}", ours)
     if starts.is_pretrained(ordinary):
         return net, False
-    before = scaling.of_inputs(program, x, np.ones(data.count(x), bool), is_forced=False)
+    before = scaling.direct_layers(scaling.of_inputs(program, x))
     each = zip(draws._outputs.likelihoods, taught, strict=True)
     after = [None if one.has_classes else _units_of(one, target) for one, target in each]
     return scaling.wrapped(net, before, draws._outputs.like_leaves(after, specs)), True
 
 
 def _units_of(likelihood: Likelihood, target: np.ndarray) -> Network:
-    means = scaling.Moments.of(np.split(target, 2, -1)[0], np.ones(()), -1)
+    means = Moments.of(np.split(target, 2, -1)[0], np.ones(()), -1)
     return ToRawUnits(
         means.mean.tolist(), means.deviation.tolist(), likelihood.axis, dtype=means.dtype
     )
@@ -173,7 +174,8 @@ def distill(
     steps = checks.optional_integer(steps, "steps", training.ROUNDS)
     random = np.random.default_rng(int(as_seed(seed)))
     stateful.refuse(draws._runner.program.net, "a student")
-    *inputs, work = _inputs(draws, x, random)
+    schema = subjects.schema_of(draws, x)
+    *inputs, work = _inputs(draws, schema.arranged(x)[0], random)
     outputs, few = draws._outputs, data.take(inputs[1], slice(_LEAST_INPUTS))
     some = soft_targets.of(draws, few, lambda _: None)
     base, is_new = (
@@ -200,4 +202,4 @@ def distill(
             result, [Adjustment(temperature=one._temperature) for one in outputs.likelihoods]
         )
     result.diagnostics |= _agreement(result, draws, held) | {"steps": steps}
-    return result
+    return with_schema(result, schema)

@@ -17,6 +17,7 @@ from bayesconv.network import stateful, structure, table
 from bayesconv.predictors.draws import Draws
 from bayesconv.predictors.moments.plan import Plan
 from bayesconv.predictors.moments.predictor import MomentPredictor
+from bayesconv.predictors.predictor import with_schema
 from bayesconv.utils import checks, data
 from bayesconv.utils.cache import TRACING
 from bayesconv.utils.progress import progress
@@ -77,7 +78,8 @@ def moments(
     stateful.refuse(net, "`moments`")
     (plan := Plan(Copier()(net))).add_corrections(found)
     program, outputs = Program(net), Outputs(net, found)
-    sample = _sample(program, x)
+    schema = subjects.schema_of(model, x)
+    sample = _sample(program, schema.arranged(x)[0])
     outputs.check((trace := program.trace(sample)).heads)
     if trace.is_random:
         rule = "have no randomness beside its weights, such as dropout that stays on; use `draw`"
@@ -102,7 +104,7 @@ def moments(
             "`model.draw()` instead.",
             stacklevel=2,
         )
-    return fast
+    return with_schema(fast, schema)
 
 
 def _sample(program: Program, x: Data) -> Arrays:

@@ -62,10 +62,3 @@ def candidates(sizes: Sequence[int], outputs: Sequence[Sequence[int]]) -> list[G
     for zoom in () if outputs else _ZOOMS:
         found.append(tuple(View(f"zoom {each:.2f}", zoom=each) for each in (zoom, 1 / zoom)))
     return [*found, tuple(View(f"gain {each:.2f}", gain=each) for each in (_GAIN, 1 / _GAIN))]
-
-
-def is_mild(view: View, sizes: Sequence[int]) -> bool:
-    """Whether it is a zoom or a short shift, which hardly ever changes the class of an input."""
-    longest = (round(_SHARES[-1] * size) * (_SHARES[-1] * size >= 1) for size in sizes)
-    is_short = all(abs(step) <= most for step, most in zip(view.shift, longest, strict=False))
-    return view.zoom != 1 or (bool(view.shift) and is_short)

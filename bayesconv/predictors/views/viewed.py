@@ -12,6 +12,7 @@ import tensorflow as tf
 from bayesconv.engine.runner import Portable
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.layers.base import fold, unfold
+from bayesconv.layers.scaling import FromRawUnits
 from bayesconv.network import structure
 from bayesconv.ops.axes import shape_of
 from bayesconv.predictors.sizes import Shapes
@@ -26,7 +27,14 @@ Run = Callable[[Tensors], Tensors]
 def channel_axis(net: Network) -> int:
     """That of the network's inputs: 1 or -1."""
     layouts = (getattr(layer, "data_format", None) for layer in structure.walk(net))
-    return 1 if "channels_first" in layouts else -1
+    return 1 if "channels_first" in layouts or _moves_channels_last(net) else -1
+
+
+def _moves_channels_last(net: Network) -> bool:
+    """Whether it takes its channels first, moves them at once, and gives no positions back."""
+    layers = [x for x in structure.walk(net) if not isinstance(x, keras.Model | FromRawUnits)]
+    is_flat = all(len(y.shape) <= 2 for y in getattr(net, "outputs", []))
+    return is_flat and any(type(x) is keras.layers.Permute and x.dims[-1] == 1 for x in layers[:1])
 
 
 def has_positions(shapes: Shapes, output: Any, leading: int = 1) -> bool:

@@ -1,0 +1,145 @@
+"""Decides on held-out examples whether to keep the network's weights, and what to standardise.
+
+Each setup that may be right gets a short trial of the ensemble, and the best one's run goes on.
+
+Weights that have been trained on the examples would win any such trial, and make `held_out` a lie.
+Nothing in the examples tells them from weights that learned the same task elsewhere. So weights
+that predict the examples already are used only on the user's word, or with validation data.
+"""
+
+import math
+import time
+import warnings
+from typing import Any
+
+import numpy as np
+
+from bayesconv.calibration.by_example import standard_error
+from bayesconv.crossfit.gradients import Gradients
+from bayesconv.crossfit.judge import Judge, Verdict
+from bayesconv.crossfit.members import Ensemble, first_sample
+from bayesconv.crossfit.problem import LARGE_SIZE, Job, Problem, Setup
+from bayesconv.crossfit.run import Run
+
+# The steps of a trial; and the share of any budget that all the trials may take.
+_TRIAL_STEPS, _BUDGET_SHARE = 100, 0.5
+# A difference of so many standard errors is no chance.
+_ERRORS = 2
+
+_REMEDY = (
+    "Pass `validation_data` that it has never been trained on; or `unseen=True`, if it was trained "
+    "on other examples only; or `pretrained=False`, to start afresh."
+)
+
+
+def _standardizations(job: Job, is_pretrained: bool) -> list[tuple[bool, ...]]:
+    """Which inputs to standardise, in each way that is worth a trial."""
+    if job.options.standardize is not None:
+        return [(job.options.standardize,) * len(job.inputs)]
+    least = tuple(each.is_direct and not is_pretrained for each in job.inputs)
+    # A shift would move the value that marks padding.
+    most = tuple(
+        each.is_direct or (bool(each.is_quantity.any()) and not job.is_masking)
+        for each in job.inputs
+    )
+    return list(dict.fromkeys([least, most]))
+
+
+def _begun(problem: Problem) -> Run:
+    gradients = Gradients(problem)
+    ensemble, start = Ensemble(problem, gradients), first_sample(problem, gradients)
+    return Run(ensemble, Judge(problem, gradients), start, ensemble.most_steps)
+
+
+def _has_new_head(problem: Problem) -> bool:
+    """Whether the last kernel before the only output starts afresh."""
+    held = problem.target.data
+    kernels = [key for key, origin in problem.origins.items() if origin.is_kernel]
+    return held.outputs.single and max(kernels, key=held.turn) not in problem.kept
+
+
+def _is_clearly_under(losses: np.ndarray, others: np.ndarray) -> bool:
+    return others.mean() - losses.mean() > _ERRORS * standard_error(losses, others)
+
+
+def _knowledge(run: Run) -> Verdict | None:
+    """How the members do before their first step, if that is better than chance."""
+    if _has_new_head(run.candidate.problem) or not (verdict := run.judge.verdict(run.best)):
+        return None
+    return verdict if _is_clearly_under(verdict.losses, run.judge.by_chance(run.best)) else None
+
+
+class _Trials:
+    """The best of some runs after their first steps. Only it is kept."""
+
+    def __init__(self, count: int, deadline: float) -> None:
+        self._seconds = _BUDGET_SHARE * (deadline - time.monotonic()) / count
+        self.run: Any = None
+        self.verdict: Verdict | None = None
+        self.scores: dict[str, float | None] = {}
+
+    def add(self, run: Run) -> None:
+        deadline = time.monotonic() + self._seconds
+        while not run.progress.outcome and run.progress.steps < _TRIAL_STEPS:
+            run.proceed(self.verdict)
+            if time.monotonic() > deadline:
+                break
+        verdict = run.best_so_far()
+        self.scores[str(run.candidate.problem.setup)] = verdict and verdict.score
+        if self.verdict is None or (verdict and verdict.score < self.verdict.score):
+            self.run, self.verdict = run, verdict
+
+
+def choose(job: Job, deadline: float, known: Setup | None) -> tuple[Run, dict[str, float | None]]:
+    """The ensemble's run under the best setup, unless that is `known`; and each trial's score."""
+    options = job.options
+    size = sum(math.prod(origin.variable.shape) for origin in job.given if origin.is_kernel)
+    given, fresh = (
+        [Setup(keeps, each) for each in _standardizations(job, keeps or job.is_frozen)]
+        for keeps in (True, False)
+    )
+    if not size or options.pretrained is False:
+        given = []
+    elif options.pretrained or size > LARGE_SIZE:
+        fresh = []
+    setups = [known] if known in given + fresh else given + fresh
+    given, fresh = ([each for each in setups if each.keeps_weights == k] for k in (True, False))
+
+    runs = [_begun(job.problem(setup)) for setup in given]
+    is_trusted = options.unseen or job.has_validation or known in given
+    suspects = [] if is_trusted else list(filter(None, map(_knowledge, runs)))
+    if suspects and not fresh:
+        raise ValueError(
+            "`network` must not have been trained on the examples that are held out, and it "
+            f"predicts these already. {_REMEDY} Received: validation_data=None"
+        )
+    if len(setups) == 1:
+        return runs[0] if runs else _begun(job.problem(setups[0])), {}
+
+    trials = _Trials(len(setups), deadline)
+    while runs and not suspects:
+        trials.add(runs.pop(0))
+    for setup in fresh:
+        trials.add(_begun(job.problem(setup)))
+    # Weights that fresh members beat after so few steps cannot have learned the examples by heart.
+    best = trials.verdict
+    if best is not None and all(_is_clearly_under(best.losses, each.losses) for each in suspects):
+        while runs:
+            trials.add(runs.pop(0))
+    elif suspects:
+        warnings.warn(
+            "The network predicts these examples already, and may have been trained on them. So "
+            f"that `held_out` is honest, its trainable layers start afresh. {_REMEDY}",
+            stacklevel=3,
+        )
+    return trials.run, trials.scores
+
+
+def described(job: Job, problem: Problem, scores: dict[str, float | None]) -> dict[str, Any]:
+    """What the diagnostics say of the choice, and of what it could not check."""
+    found: dict[str, Any] = {"setup": str(problem.setup), "trials": scores} if scores else {}
+    if (problem.learned or job.is_frozen) and not (job.options.unseen or job.has_validation):
+        found["assumes"] = (
+            "that no pretrained layer was trained on these examples; else pass `validation_data`"
+        )
+    return found

@@ -1,0 +1,118 @@
+"""The form of the data that a predictor learned from, which later data is matched to."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from bayesconv.utils import arrays, data
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """One array of inputs or targets.
+
+    Attributes:
+        shape: That of one example. A size that the network leaves open may be None.
+        dtype: The name of its type, such as `"uint8"` or `"string"`.
+        columns: The names of a table's columns, in order; None for any other array.
+    """
+
+    shape: tuple[int | None, ...]
+    dtype: str
+    columns: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, values: Any) -> Self:
+        """Describes an array, a table or a `tf.TensorSpec` of examples."""
+        if not isinstance(values, tf.TensorSpec):
+            first = values.head(1) if arrays.is_table(values) else arrays.lazily(values)[:1]
+            first = arrays.to_numpy(first)
+            spec = tf.TensorSpec(first.shape, first.dtype)
+            return dataclasses.replace(cls.of(spec), columns=arrays.column_names(values))
+        return cls(tuple(values.shape[1:]), values.dtype.name)
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """What a predictor's data looked like. It is kept in files, students and exports.
+
+    A table that is given later is read by the names of its columns, whatever their order.
+
+    Attributes:
+        inputs: The `shape` of an example, the `dtype` and any `columns`; for several inputs, a dict
+            or list of those. None if they are unknown.
+        targets: The same for the targets.
+        classes: The names of the classes, if they have any; for several outputs, a dict or list.
+    """
+
+    inputs: Any = None
+    targets: Any = None
+    classes: Any = None
+
+    @classmethod
+    def of(cls, x: Any, y: Any = None) -> Self:
+        """Describes arrays, tables or specs. A stream is left undescribed."""
+        if data.is_stream(x):
+            return cls()
+        return cls(*(None if a is None else arrays.map_arrays(Field.of, a) for a in (x, y)))
+
+    def or_of(self, x: Any, y: Any = None) -> "Schema":
+        """This one, where it has seen any inputs; else that of this data."""
+        return self if self.inputs is not None else self.of(x, y)
+
+    def arranged_set(self, given: Any) -> Any:
+        """`arranged`, for `(x, y)`, `(x, y, sample_weight)`, a stream or None."""
+        return (
+            self._batch(tuple(given))
+            if isinstance(given, tuple | list)
+            else self.arranged(given)[0]
+        )
+
+    def arranged(self, x: Any, y: Any = None) -> tuple[Any, Any]:
+        """The inputs and the targets, with the columns of each table in the recorded order."""
+        has_columns = any(f and f.columns for f in keras.tree.flatten([self.inputs, self.targets]))
+        if not has_columns:
+            return x, y
+        if isinstance(x, Iterator | keras.utils.PyDataset):
+            return map(self._batch, data.raw_batches(x)), y
+        return _arranged(x, self.inputs, "x"), _arranged(y, self.targets, "y")
+
+    def _batch(self, batch: Any) -> tuple[Any, ...]:
+        parts = batch if isinstance(batch, tuple) else (batch,)
+        return (*self.arranged(*parts[:2])[: len(parts)], *parts[2:])
+
+    def get_config(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(_fields(config["inputs"]), _fields(config["targets"]), config["classes"])
+
+
+def _fields(saved: Any) -> Any:
+    if isinstance(saved, Mapping) and isinstance(saved.get("dtype"), str):
+        columns = saved["columns"]
+        return Field(tuple(saved["shape"]), saved["dtype"], columns and tuple(columns))
+    if isinstance(saved, Mapping):
+        return {name: _fields(each) for name, each in saved.items()}
+    return list(map(_fields, saved)) if isinstance(saved, Sequence) else None
+
+
+def _arranged(values: Any, fields: Any, name: str) -> Any:
+    """Several arrays may come as a dict or as a list, so a table's field is found by its names."""
+    recorded = [field.columns for field in keras.tree.flatten(fields) if field and field.columns]
+    counts = [len(keras.tree.flatten(each)) for each in (fields, values)]
+
+    def arrange(array: Any) -> Any:
+        if (given := arrays.column_names(array)) is None or given in recorded:
+            return array
+        nearest = max(recorded, key=lambda columns: len(set(columns) & set(given)))
+        if len(recorded) < counts[0] and not set(nearest) & set(given):
+            return array  # It stands for an input that was no table.
+        return arrays.in_columns(array, nearest, name)
+
+    is_matched = recorded and values is not None and not data.is_stream(values)
+    return arrays.map_arrays(arrange, values) if is_matched else values
