@@ -2,10 +2,12 @@
 
 import pickle
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.model_selection import GridSearchCV, cross_val_score
+import sklearn
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -13,8 +15,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import bayesconv as bc
 from bayesconv.crossfit import members
 from bayesconv.sklearn import BayesianClassifier, BayesianRegressor
-from tests.crossfit.cases import blobs, table
-from tests.helpers import assert_same, normal
+from tests.crossfit.cases import blobs, mlp, table
+from tests.helpers import assert_same, normal, served
 
 pytestmark = pytest.mark.slow
 SMALL = {"methods": (), "members": 2, "random_state": 0}
@@ -123,3 +125,65 @@ def test_pipelines_searches_and_mapie():
     sets = SplitConformalClassifier(BayesianClassifier(**SMALL), prefit=False).fit(x[:300], y[:300])
     found = sets.conformalize(x[300:600], y[300:600]).predict_set(x[600:])[1]
     assert found[np.arange(300), y[600:]].mean() == pytest.approx(0.9, abs=0.08)
+
+
+def test_a_search_hands_the_groups_to_the_inner_folds():
+    groups = np.arange(240) % 60
+    x = normal(60, 12)[groups] + 0.01 * normal(240, 12, seed=1)
+    y = np.random.default_rng(1).integers(2, size=60)[groups]
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = BayesianClassifier(**SMALL).set_fit_request(groups=True)
+        search = GridSearchCV(model, {"members": [5]}, cv=GroupKFold(2)).fit(x, y, groups=groups)
+    # The labels are random, so 0.5 is right. Its standard error is 0.065.
+    assert bc.metrics.accuracy(search.best_estimator_.draws_.held_out, y) < 0.7
+
+
+def test_a_table_of_any_width_gets_a_trial_of_the_dense_network():
+    y = np.arange(80) % 2
+    x = normal(80, 4097) + 0.3 * y[:, None] * np.sign(normal(4097, seed=1))
+    model = BayesianClassifier(**SMALL, budget=30).fit(x[:40], y[:40])
+    assert model.score(x[40:], y[40:]) > 0.9
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_series_may_have_their_channels_first(channels):
+    y = np.arange(80) % 2
+    phases = np.arange(64) * (0.3 + 0.1 * y[:, None, None]) + 9 * normal(80, channels, 1)
+    x = np.sin(phases) + 0.5 * normal(80, channels, 64, seed=1)
+    assert BayesianClassifier(**SMALL).fit(x[:50], y[:50]).score(x[50:], y[50:]) > 0.9
+    with pytest.raises(ValueError, match=r"`data_format` must say.*\(channels, time\)"):
+        bc.models.convnet(x.shape[1:], 2)
+
+
+@pytest.mark.parametrize("head", [(3, None), (1, None), (1, "sigmoid")])
+def test_there_is_a_column_for_each_class_whatever_the_networks_outputs(head):
+    x, y = (a[blobs(150)[1] != 1] for a in blobs(150))
+    model = BayesianClassifier(mlp(3, head[0], last=head[1]), **SMALL)
+    probs = cross_val_predict(model, x, y, cv=2, method="predict_proba")
+    assert_same(probs.sum(1), np.ones(100))
+    assert np.mean(2 * probs.argmax(1) == y) > 0.9
+    assert model.fit(x, y).draws_.evaluate(x, y)["accuracy"] == pytest.approx(model.score(x, y))
+
+
+@pytest.mark.parametrize("shape", [(8, 2), (32,)])
+def test_the_draws_take_the_shape_that_was_given(shape, tmp_path):
+    x = normal(100, *shape)
+    y = x.reshape(100, -1)[:, 3] > 0 if len(shape) > 1 else x.std(1) > 1
+    draws = (
+        BayesianClassifier(None if len(shape) > 1 else bc.models.convnet, **SMALL).fit(x, y).draws_
+    )
+    assert bc.saliency(draws, x).shape == x.shape
+    draws.export(tmp_path)
+    assert_same(served(tmp_path, x)["mean"], draws.predict_distribution(x).mean, 1e-4)
+
+
+def test_a_builder_gets_a_tables_shape_and_the_draws_its_columns():
+    frame, shapes = pd.DataFrame(normal(60, 64)).add_prefix("c"), []
+
+    def build(shape, outputs):
+        shapes.append(shape)
+        return keras.Sequential([keras.Input(shape), keras.layers.Dense(outputs)])
+
+    draws = BayesianRegressor(build, **SMALL).fit(frame, frame.c3).draws_
+    assert shapes == [(64,)]
+    assert_same(draws(frame.iloc[:, ::-1]), draws(frame.values))

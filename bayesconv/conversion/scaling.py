@@ -6,7 +6,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.conversion.channels import Moments, Standardization
 from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.layers.scaling import FromRawUnits, ToRawUnits
@@ -16,6 +15,7 @@ from bayesconv.network import graph, structure
 from bayesconv.ops.compiled import graphs
 from bayesconv.utils import config, data
 from bayesconv.utils.context import setting
+from bayesconv.utils.standardization import Moments, Standardization
 from bayesconv.utils.types import Arrays, Network, Tensors
 
 # Ops that only move values about, or pick among them.
@@ -37,6 +37,8 @@ _POSITIVE, _BOUNDED = ("Relu", "Softplus", "Exp", "Abs"), ("Sigmoid", "Tanh", "S
 _MOST_CHANNELS = 16
 # An output is left alone if its squared error on so many examples is then so many times smaller.
 _TRIED, _NEARER = 64, 4.0
+# How many numbers of the likelihoods' parameters the targets are laid out for at once.
+_NUMBERS = 2**22
 
 
 def _readers(tensor: tf.Tensor) -> list[tf.Operation]:
@@ -147,6 +149,26 @@ def of_inputs(
 def direct_layers(inputs: list[Input]) -> list[Any]:
     """A layer for each input that the network weighs as it comes, and None for the others."""
     return [each.layer() if each.is_direct else None for each in inputs]
+
+
+def observed(program: Program, outputs: Outputs, batch: data.Batch) -> list[Observed]:
+    """The checked targets of each output and their weights, as arrays. A class is its number."""
+    heads, plain = program.trace(batch.x).heads, Snapshot.at_means(program)
+    outputs.check(heads)
+    weights = outputs.under_masks(batch.sample_weight, plain.masks(batch.x))
+    outputs.check_targets(heads, batch.y, weights)
+    shapes = [p.shape[2:] for p in outputs.parameters(plain(data.take(batch.x, slice(1))))]
+    parts, size = [], _NUMBERS // sum(shape.num_elements() for shape in shapes)
+    for piece in batch._replace(sample_weight=weights).split(max(size, 1)):
+        like = [tf.zeros([1, data.count(piece.y), *shape], tf.float64) for shape in shapes]
+        found = outputs.observe(like, piece.y, piece.sample_weight)
+        parts.append(list(map(_as_arrays, outputs.likelihoods, found)))
+    return data.concatenate(parts)
+
+
+def _as_arrays(likelihood: Likelihood, seen: Observed) -> Observed:
+    values = np.argmax(seen.values, -1).astype("int32") if likelihood.has_classes else seen.values
+    return Observed(np.asarray(values), np.asarray(seen.weights, "float32"), None)
 
 
 def _of_targets(likelihood: Likelihood, observed: Observed) -> Moments:

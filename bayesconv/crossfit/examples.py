@@ -9,17 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.engine.program import Program
-from bayesconv.engine.snapshot import Snapshot
-from bayesconv.likelihoods.base import Likelihood, Observed
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import structure
 from bayesconv.utils import checks, data
 from bayesconv.utils.schema import Schema
 from bayesconv.utils.types import Arrays, Data, Network
 
-# How many numbers of the likelihoods' parameters the targets are laid out for at once.
-_NUMBERS = 2**22
 # A stream that does not tell its length is taken to be endless after so many batches, or bytes.
 _MOST_BATCHES, _MOST_BYTES = 100_000, 2**32
 
@@ -162,23 +157,3 @@ def numbered(outputs: Outputs, batch: data.Batch) -> tuple[Outputs, data.Batch]:
             sample_weight=outputs.pack([ones if w is None else w for w in weights])
         )
     return Outputs(outputs.net, outputs.pack(each)), batch._replace(y=outputs.pack(targets))
-
-
-def observed(program: Program, outputs: Outputs, batch: data.Batch) -> list[Observed]:
-    """The checked targets of each output and their weights, as arrays. A class is its number."""
-    heads, plain = program.trace(batch.x).heads, Snapshot.at_means(program)
-    outputs.check(heads)
-    weights = outputs.under_masks(batch.sample_weight, plain.masks(batch.x))
-    outputs.check_targets(heads, batch.y, weights)
-    shapes = [p.shape[2:] for p in outputs.parameters(plain(data.take(batch.x, slice(1))))]
-    parts, size = [], _NUMBERS // sum(shape.num_elements() for shape in shapes)
-    for piece in batch._replace(sample_weight=weights).split(max(size, 1)):
-        like = [tf.zeros([1, data.count(piece.y), *shape], tf.float64) for shape in shapes]
-        found = outputs.observe(like, piece.y, piece.sample_weight)
-        parts.append(list(map(_as_arrays, outputs.likelihoods, found)))
-    return data.concatenate(parts)
-
-
-def _as_arrays(likelihood: Likelihood, seen: Observed) -> Observed:
-    values = np.argmax(seen.values, -1).astype("int32") if likelihood.has_classes else seen.values
-    return Observed(np.asarray(values), np.asarray(seen.weights, "float32"), None)

@@ -167,7 +167,7 @@ class Job:
         program, outputs, _ = self._unused[0]
         outputs, self._batch = examples.numbered(outputs, given.batch._replace(x=x))
         self._likelihoods = outputs.pack(outputs.likelihoods)
-        self._observed = examples.observed(program, outputs, self._batch)
+        self._observed = scaling.observed(program, outputs, self._batch)
         self._weights = np.sum([self._by_row(seen.weights).sum(1) for seen in self._observed], 0)
         self._counts = self._weights > 0
         self._require_enough(self._counts[: given.training], "x")

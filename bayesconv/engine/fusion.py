@@ -1,7 +1,11 @@
-"""Keeps oneDNN from fusing a convolution with a residual addition, in a graph that threads share.
+"""Prevents two fusions of ops that would give wrong results.
 
-That fused kernel keeps its state between calls, so two calls at once give wrong values or crash.
-In this process a lock keeps calls apart. An exported graph has no lock, so it must not be fused.
+oneDNN fuses a convolution with a residual addition. That kernel keeps its state between calls, so
+two calls at once give wrong values or crash. In this process a lock keeps calls apart. An exported
+graph has no lock, so it must not be fused.
+
+TFLite's converter folds a change of units into the layer next to it, which in 8 bits would then
+round raw values of unlike sizes to one scale.
 """
 
 import contextlib
@@ -13,11 +17,14 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
+from bayesconv.layers.scaling import FromRawUnits, ToRawUnits
 from bayesconv.ops import support
 from bayesconv.utils.context import setting
 from bayesconv.utils.types import Arrays
 
 T = TypeVar("T")
+
+UNIT_LAYERS = (FromRawUnits, ToRawUnits, keras.layers.Normalization, keras.layers.Rescaling)
 
 # True while a graph is being made that will run without our lock.
 exporting: ContextVar[bool] = ContextVar("exporting", default=False)
@@ -69,3 +76,13 @@ def guarded(function: Callable[[], T]) -> T:
         return output - tf.cast(zero, output.dtype) if floating else output
 
     return keras.tree.map_structure(tied, outputs)
+
+
+def fenced(call: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+    """A layer's `call`, which in an export lies between two ops that nothing is folded across."""
+
+    def fence(x: tf.Tensor) -> tf.Tensor:
+        is_needed = exporting.get() and x.dtype == tf.float32
+        return tf.maximum(x, x.dtype.min / 2) if is_needed else x
+
+    return lambda inputs: fence(call(fence(inputs)))

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from bayesconv.engine import fusion, upsampling
-from bayesconv.interop.patching import patch, traced_methods
+from bayesconv.engine import fusion, pooling, upsampling
+from bayesconv.interop.patching import has_own_call, patch, traced_methods
 from bayesconv.network import dropout, graph, structure
 from bayesconv.utils import versions
 from bayesconv.utils.context import setting
@@ -95,6 +95,11 @@ class Overrides:
                 layer.use_cudnn = False
             if type(layer) in upsampling.LAYERS:
                 patch(layer, "call", upsampling.gathering_call(layer))
+            if type(layer) in pooling.LAYERS and not has_own_call(layer):
+                patch(layer, "call", pooling.planar_call(layer))
+                self.needed |= type(layer) is keras.layers.MaxPooling3D
+            if type(layer) in fusion.UNIT_LAYERS:
+                patch(layer, "call", fusion.fenced(layer.call))
             patch(layer, "call", self._watched(layer, layer.call, pins[layer]))
             patch(layer, "rematerialized_call", self._not_rematerialized)
 

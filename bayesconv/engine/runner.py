@@ -80,6 +80,10 @@ class Runner:
         """A new network, equal to the one that was given."""
         return Copier(values=self.values)(self.program.net)
 
+    def of_network(self, net: Network) -> "Runner":
+        """The same draws of another network, which has the same weights."""
+        raise NotImplementedError
+
     def blocks(self, blocks: Iterable[Any]) -> Iterable[Any]:
         """A stateful network gets all the blocks as one, since it carries its state along."""
         return [data.concatenate(list(blocks))] if self.program.states else blocks
@@ -115,13 +119,17 @@ class OneCall(Runner):
 
     _recorder: Recorder
     _forward: Callable[[Tensors], Tensors]
+    _given: Callable[[Network, Tensors], Tensors]
 
     @classmethod
     def of(cls, net: Network, forward: Callable[[Network, Tensors], Tensors]) -> "OneCall":
         program = Program(net)
         recorder = Recorder(program.net, program.own, lambda x, **_: forward(program.net, x), 2)
         recorder.freeze(None)
-        return cls(program, program.values(), recorder, recorder.at_means())
+        return cls(program, program.values(), recorder, recorder.at_means(), forward)
+
+    def of_network(self, net: Network) -> "OneCall":
+        return self.of(net, self._given)
 
     def trace(self, x: Arrays) -> tracing.Trace:
         return self._recorder.trace(x)

@@ -20,7 +20,7 @@ from bayesconv.network import stateful, table
 from bayesconv.ops import support
 from bayesconv.utils import checks, data, limits
 from bayesconv.utils.progress import SILENT, Bar
-from bayesconv.utils.types import Arrays, Params, Tensors
+from bayesconv.utils.types import Arrays, Network, Params, Tensors
 from bayesconv.weights.noise import as_seed
 
 # The largest activation of a batch: enough to spread the cost of reading each draw's weights.
@@ -30,6 +30,7 @@ _LEAST_ROOM, _MAX_BATCH = 2**20, 4096
 _OUTPUT_SHARE = 128
 # An export keeps the draws apart past so many bytes, since ONNX limits the size of one tensor.
 _MOST_STACKED = 2**30
+_OF_THE_NETWORK = ("program", "values", "executor", "state")
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,10 @@ class Snapshot(Runner):
         how = self.state, self._draw(0), "masks"
         found = data.concatenate([self.executor.recorded(part.x, *how) for part in parts])
         return keras.tree.map_structure(lambda a: a if a is None else a.numpy(), found)
+
+    def of_network(self, net: Network) -> "Snapshot":
+        new = self.take(Program(net, self.program.dropout), self.source, centre=self.state.centre)
+        return replace(self, **{name: getattr(new, name) for name in _OF_THE_NETWORK})
 
     def kept(self) -> "Snapshot":
         """The same snapshot, with its weights in memory if they fit."""

@@ -6,8 +6,8 @@ from bayesconv.prediction.prediction import Prediction
 
 DRAWS = 128
 _LEAST_DRAWS, _LEAST_CORRELATION, _MOST_FACTOR, _CLOSE = 8, 0.7, 2.0, 0.3
-# Differences under this share of a value are rounding.
-_ROUNDING = 1e-5
+# Differences under so many units in a value's last place are rounding.
+_ROUNDING = 100
 
 
 def figures(fast: Prediction, drawn: Prediction) -> dict[str, float]:
@@ -15,11 +15,12 @@ def figures(fast: Prediction, drawn: Prediction) -> dict[str, float]:
 
     gaps = np.asarray(fast.mean, "float64") - drawn.mean
     variance = np.mean(drawn.epistemic_variance, dtype=float)
-    floor = np.mean(np.square(_ROUNDING * np.asarray(drawn.mean, "float64"))) + 1e-30
+    rounding = _ROUNDING * float(np.finfo(drawn.mean.dtype).eps)
+    floor = np.mean(np.square(rounding * np.asarray(drawn.mean, "float64"))) + 1e-30
     # The real draws have an error of their own, which is taken off.
     squared = np.mean(gaps**2) - variance / drawn.num_draws - floor
     ours, theirs = (np.asarray(p.epistemic, float).ravel() for p in (fast, drawn))
-    least = np.mean(drawn.total) * _ROUNDING**2 + floor
+    least = np.mean(drawn.total) * rounding**2 + floor / _ROUNDING**2
     is_ranked = np.ptp(ours) > 0 and np.ptp(theirs) > 0
     return {
         "mean_error": float(np.abs(gaps).mean()),

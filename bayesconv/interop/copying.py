@@ -19,7 +19,6 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.interop.patching import Patch, TracedFunction
-from bayesconv.utils import versions
 from bayesconv.utils.cache import TRACING
 from bayesconv.utils.context import outside_traces
 from bayesconv.utils.types import Network
@@ -149,7 +148,7 @@ class Copier:
 
     def _copy(self, old: Any) -> Any:
         if isinstance(old, keras.layers.InputLayer):
-            return type(old).from_config(versions.input_config(old))
+            return type(old).from_config(old.get_config())
         if isinstance(old, keras.Operation):
             return self._operation(old)
         if isinstance(old, keras.Variable):

@@ -1,9 +1,10 @@
-"""The layers in which `bayesconv.fit` keeps the units of the data, before and after a network."""
+"""The layers that keep the units of the data, before and after a network."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bayesconv.utils import arrays, config
@@ -57,6 +58,11 @@ class FromRawUnits(_Units):
             x = tf.minimum(tf.maximum(x, low), high)
         return (x - self._beside(self.shift, x)) * self._beside(factors, x)
 
+    def inverse(self, values: np.ndarray) -> np.ndarray:
+        """The raw inputs that have these standardised values."""
+        shape = [-1] + [1] * (values.ndim - 2 if self.axis == 1 else 0)
+        return np.reshape(self.shift, shape) + np.reshape(self.scale, shape) * values
+
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"limits": self.limits and list(map(list, self.limits))}
 
@@ -80,3 +86,27 @@ class ToRawUnits(_Units):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"has_noise": self.has_noise}
+
+
+@config.register
+class LogDeviation(keras.layers.Layer):
+    """The logarithm of a deviation that is `exp(first)` at an input of 0, and grows like its size.
+
+    Far from the data, the draws of a ReLU network part in proportion to the distance. So does this
+    deviation, where the exponential of a linear layer would overflow or vanish.
+    """
+
+    def __init__(self, first: Sequence[float], **kwargs: Any) -> None:
+        super().__init__(**kwargs | {"dtype": "float32"})
+        self.first, self.supports_masking = tuple(first), True
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        # This is asinh(x): the deviation is 2x for a large x, and 1 / (2|x|) for a very small one.
+        sign = tf.stop_gradient(2 * tf.cast(x >= 0, x.dtype) - 1)
+        return tf.constant(self.first) + sign * tf.math.log(sign * x + tf.sqrt(1 + tf.square(x)))
+
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"first": list(self.first)}

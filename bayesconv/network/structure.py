@@ -164,13 +164,17 @@ def input_specs(net: Network) -> Tensors | None:
     )
 
 
+def _with_axis(a: Any) -> Any:
+    return tf.TensorSpec([*a.shape, 1], a.dtype) if isinstance(a, tf.TensorSpec) else a[..., None]
+
+
 def with_channel(net: Network, x: Tensors) -> Tensors:
     """`x` with any last axis of size 1 that it lacks, as a graph model would add it."""
     specs, given = keras.tree.flatten(input_specs(net) or []), keras.tree.flatten(x)
     if not is_graph(innermost(net)) or len(specs) != len(given):
         return x
     pairs = zip(specs, given, strict=True)
-    found = [a[..., None] if spec.shape[len(a.shape) :] == [1] else a for spec, a in pairs]
+    found = [_with_axis(a) if spec.shape[len(a.shape) :] == [1] else a for spec, a in pairs]
     return keras.tree.pack_sequence_as(x, found)
 
 

@@ -23,9 +23,9 @@ from bayesconv.novelty.novelty import Novelty
 from bayesconv.prediction.accumulator import Accumulator
 from bayesconv.prediction.prediction import Prediction, Predictions
 from bayesconv.prediction.sampling import Sampling
-from bayesconv.predictors import formats, sharding, tiling
+from bayesconv.predictors import sharding, tiling
 from bayesconv.predictors.diagnostics import Diagnostics
-from bayesconv.predictors.export import export
+from bayesconv.predictors.export import serving
 from bayesconv.predictors.padding import Padded
 from bayesconv.predictors.sizes import Shapes
 from bayesconv.storage import container
@@ -375,11 +375,13 @@ class Predictor:
         temperature: float = 1.0,
         novelty: Novelty | None = None,
         int8: Data | None = None,
+        check: Data | None = None,
     ) -> None:
         """Writes a model that runs without this library.
 
         It returns `mean`, `total`, `aleatoric` and `epistemic`, as in a `Prediction`. A SavedModel
-        does so from its function `serve(x)`, which is also its default signature.
+        does so from its function `serve(x)`, which is also its default signature. The file holds
+        the `schema`. Before it takes its name, it is run, and must answer as this predictor does.
 
         Args:
             path: The directory of a SavedModel, or the file of another format.
@@ -392,13 +394,27 @@ class Predictor:
                 calibrated beside a prediction, both are joined with this predictor's `epistemic`.
             int8: For TFLite, some typical inputs. The convolutions and dense layers then run in
                 8-bit integers, scaled to the range of up to 500 of these. All else stays float.
+            check: Some real inputs on which to run the file. By default those of `int8`, or a few
+                that are made up.
 
         Raises:
-            ValueError: For another `format`, or a graph with an op that ONNX lacks.
+            ValueError: For another `format`, a graph with an op that the format lacks, or a file
+                that cannot be run or answers differently.
         """
-        adjustments = self._adjustments.at(temperature)
-        writer = formats.writer(format, path, int8)
-        export(path, writer, self._runner, adjustments, self._sampling, input_signature, novelty)
+        adjustments, outputs, schema = self._adjustments.at(temperature), self._outputs, self.schema
+        kind = serving.format_for(format, path, None if int8 is None else self._arranged(int8)[0])
+        signature = input_signature
+        if signature is None:
+            signature = serving.default_signature(self._runner.program.net, schema)
+        real = None if check is None else next(data.blocks(self._arranged(check)[0]))
+
+        def predict(x: Arrays) -> dict[str, Prediction]:
+            options: Any = {"keep_draws": False, "temperature": temperature, "verbose": False}
+            found = self.predict_distribution(x, batch_size=data.count(x), **options)
+            return outputs.named([{"": p} for p in outputs.unpack(found)])
+
+        parts = self._runner, adjustments, self._sampling, schema
+        serving.export(path, kind, *parts, signature, novelty, predict, real)
 
 
 def adjusted(predictor: P, each: list[Adjustment]) -> P:

@@ -15,6 +15,7 @@ from typing import Any
 import h5py
 import keras
 import numpy as np
+import tensorflow as tf
 from numpy.typing import ArrayLike, DTypeLike
 
 from bayesconv import likelihoods
@@ -141,6 +142,9 @@ class Reader:
     def __init__(self, source: FilePath | bytes, kind: str) -> None:
         self._kind, self.keras_options = kind, dict[str, Any]()
         self._name = "<pickle>" if isinstance(source, bytes) else os.fspath(source)
+        if not isinstance(source, bytes) and files.is_remote(source := files.local(source)):
+            with tf.io.gfile.GFile(source, "rb") as remote:
+                source = remote.read()
         size = len(source) if isinstance(source, bytes) else Path(source).stat().st_size
         # A file that h5py reads from a stream crashes the process if it is still open at exit.
         opened = contextlib.ExitStack()

@@ -13,9 +13,20 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import tensorflow as tf
 
 _PREFIX = ".saving-"
 _BLOCK = 2**20
+_NO_LOCK = (OSError, NotImplementedError)
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path
+
+
+def local(path: str | os.PathLike[str]) -> str:
+    """`path`, or the one that a `file://` address names."""
+    return os.fspath(path).removeprefix("file://")
 
 
 @contextlib.contextmanager
@@ -23,11 +34,17 @@ def replacing(path: str | os.PathLike[str], parents: bool = False) -> Iterator[s
     """Yields a path to write, which takes the place of `path` if the block succeeds.
 
     Files that the block writes beside it come along. Where `path` is a folder, only the entries
-    that were written are replaced. An address such as `gs://` is yielded as it is.
+    that were written are replaced. For an address such as `gs://`, they are copied there.
     With `parents`, missing folders above it are made.
     """
-    if "://" in os.fspath(path):
-        yield os.fspath(path)
+    if is_remote(path := local(path)):
+        with tempfile.TemporaryDirectory() as folder:
+            address, _, name = path.rstrip("/").rpartition("/")
+            yield str(Path(folder, name))
+            for file in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
+                place = f"{address}/{file.relative_to(folder).as_posix()}"
+                tf.io.gfile.makedirs(place.rpartition("/")[0])
+                tf.io.gfile.copy(str(file), place, overwrite=True)
         return
     target = Path(path).resolve()
     if parents:
@@ -36,7 +53,7 @@ def replacing(path: str | os.PathLike[str], parents: bool = False) -> Iterator[s
         raise FileNotFoundError(f"`path` must be in a folder that exists. Received: path='{path}'")
     home = target if target.is_dir() else target.parent
     _clear_litter(home)
-    with tempfile.TemporaryDirectory(dir=home, prefix=_PREFIX) as name, _lock(work := Path(name)):
+    with tempfile.TemporaryDirectory(dir=home, prefix=_PREFIX) as name, _held(work := Path(name)):
         (new := work / "new").mkdir()
         # Under the given name, by whose ending Keras chooses a format.
         draft = new / (target.name if home is target else Path(path).name)
@@ -52,14 +69,22 @@ def replacing(path: str | os.PathLike[str], parents: bool = False) -> Iterator[s
 
 def require_room(draft: str, size: int) -> None:
     """Raises the system's own error unless so many bytes can be written beside `draft`."""
-    if "://" not in draft:
-        with tempfile.TemporaryFile(dir=Path(draft).parent) as file:
-            for start in range(0, size, _BLOCK):
-                file.write(bytes(min(_BLOCK, size - start)))
+    with tempfile.TemporaryFile(dir=Path(draft).parent) as file:
+        for start in range(0, size, _BLOCK):
+            file.write(bytes(min(_BLOCK, size - start)))
 
 
 def _lock(work: Path) -> filelock.BaseFileLock:
     return filelock.FileLock(work / "lock")
+
+
+@contextlib.contextmanager
+def _held(work: Path) -> Iterator[None]:
+    """Some network drives have no locks. No save can then take one, and none clears any litter."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(*_NO_LOCK):
+            stack.enter_context(_lock(work))
+        yield
 
 
 def _move(moves: dict[Path, Path], work: Path) -> None:
@@ -108,6 +133,6 @@ def _finish(new: Path, old: Path) -> None:
 def _clear_litter(home: Path) -> None:
     # A work folder gets its "new" only once it is locked.
     for work in [new.parent for new in home.glob(f"{_PREFIX}*/new")]:
-        with contextlib.suppress(OSError), _lock(work).acquire(blocking=False):
+        with contextlib.suppress(*_NO_LOCK), _lock(work).acquire(blocking=False):
             _roll_back(work)
             shutil.rmtree(work)

@@ -35,11 +35,6 @@ _LATER_ARGUMENTS = {
 _HOMES = {f"keras.{name}": name for name in ("initializers", "layers", "losses", "metrics")}
 
 
-def input_config(layer: keras.layers.InputLayer) -> dict[str, Any]:
-    """Its whole config. Up to 3.12, Keras leaves out whether an input is optional."""
-    return layer.get_config() | {"optional": layer.optional}
-
-
 def readable(saved: Any) -> Any:
     """A config that a later Keras wrote, less the unused arguments that this one would refuse."""
     if type(saved) in (list, tuple):

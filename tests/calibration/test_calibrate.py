@@ -140,3 +140,18 @@ def test_bad_targets_are_refused(off_centre):
         draws.calibrate(X, y + 1)
     with pytest.raises(ValueError, match="only ignored or masked"):
         draws.calibrate(X, y, sample_weight=np.zeros(len(y)))
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+@pytest.mark.parametrize("kind", [bc.likelihoods.Categorical, bc.likelihoods.Bernoulli])
+def test_the_tilt_of_class_weights_is_undone(kind, is_declared, tmp_path):
+    """The network gives the true log-odds, plus those of weights of 1 and 19."""
+    x = normal(3000, 1)
+    y = x[:, 0] - 3.4 > np.random.default_rng(1).logistic(size=3000)
+    width = 2 if kind is bc.likelihoods.Categorical else 1
+    net = keras.Sequential([keras.Input((1,)), bc.layers.Dense(width, posterior="point")])
+    weights = {"0/kernel": [[[0, 1][-width:]]], "0/bias": [[0, np.log(19) - 3.4][-width:]]}
+    likelihood = kind(class_weights=[1, 19] if is_declared else None)
+    bc.Draws(net, weights, likelihood).calibrate(x, y).save(tmp_path / "draws.h5")
+    p = bc.Draws.load(tmp_path / "draws.h5").predict_distribution(x)
+    assert p.mean[:, -1].mean() == pytest.approx(y.mean(), abs=3 * (0.05 / 3000) ** 0.5)

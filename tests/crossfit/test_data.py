@@ -203,3 +203,11 @@ def test_a_series_is_forecast():
 def test_bad_data_is_refused_with_its_cause(change, message):
     with pytest.raises(ValueError, match=message):
         fit(mlp(3, 3), *change(*blobs()))
+
+
+def test_class_weights_leave_the_probabilities_calibrated():
+    x = normal(2000, 3)
+    y = x[:, 0] - 3.4 > np.random.default_rng(1).logistic(size=2000)
+    draws = fit(mlp(3, 2), x, y, bc.likelihoods.Categorical(class_weights=[1, 19]))
+    for p in (draws.held_out, draws.predict_distribution(x)):
+        assert p.mean[:, 1].mean() == pytest.approx(y.mean(), abs=0.015)

@@ -106,3 +106,11 @@ def test_each_step_of_a_forecast_is_an_output():
 def test_tied_scores_share_their_errors(order):
     p = bc.Prediction.from_outputs(np.tile([2.0, 0], (1, 50, 1)), "categorical")
     assert_same(metrics.risk_coverage(p, (np.arange(50) < 10)[::order])[1], np.full(50, 0.2))
+
+
+def test_auroc_refuses_labels():
+    p = bc.Prediction.from_outputs(np.random.default_rng(0).normal(size=(3, 8, 2)), "categorical")
+    y = np.arange(8) % 2
+    for given in [(p, y), (p, np.eye(2)[y]), (y, p.mean[:, 1]), (p.mean[:, 1], y > 0)]:
+        with pytest.raises(ValueError, match="roc_auc_score"):
+            bc.metrics.auroc(*given)

@@ -81,3 +81,15 @@ def test_several_inputs_and_outputs_and_tokens():
     tokens = bc.BayesianModel(keras.Model(inputs["t"], net.output["b"])).draw(2)
     with pytest.raises(ValueError, match="`x` must hold quantities"):
         bc.saliency(tokens, x["t"])
+
+
+@pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
+def test_a_pooling_of_volumes_counts_a_tie_once(data_format):
+    pooling = keras.layers.MaxPooling3D((2, 3, 2), (2, 2, 1), "same", data_format)
+    net = keras.Sequential([keras.Input((4, 5, 4, 3)), pooling, keras.layers.Flatten()])
+    net.add(bc.layers.Dense(1, posterior="point"))
+    draws = bc.Draws(net, bc.draw_weights(net, 1), bc.likelihoods.Gaussian(1.0))
+    assert_same(draws(x := normal(2, 4, 5, 4, 3))[0], net(x))
+    x[0] = 0
+    difference = (draws(x + 0.5) - draws(x))[0, :, 0] / 0.5
+    assert_same(bc.saliency(draws, x).sum((1, 2, 3, 4)), difference, 1e-4)

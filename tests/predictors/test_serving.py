@@ -97,7 +97,7 @@ def test_a_format_that_lacks_an_op_says_so(tmp_path):
         draws.export(tmp_path / "model.onnx", format="onnx")
     plain = keras.Sequential([keras.Input((2,)), keras.layers.Dropout(0.5), keras.layers.Dense(2)])
     flex = bc.inference.dropout(plain, likelihood="categorical", draws=2)
-    with pytest.raises(ValueError, match="`int8` must be None for this predictor"):
+    with pytest.raises(ValueError, match="TFLite has no ops of its own"):
         flex.export(tmp_path / "model.tflite", int8=normal(4, 2))
     with pytest.raises(ValueError, match="`format` must be one of"):
         draws.export(tmp_path / "model", format="torch")

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import bayesconv as bc
-from bayesconv.predictors import formats
+from bayesconv.predictors.export import onnx_format
 from tests.helpers import assert_same, normal, served
 
 L, GAUSSIAN = keras.layers, bc.likelihoods.Gaussian(1.0)
@@ -91,7 +91,7 @@ def test_a_network_of_one_size_is_not_padded():
 def test_an_export_pads_as_the_library_does(name, tmp_path, monkeypatch):
     if name.endswith("onnx"):
         runtime = pytest.importorskip("onnxruntime")
-        monkeypatch.setattr(formats, "_ONNX_INLINE", 100 if name == "large.onnx" else 2**29)
+        monkeypatch.setattr(onnx_format, "_INLINE_BYTES", 100 if name == "large.onnx" else 2**29)
     # The last kernel is large enough to be stored apart.
     (draws := drawn(lambda x: conv(9, padding="same")(unet(x)))).export(path := tmp_path / name)
     assert (tmp_path / f"{name}.data").exists() == (name == "large.onnx")

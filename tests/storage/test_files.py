@@ -292,7 +292,7 @@ def dilated():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [linearised, dilated])
-def test_what_tflite_has_no_ops_for_converts_with_a_warning(make, tmp_path):
-    with pytest.warns(UserWarning, match="needs its Flex delegate"):
+def test_what_tflite_has_no_ops_for_is_refused(make, tmp_path):
+    with pytest.raises(ValueError, match="TFLite has no ops of its own"):
         make().export(tmp_path / "lite", format="tflite")
-    assert (tmp_path / "lite").read_bytes()[4:8] == b"TFL3"
+    assert not list(tmp_path.iterdir())

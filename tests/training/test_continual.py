@@ -94,3 +94,15 @@ def test_update_refuses_what_it_cannot_learn_from():
         bc.BayesianModel(cnn(), dataset_size=9).update(x, y, replay=x)
     with pytest.raises(ValueError, match="`y` must be class indices"):
         bc.BayesianModel(cnn(), dataset_size=9).update(x, y + 5)
+
+
+def test_rows_of_no_weight_add_nothing():
+    x = normal(2100, 1)
+    y, found = x + normal(2100, 1, seed=1), []
+    for rows, weights in [(slice(100, 101), None), (slice(100, None), np.arange(2000) == 0)]:
+        keras.utils.set_random_seed(0)
+        model = compiled(keras.Sequential([keras.Input((1,)), bc.layers.Dense(1)]), "gaussian")
+        model.fit(x[:100], y[:100], epochs=20, verbose=0)
+        model.update(x[rows], y[rows], weights)
+        found.append([float(model.likelihood.scale), model.dataset_size])
+    np.testing.assert_allclose(*found, 1e-3)

@@ -234,3 +234,50 @@ def test_each_draw_carries_a_state_of_its_own(tmp_path):
     for call in (lambda: draws.export(tmp_path), lambda: bc.inference.laplace(model, x)):
         with pytest.raises(ValueError, match="no stateful layer"):
             call()
+
+
+class Lists(keras.utils.PyDataset):
+    def __init__(self, x, y, kind):
+        super().__init__()
+        self.x, self.y, self.kind = x, y, kind
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.kind([self.x[index::4], self.y[index::4]])
+
+
+def test_batches_that_are_lists_are_read_as_keras_reads_them():
+    x, found = normal(40, 2), []
+    for kind in (tuple, list):
+        keras.utils.set_random_seed(0)
+        net = keras.Sequential([keras.Input((2,)), bc.layers.Dense(1)])
+        model, batches = compiled(net, "gaussian", 40), Lists(x, 500 + 100 * x[:, 0], kind)
+        model.fit(batches, epochs=2, shuffle=False, verbose=0)
+        found.append([model.predict(batches, seed=0), model.likelihood.scale])
+    assert_same(*found)
+
+
+@pytest.mark.timeout(120)
+def test_an_epoch_of_an_image_iterator_ends():
+    model, flow = (
+        compiled(cnn(), dataset_size=24),
+        tf.keras.preprocessing.image.ImageDataGenerator().flow,
+    )
+    with pytest.warns(UserWarning, match="channels"):
+        batches = flow(*images(), batch_size=6)
+    model.fit(batches, verbose=0)
+    assert model.optimizer.iterations == 4
+
+
+def test_a_loss_and_a_metric_on_logits_give_their_own_values():
+    x, y = images()
+    net = cnn(posterior="point", kernel_initializer=keras.initializers.RandomNormal(0, 0.3))
+    model, loss = bc.BayesianModel(net, dataset_size=24), keras.losses.SparseCategoricalCrossentropy
+    metric = keras.metrics.SparseCategoricalCrossentropy(from_logits=True)
+    expected, found = loss(from_logits=True)(y, net(x)), []
+    for options in ({}, {"loss": loss(from_logits=True)}):
+        model.compile("sgd", metrics=[metric], **options)
+        found.append(model.evaluate(x, y, return_dict=True, verbose=0))
+    assert_same([found[1]["loss"] - found[0]["loss"], found[1][metric.name]], [expected] * 2, 1e-3)

@@ -12,10 +12,11 @@ import keras
 import numpy as np
 
 from bayesconv import layers
+from bayesconv.engine import pooling
 from bayesconv.interop.internals import is_rematerialized, op_name
 from bayesconv.interop.patching import has_own_call
 from bayesconv.layers.cropping import CropToMatch
-from bayesconv.layers.scaling import FromRawUnits, ToRawUnits
+from bayesconv.layers.scaling import FromRawUnits, LogDeviation, ToRawUnits
 from bayesconv.network import graph, structure
 from bayesconv.network.graph import Graph, Step
 from bayesconv.utils.types import Network
@@ -34,7 +35,7 @@ _PER_EXAMPLE_LAYERS = {getattr(layers, name) for name in layers.__all__} | ordin
     RepeatVector Resizing"""
 )
 # These keep the rank. They broadcast their arguments, or work along an `axis`.
-_SAME_RANK_LAYERS = {CropToMatch, FromRawUnits, ToRawUnits} | ordinary(
+_SAME_RANK_LAYERS = {CropToMatch, FromRawUnits, LogDeviation, ToRawUnits} | ordinary(
     """Activation ReLU LeakyReLU PReLU ELU Softmax Identity Rescaling Dropout Add Subtract Multiply
     Average Maximum Minimum Concatenate BatchNormalization LayerNormalization GroupNormalization
     UnitNormalization Normalization"""
@@ -127,7 +128,8 @@ class Safe(NamedTuple):
     def needs_no_trace(self) -> bool:
         """Whether it runs right without `Overrides`, and has no output that could feed another."""
         layers = [self.net, *(step.operation for step in self.steps)]
-        return len(self.graph.model.outputs) == 1 and not any(map(is_rematerialized, layers))
+        is_overridden = any(is_rematerialized(x) or type(x) in pooling.LAYERS for x in layers)
+        return len(self.graph.model.outputs) == 1 and not is_overridden
 
 
 def read(net: Network) -> Safe | None:

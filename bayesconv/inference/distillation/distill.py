@@ -8,7 +8,6 @@ import numpy as np
 
 from bayesconv.calibration.adjustment import Adjustment
 from bayesconv.conversion import convert, scaling, starts
-from bayesconv.conversion.channels import Moments
 from bayesconv.conversion.to_keras import to_keras
 from bayesconv.engine.program import Program
 from bayesconv.engine.tracing import specs_of
@@ -28,6 +27,7 @@ from bayesconv.predictors.views import viewed
 from bayesconv.utils import checks, data
 from bayesconv.utils.progress import progress
 from bayesconv.utils.reservoir import Reservoir
+from bayesconv.utils.standardization import Moments
 from bayesconv.utils.types import Arrays, Data, Network
 from bayesconv.weights.noise import as_seed
 
@@ -106,10 +106,13 @@ def _inputs(draws: Draws, x: Data, random: np.random.Generator) -> tuple[Arrays,
     net, parts = runner.program.net, []
     groups = input_views.suited(net, x, runner.trace(x).outputs)
     views = [view for group in groups for view in group]
+    goes_far = not any(one.has_classes for one in draws._outputs.likelihoods)
     held, rest = np.split(random.permutation(size), [math.ceil(_HELD_SHARE * size)])
     for rows, wanted in [(rest, count), (held, math.ceil(_HELD_SHARE * count))]:
         given = data.take(x, rows)
-        invent = Inventor(given, views, viewed.channel_axis(net), input_views.takes_tokens(net))
+        invent = Inventor(
+            given, views, viewed.channel_axis(net), input_views.takes_tokens(net), goes_far
+        )
         repeats = math.ceil(_GIVEN_SHARE * wanted / len(rows))
         parts.append(data.concatenate([given] * repeats + [invent(wanted, random)]))
     return parts[0], parts[1], work

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.layers.scaling import FromRawUnits
+from bayesconv.layers.scaling import FromRawUnits, LogDeviation
 from bayesconv.likelihoods import Likelihood
 from bayesconv.network import graph, structure
 from bayesconv.utils.types import Network, Tensors
@@ -34,8 +34,11 @@ def _features(steps: list[graph.Step], output: keras.KerasTensor, axis: int) -> 
     return step.inputs[0] if theirs == ours and is_known else None
 
 
-def _head(features: Any, first: np.ndarray, axis: int, units: int, seed: int, name: str) -> Any:
+def _head(
+    features: Any, first: np.ndarray, likelihood: Likelihood, units: int, seed: int, name: str
+) -> Any:
     """It starts out at the values `first`, one for each channel."""
+    axis = likelihood.axis
     x, order = features, [*range(2, len(features.shape)), 1]
     if axis == 1:
         x = keras.layers.Permute(order, name=f"{name}_channels_last")(x)
@@ -43,7 +46,10 @@ def _head(features: Any, first: np.ndarray, axis: int, units: int, seed: int, na
         start = keras.initializers.GlorotUniform(seed)
         x = keras.layers.Dense(units, "relu", kernel_initializer=start, name=f"{name}_hidden")(x)
     y = (last := keras.layers.Dense(len(first), kernel_initializer="zeros", name=name))(x)
-    last.bias.assign(first)
+    if likelihood.has_classes:
+        last.bias.assign(first)
+    else:
+        y = LogDeviation(first.tolist(), name=f"{name}_log")(y)
     if axis == 1:
         y = keras.layers.Permute((np.argsort(order) + 1).tolist(), name=f"{name}_channels_first")(y)
     return y
@@ -91,10 +97,12 @@ def with_heads(
         # At each position, a hidden layer on the features would take as long as a convolution.
         units = 0 if own is not None and len(y.shape) > 2 else _MOST_UNITS
         if own is None:
-            moments = answers.mean(0).tolist(), answers.std(0).tolist()
-            own = FromRawUnits(*moments, axis, name=f"{name}_input")(y)
+            moments = answers.mean(0, float).tolist(), answers.std(0, float).tolist()
+            own = FromRawUnits(*moments, axis, name=f"{name}_input", dtype=y.dtype)(y)
         units = min(units, int(_WEIGHT_SHARE * network.count_params() / own.shape[axis]))
-        head = _head(own, uncertainties.mean(0), axis, units, int(random.integers(2**31)), name)
+        head = _head(
+            own, uncertainties.mean(0), likelihoods[index], units, int(random.integers(2**31)), name
+        )
         options = {"name": names[index] if names else f"{name}_joined"}
         options["dtype"] = "float64" if y.dtype == "float64" else "float32"
         joined.append(keras.layers.Concatenate(axis, **options)([y, head]))

@@ -40,7 +40,7 @@ def _of_classes(p: Prediction) -> np.ndarray:
 def _of_values(likelihood: Likelihood, outputs: np.ndarray) -> np.ndarray:
     y = np.moveaxis(np.atleast_3d(outputs), 2 if likelihood.axis == 1 else -1, -1)
     mean, deviation = y.mean(0, float), y.std(0, float)
-    log_deviation = np.log(deviation + 1e-7 * np.abs(mean) + 1e-30)
+    log_deviation = np.log(deviation + np.finfo(y.dtype).eps * np.abs(mean) + 1e-30)
     return np.concatenate([mean, log_deviation], -1).astype(y.dtype)
 
 

@@ -20,6 +20,8 @@ _BLOCK = 32
 _VIEWED, _SPLICED, _MIXED, _NOISY = 0.6, 0.25, 0.4, 0.4
 # The most noise, as a share of a channel's standard deviation.
 _MOST_NOISE = 0.7
+# The chance that an input is moved far from the data, and the most deviations by which it is.
+_FAR, _FARTHEST = 0.15, 64
 
 
 class Inventor:
@@ -30,9 +32,13 @@ class Inventor:
         views: Those that suit them.
         axis: That of their channels.
         is_discrete: The values are tokens or text, which can only be spliced.
+        goes_far: Some inputs leave that range, as those of a regression may.
     """
 
-    def __init__(self, x: Arrays, views: Sequence[View], axis: int, is_discrete: bool) -> None:
+    def __init__(
+        self, x: Arrays, views: Sequence[View], axis: int, is_discrete: bool, goes_far: bool
+    ) -> None:
+        self._far_share = _FAR * goes_far
         self._x, self._views = x, [*views] or [IDENTITY]
         self._axis, self._is_discrete = axis, is_discrete
         self._shapes, self._size = Shapes(x, axis), data.count(x)
@@ -60,6 +66,7 @@ class Inventor:
             [_NOISY],
         ]
         mixing, noise, start, length = random.random([4, _BLOCK])
+        distance = (random.random(_BLOCK) < self._far_share) * _FARTHEST ** random.random(_BLOCK)
 
         def changed(a: np.ndarray, b: np.ndarray, ranges: list[np.ndarray] | None) -> np.ndarray:
             def each(values: np.ndarray) -> np.ndarray:
@@ -75,7 +82,10 @@ class Inventor:
             (low, high, deviation), dtype = ranges, "float64" if a.dtype == "float64" else "float32"
             a = a + each(is_mixed * mixing / 2) * (b.astype(float) - a)
             a += each(is_noisy * noise * _MOST_NOISE) * deviation * random.standard_normal(a.shape)
-            return np.clip(a, low, high).astype(dtype)
+            # A random number of the channels move, each by one amount at all its positions.
+            shape = (len(a), *deviation.shape[1:])
+            moves = random.standard_normal(shape) * (random.random(shape) < each(mixing**0.5))
+            return (np.clip(a, low, high) + each(distance) * deviation * moves).astype(dtype)
 
         leaves = map(changed, keras.tree.flatten(x), keras.tree.flatten(others), self._ranges)
         return keras.tree.pack_sequence_as(x, list(leaves))

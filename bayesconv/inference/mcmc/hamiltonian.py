@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from bayesconv.inference.mcmc import standardized
 from bayesconv.inference.mcmc.chains import LEAST_DRAWS, Sampler, State, run_chains
 from bayesconv.inference.mcmc.log_posterior import LogPosterior
 from bayesconv.inference.mcmc.metric import Curvature, times
@@ -133,7 +134,7 @@ def _sample(
     chains = limits.chains(chains, draws := limits.draws(draws, minimum=LEAST_DRAWS))
     window = checks.integer(warmup, "warmup", 30) // _WINDOWS
     sampler = _Hamiltonian(kernel, window, checks.fraction(target_accept, "target_accept"), longest)
-    target, first = LogPosterior(model, x, y, likelihood=likelihood), _WINDOWS * window + 1
+    target, first = standardized.posterior(model, x, y, likelihood), _WINDOWS * window + 1
     return run_chains(target, sampler, range(first, first + draws), chains, seed, verbose)
 
 

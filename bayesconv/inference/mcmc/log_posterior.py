@@ -16,6 +16,7 @@ from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import stateful, table
 from bayesconv.ops.axes import product, shape_of
 from bayesconv.predictors.draws import Draws
+from bayesconv.predictors.predictor import with_schema
 from bayesconv.utils import checks, data, limits
 from bayesconv.utils.types import Array, Arrays, Network, Params, Tensors
 from bayesconv.weights.noise import Noise, as_seed
@@ -40,6 +41,8 @@ class LogPosterior:
     Attributes:
         size: The length of a state.
         sources: For an ordinary model, the key that each weight has there.
+        batch: The training examples, as arrays.
+        schema: Their form, as they were given.
         data: The network on its training examples.
         examples: The number of training examples.
         outputs: The likelihoods, beside the network's outputs.
@@ -68,7 +71,9 @@ class LogPosterior:
         likelihood: LikelihoodArgument | None = None,
         sample_weight: Arrays | None = None,
     ) -> None:
-        batch = data.Batch(data.as_arrays(x), data.to_numpy(y), sample_weight)
+        self.schema = subjects.schema_of(model, x, y)
+        x, y = self.schema.arranged(x, y)
+        self.batch = batch = data.Batch(data.as_arrays(x), data.to_numpy(y), sample_weight)
         self.examples = data.count([batch.x, batch.y], "x` and `y")
         subject = subjects.prepare(model, likelihood, subjects.unfrozen, batch.x)
         stateful.refuse(subject.network, "a sampler")
@@ -239,7 +244,7 @@ class LogPosterior:
             Draws whose `origin` is the chain.
         """
         likelihood = self.noise.likelihoods(np.asarray(self.split(states)[-1]))
-        return Draws(self.network, self.unflatten(states), likelihood)
+        return with_schema(Draws(self.network, self.unflatten(states), likelihood), self.schema)
 
     def predictions(self, draws: Draws, examples: int = 32) -> np.ndarray:
         """Gives each draw's predictive means on some training examples, to judge the mixing by.

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.engine.tracing import as_graph
+from bayesconv.inference.mcmc import standardized
 from bayesconv.inference.mcmc.chains import LEAST_DRAWS, Sampler, State, run_chains
 from bayesconv.inference.mcmc.learned_priors import Coordinates, usual_scale
 from bayesconv.inference.mcmc.log_posterior import LogPosterior
@@ -285,7 +286,7 @@ def mclmc(
     chains = limits.chains(chains, draws := limits.draws(draws, minimum=LEAST_DRAWS))
     steps, warmup = checks.integer(steps, "steps", draws), checks.integer(warmup, "warmup", 100)
     error = checks.positive(energy_error, "energy_error")
-    target = LogPosterior(model, x, y, likelihood=likelihood, sample_weight=sample_weight)
+    target = standardized.posterior(model, x, y, likelihood, sample_weight)
     sampler = _FromTheModel(target, [np.arange(target.examples)], chains, error, warmup)
     sampler.learns_priors = learn_priors
     kept = [warmup + steps * number // draws for number in range(1, draws + 1)]

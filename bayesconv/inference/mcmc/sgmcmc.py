@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.inference.mcmc import standardized
 from bayesconv.inference.mcmc.chains import Sampler, State, run_chains
 from bayesconv.inference.mcmc.log_posterior import LogPosterior
 from bayesconv.inference.mcmc.metric import Curvature, times
@@ -182,7 +183,7 @@ def sghmc(
         2.0
     """
     chains = limits.chains(chains, draws := limits.draws(draws))
-    target = LogPosterior(model, x, y, likelihood=likelihood)
+    target = standardized.posterior(model, x, y, likelihood, needs_start=True)
     n = target.examples
     batch = min(checks.integer(batch_size, "batch_size"), n)
     rounds = max(checks.integer(cycles, "cycles", 0), 1)

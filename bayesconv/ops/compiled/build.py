@@ -23,19 +23,20 @@ def binary() -> Path:
     return FOLDER / f"kernel-{hashlib.sha256(texts).hexdigest()[:12]}.so"
 
 
-def build() -> Path:
-    """Returns the binary, or else `FAILURE`."""
-    target, draft = binary(), FOLDER / f"draft-{os.getpid()}.so"
+def build(folder: Path = FOLDER) -> Path:
+    """Returns the binary in `folder`, or else a file there with the name of `FAILURE`."""
+    target, failure = folder / binary().name, folder / FAILURE.name
+    draft = folder / f"draft-{os.getpid()}.so"
     options = ["-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-o", str(draft), "-ldl"]
-    for old in [FAILURE, *FOLDER.glob("kernel-*.so")]:
+    for old in [failure, *folder.glob("kernel-*.so")]:
         old.unlink(missing_ok=True)
     try:
         command = [*compiler(), *FLAGS, str(SOURCES / "ops.cc"), *options]
         subprocess.run(command, check=True, capture_output=True, text=True)
         return draft.replace(target)
     except (OSError, subprocess.CalledProcessError) as error:
-        FAILURE.write_text((getattr(error, "stderr", None) or str(error))[:2000])
-        return FAILURE
+        failure.write_text((getattr(error, "stderr", None) or str(error))[:2000])
+        return failure
 
 
 if __name__ == "__main__":

@@ -1,0 +1,75 @@
+"""The posterior that the samplers take: in standard units, where the default priors need those."""
+
+import numpy as np
+
+from bayesconv.conversion import scaling, starts
+from bayesconv.engine.program import Program
+from bayesconv.inference import subjects
+from bayesconv.inference.mcmc.log_posterior import LogPosterior
+from bayesconv.interop.copying import Copier
+from bayesconv.likelihoods import LikelihoodArgument
+from bayesconv.network import structure, table
+from bayesconv.training import units
+from bayesconv.utils.types import Arrays, Network
+
+
+def _is_far_from_standard(layer: Network | None) -> bool:
+    if layer is None:
+        return False
+    scales = np.array([scale for scale in layer.scale if scale] or [1.0])
+    return units.beyond_slack(np.abs([*layer.shift, *scales, *1 / scales]).max()) > 1
+
+
+def _is_trained(net: Network) -> bool:
+    if not (owners := table.owners(net)):
+        return starts.is_pretrained(net)
+    entries = table.entries(owners)
+    return any(
+        np.any(mean) for key, mean in table.means(entries).items() if entries[key].spec.is_bias
+    )
+
+
+def _afresh(ordinary: Network) -> Network:
+    random = np.random.default_rng(0)
+    for origin in starts.origins(copy := Copier()(ordinary)).values():
+        if origin.variable.trainable:
+            origin.variable.assign(origin.afresh(random))
+    return copy
+
+
+def posterior(
+    model: Network,
+    x: Arrays,
+    y: Arrays,
+    likelihood: LikelihoodArgument | None,
+    sample_weight: Arrays | None = None,
+    *,
+    needs_start: bool = False,
+) -> LogPosterior:
+    """That of the model; or for data of sizes far from 1, that of the model on standardised data.
+
+    The model stays in the data's own units if it has frozen layers or a prior of the user's. So
+    does a trained one, if it is Bayesian or the sampler `needs_start` from its weights.
+    """
+    plain = LogPosterior(model, x, y, likelihood=likelihood, sample_weight=sample_weight)
+    net, batch, program = structure.unwrap(model), plain.batch, plain.data.program
+    is_trained = _is_trained(net)
+    if (
+        not all(map(units.is_default, plain.data.free.values()))
+        or starts.has_frozen_layers(net)
+        or (is_trained and (needs_start or table.owners(net)))
+    ):
+        return plain
+    found = plain.outputs.pack(plain.outputs.likelihoods)
+    own = _afresh(net) if is_trained and not table.owners(net) else Copier()(net)
+    subject = subjects.prepare(own, found, subjects.unfrozen, batch.x)
+    outputs = subject.outputs.of(Program(subject.network).trace(batch.x).heads)
+    observed = scaling.observed(program, plain.outputs, batch)
+    before = scaling.direct_layers(scaling.of_inputs(program, batch.x))
+    after, likelihoods = scaling.of_outputs(subject.network, before, outputs, batch.x, observed)
+    if not any(map(_is_far_from_standard, before + after)):
+        return plain
+    wrapped, options = scaling.wrapped(subject.network, before, after), outputs.pack(likelihoods)
+    target = LogPosterior(wrapped, *batch[:2], likelihood=options, sample_weight=sample_weight)
+    target.schema = plain.schema
+    return target

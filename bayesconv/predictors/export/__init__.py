@@ -1,0 +1,1 @@
+"""Exports a predictor as a file that runs without this library, and checks that file."""

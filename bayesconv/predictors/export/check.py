@@ -1,0 +1,113 @@
+"""Runs an exported file, and compares its answers with the predictor's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesconv.layers.scaling import FromRawUnits
+from bayesconv.network import graph, structure
+from bayesconv.prediction.prediction import Prediction
+from bayesconv.predictors.export.formats import Served
+from bayesconv.utils import data
+from bayesconv.utils.types import Arrays, Network, Tensors
+
+# So many inputs are made up. Their open sizes are the first of these that the network takes.
+_PROBES, _OPEN_SIZES = 3, (33, 32, 256)
+# Of real inputs, at most so many are run, and so many numbers.
+_MOST_EXAMPLES, _MOST_NUMBERS = 64, 2**20
+# Errors, in the units of `_errors`: the largest from float32's rounding; and the mean where numbers
+# have 8 or 16 bits. Sound files in 8 bits are near 0.01, and broken ones over 0.2.
+_EXACT, _COARSE = 2e-3, 0.05
+_SUMMARIES = ("mean", "total", "aleatoric", "epistemic")
+
+# From inputs to the predictions of each output, by the prefix of their names in the file.
+Predict = Callable[[Arrays], dict[str, Prediction]]
+
+
+def _scalings(net: Network) -> list[Any]:
+    """For each input, the layer by which `bayesconv.fit` standardises it, or None."""
+    if not structure.is_graph(net):
+        return list(getattr(net, "before", []))
+    model, steps = graph.read(net)
+    found = {id(s.inputs[0]): s.operation for s in steps if type(s.operation) is FromRawUnits}
+    return [found.get(id(tensor)) for tensor in model.inputs]
+
+
+def _probes(net: Network, signature: Tensors, open_size: int) -> Arrays:
+    """Values from 0 to 1, which are also indices into any table; or that far over a known mean."""
+    random, scalings = np.random.default_rng(0), iter(_scalings(net))
+
+    def probe(spec: tf.TensorSpec) -> np.ndarray:
+        shape, scaling = (
+            [_PROBES, *(size or open_size for size in spec.shape[1:])],
+            next(scalings, None),
+        )
+        if spec.dtype == tf.string:
+            return random.choice(["a", "b"], shape).astype(object)
+        values = random.random(shape) * (1 if spec.dtype.is_floating else 2)
+        return values if scaling is None else scaling.inverse(values)
+
+    return keras.tree.map_structure(probe, signature)
+
+
+def _as_signed(x: Arrays, signature: Tensors) -> Arrays:
+    """In the signature's structure and types, and with any number of examples that it fixes."""
+
+    def signed(a: np.ndarray, spec: tf.TensorSpec) -> np.ndarray:
+        rest = a.shape[1 : spec.shape.rank] + (1,) * (spec.shape.rank - a.ndim)
+        return np.resize(a, (spec.shape[0] or len(a), *rest)).astype(spec.dtype.as_numpy_dtype)
+
+    pairs = zip(keras.tree.flatten(x), keras.tree.flatten(signature), strict=True)
+    return keras.tree.pack_sequence_as(signature, [signed(*pair) for pair in pairs])
+
+
+def answers(
+    predict: Predict, net: Network, signature: Tensors, real: Arrays | None
+) -> tuple[Arrays, dict[str, Prediction]]:
+    """Some real inputs, or else made-up ones, and the predictor's answers for them."""
+    if real is not None:
+        count = np.clip(_MOST_NUMBERS // data.numbers(real), 1, _MOST_EXAMPLES)
+        return (x := _as_signed(data.take(real, slice(count)), signature)), predict(x)
+    for size in _OPEN_SIZES:
+        try:
+            return (x := _as_signed(_probes(net, signature, size), signature)), predict(x)
+        except (ValueError, FloatingPointError, tf.errors.InvalidArgumentError) as error:
+            cause = error
+    raise ValueError(
+        "`check` must hold some real inputs, since the network refuses those that were made up to "
+        "check the file. Received: check=None"
+    ) from cause
+
+
+def _errors(p: Prediction, name: str, found: np.ndarray) -> np.ndarray:
+    """For classes, in probabilities or nats; else as a share of how much the targets vary."""
+    expected, unit = np.asarray(getattr(p, name), float), 1.0
+    if found.shape != expected.shape:
+        return np.array([np.inf])
+    if not p.is_classification:
+        rounding = 100 * np.finfo(found.dtype).eps * np.abs(p.mean) / _EXACT
+        unit = np.sqrt(p.total, dtype=float) + p.mean.std(0, float) + rounding
+    errors = np.abs(found - expected) / unit ** (1 if name == "mean" else 2)
+    is_by_class = name == "mean" and p.is_classification and p.likelihood.joins_channels
+    return np.nan_to_num(errors.max(p.likelihood.axis) if is_by_class else errors, nan=np.inf)
+
+
+def disagreement(
+    served: Callable[[], Served], x: Arrays, expected: dict[str, Prediction], is_coarse: bool
+) -> str | None:
+    """In what the file fails, if it does."""
+    try:
+        found = served()(x)
+    except Exception as error:  # Each runtime has errors of its own, with no common base.
+        return f"it cannot be run: {str(error)[:500]}"
+    for prefix, p in expected.items():
+        # In 8 bits an entropy errs as much as the probabilities do, which then tell enough.
+        for name in ("mean",) if is_coarse and p.is_classification else _SUMMARIES:
+            errors = _errors(p, name, found[prefix + name])
+            size, limit = (errors.mean(), _COARSE) if is_coarse else (errors.max(), _EXACT)
+            if size > limit:
+                return f"its `{prefix}{name}` is off by {size:.2g}, where {limit} is allowed"
+    return None

@@ -1,0 +1,160 @@
+"""Makes the function that an export serves, and has it written and checked."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+
+from bayesconv.calibration.adjustment import Adjustments, mean_of
+from bayesconv.engine import fusion
+from bayesconv.engine.runner import Runner
+from bayesconv.interop.internals import attributes
+from bayesconv.network import structure
+from bayesconv.novelty.novelty import Novelty, served
+from bayesconv.ops.axes import shape_of
+from bayesconv.prediction.in_graph import summarized
+from bayesconv.prediction.sampling import Sampling
+from bayesconv.predictors import padding
+from bayesconv.predictors.export import check
+from bayesconv.predictors.export.formats import Format, SavedModel
+from bayesconv.predictors.export.onnx_format import ONNX
+from bayesconv.predictors.export.tflite import TFLite
+from bayesconv.predictors.sizes import Shapes
+from bayesconv.utils import checks, files
+from bayesconv.utils.cache import TRACING, TraceCache
+from bayesconv.utils.context import setting
+from bayesconv.utils.schema import Schema
+from bayesconv.utils.types import Arrays, Data, FilePath, Network, Tensors
+
+
+def _not_empty(x: tf.Tensor) -> tf.Tensor:
+    """`x`, or a blank example if it has none. Some kernels give an empty batch the wrong shape."""
+    examples, *rest = shape_of(x)
+    return tf.concat([x, tf.zeros([tf.maximum(1 - examples, 0), *rest], x.dtype)], 0)
+
+
+def format_for(name: str | None, path: FilePath, int8: Data | None) -> Format:
+    """The format of this name; or without one, that which the suffix of `path` names."""
+    names = ["saved_model", "tflite", "litert", "onnx"]
+    found = Path(path).suffix.lower()[1:] if name is None else checks.one_of(name, "format", names)
+    if found in ("tflite", "litert"):
+        return TFLite(int8)
+    if int8 is not None:
+        raise checks.refuse("format", "be 'tflite' for `int8`", name or Path(path).suffix)
+    return ONNX() if found == "onnx" else SavedModel()
+
+
+def default_signature(net: Network, schema: Schema) -> Tensors:
+    """The network's inputs, less any channel axis that the fitted data came without."""
+    if (specs := structure.input_specs(net)) is None:
+        raise ValueError(
+            "`input_signature` must be given for a network that has not recorded the shapes of its "
+            "inputs. Received: input_signature=None"
+        )
+    spec, *others = keras.tree.flatten(specs)
+    rank = 1 + len(keras.tree.flatten(schema.inputs)[0].shape)
+    if others or spec.shape[rank:] != [1]:
+        return specs
+    return keras.tree.pack_sequence_as(specs, [tf.TensorSpec(spec.shape[:rank], spec.dtype)])
+
+
+def _mixed_layers(net: Network) -> list[Network]:
+    return [layer for layer in structure.walk(net) if layer.compute_dtype != layer.variable_dtype]
+
+
+def _in_float32(runner: Runner) -> Runner:
+    for layer in _mixed_layers(net := runner.network()):
+        layer.dtype_policy = layer.variable_dtype
+    return runner.of_network(net)
+
+
+def _module(
+    kind: Format,
+    runner: Runner,
+    adjustments: Adjustments,
+    sampling: Sampling,
+    given: Tensors,
+    novelty: Novelty | None,
+) -> tf.Module:
+    """One whose function `serve` takes inputs of the `given` signature.
+
+    Its `numbers` are the weights, and `serve_under` takes others in their place.
+    """
+    outputs, net = adjustments.outputs, runner.program.net
+    signature = structure.with_channel(net, given)
+    axis, specs = outputs.likelihoods[0].axis, keras.tree.flatten(signature)
+    if any(None in spec.shape[1:] for spec in specs):
+        pad = padding.find(runner, Shapes(signature, axis))
+    else:
+        pad = padding.needed(runner, signature, axis, TraceCache())
+    outputs.check(runner.trace(pad.blank() if pad else signature).heads)
+    plain = runner.plain if any(one.about_plain for one in adjustments.each) else None
+    parts = [each.portable(kind.unrolls) for each in filter(None, [runner, plain])]
+    module = tf.Module()
+    module.numbers = kind.held([numbers for numbers, _ in parts])
+
+    def answer(x: Tensors, numbers: Tensors) -> dict[str, tf.Tensor]:
+        values = (list(map(tf.convert_to_tensor, each)) for each in numbers)
+        added, x = (pad.added(x), pad.padded(x)) if pad else ([], x)
+        found = [run(x, own) for (_, run), own in zip(parts, values, strict=True)]
+        found = [pad.cropped(y, added) for y in found] if pad else found
+        y = adjustments.apply(found[0], lambda about_plain: mean_of(found[about_plain]))
+        each = map(partial(summarized, sampling), outputs.likelihoods, outputs.flat(y))
+        results = outputs.named(list(each))
+        return results | (served(novelty, x, results.get("epistemic")) if novelty else {})
+
+    def serve_under(x: Tensors, numbers: Tensors) -> dict[str, tf.Tensor]:
+        examples = shape_of(keras.tree.flatten(x := structure.with_channel(net, x))[0])[0]
+        if isinstance(examples, int):
+            return answer(x, numbers)
+        found = answer(keras.tree.map_structure(_not_empty, x), numbers)
+        return {name: values[:examples] for name, values in found.items()}
+
+    def serve(x: Tensors) -> dict[str, tf.Tensor]:
+        return serve_under(x, module.numbers)
+
+    module.serve_under = serve_under
+    module.serve = tf.function(serve, input_signature=[given], autograph=False)
+    return module
+
+
+def export(
+    path: FilePath,
+    kind: Format,
+    runner: Runner,
+    adjustments: Adjustments,
+    sampling: Sampling,
+    schema: Schema,
+    signature: Tensors,
+    novelty: Novelty | None,
+    predict: check.Predict,
+    real: Arrays | None,
+) -> None:
+    """See `Predictor.export`. The file must answer as `predict` does, on any `real` inputs."""
+    if novelty is not None and not isinstance(novelty, Novelty):
+        raise checks.refuse("novelty", "be None or a `bayesconv.Novelty`", novelty)
+    net = runner.program.net
+    is_coarse = kind.typical is not None or any(
+        "16" in x.compute_dtype for x in structure.walk(net)
+    )
+    runner = _in_float32(runner) if kind.needs_float32 and _mixed_layers(net) else runner
+    module = _module(kind, runner, adjustments, sampling, signature, novelty)
+    x, expected = check.answers(predict, net, signature, kind.typical if real is None else real)
+    with files.replacing(path, parents=True) as draft:
+        with TRACING, setting(fusion.exporting, True):
+            nets = [runner.program.net, *([novelty._network] if novelty else [])]
+            module.tables = _lookup_tables(nets)
+            kind.write(module, json.dumps(schema.get_config()), draft)
+        if fault := check.disagreement(partial(kind.open, module, draft), x, expected, is_coarse):
+            remedy = "Export without `int8`" if kind.typical is not None else "Try another `format`"
+            raise ValueError(
+                f"The {kind.name} file must answer as the predictor does, but {fault}. Nothing was "
+                f"written. {remedy}."
+            )
+
+
+def _lookup_tables(nets: list[Network]) -> list[object]:
+    held = (v for net in nets for layer in structure.walk(net) for v in attributes(layer).values())
+    return [v for v in held if isinstance(v, tf.saved_model.experimental.TrackableResource)]

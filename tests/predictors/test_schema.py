@@ -1,0 +1,82 @@
+"""A predictor remembers the form of its data."""
+
+import pickle
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+import bayesconv as bc
+from tests.crossfit.cases import fit, mlp
+from tests.helpers import assert_same, cnn, compiled, images, normal, slow
+
+X = pd.DataFrame(normal(120, 3) * [1, 2, 3], columns=list("abc"))
+Y = pd.DataFrame({"u": X.a, "v": 5 - X.b})
+OTHER_X, OTHER_Y = X[list("cab")].assign(note="text"), Y[list("vu")]
+
+
+def bayesian():
+    model = compiled(bc.convert(mlp(3, 2)), "gaussian")
+    model.fit(X, Y, verbose=0)
+    return model
+
+
+METHODS = {
+    "fit": lambda: fit(mlp(3, 2), X, Y, "gaussian", members=2),
+    "draw": lambda: bayesian().draw(4),
+    "laplace": lambda: bc.inference.laplace(mlp(3, 2), X, Y, likelihood="gaussian"),
+    "sghmc": lambda: bc.inference.sghmc(mlp(3, 2), X, Y, likelihood="gaussian", draws=4, epochs=99),
+    "student": lambda: bc.inference.distill(bayesian().draw(4), OTHER_X, steps=20),
+    "moments": lambda: bc.inference.moments(bayesian(), OTHER_X),
+    "views": lambda: bc.inference.views(bayesian(), (OTHER_X, OTHER_Y)),
+    "stream": lambda: fit(
+        mlp(3, 2),
+        iter([(X[:60], Y[:60]), (OTHER_X[60:], OTHER_Y[60:])]),
+        None,
+        "gaussian",
+        members=2,
+    ),
+}
+
+
+@pytest.mark.parametrize("method", [*list(METHODS)[:2], *slow(*list(METHODS)[2:])])
+def test_columns_are_read_by_name(method):
+    made = METHODS[method]()
+    mean, scores = made.predict_distribution(X.values).mean, made.evaluate(X.values, Y.values)
+    for each in (made, pickle.loads(pickle.dumps(made))):
+        assert (each.schema.inputs.columns, each.schema.targets.shape) == (("a", "b", "c"), (2,))
+        assert_same((p := each.predict_distribution(OTHER_X)).mean, mean)
+        assert_same(each.evaluate(OTHER_X, OTHER_Y), scores)
+        assert bc.metrics.rmse(p, OTHER_Y) == pytest.approx(scores["rmse"])
+    assert_same(made.calibrate(OTHER_X, OTHER_Y)(OTHER_X), made.calibrate(X, Y)(X))
+    assert_same(
+        bc.saliency(made, OTHER_X), np.c_[bc.saliency(made, X)[:, [2, 0, 1]], np.zeros(120)]
+    )
+    with pytest.raises(ValueError, match=r"`x` must have the columns.*no column \['b'\]"):
+        made.predict_distribution(X[["a", "c"]])
+
+
+def test_a_model_its_file_and_its_alarm_read_columns_by_name(tmp_path):
+    (model := bayesian()).save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert_same(loaded.predict(OTHER_X, seed=0), model.predict(X.values, seed=0))
+    bc.Novelty(plain := mlp(), X).save(tmp_path / "novelty.h5")
+    found = bc.Novelty.load(tmp_path / "novelty.h5").score(OTHER_X)
+    assert_same(found, bc.Novelty(plain, X.values).score(X.values))
+
+
+@pytest.mark.parametrize("column", [pd.date_range("2020", periods=120), ["text"] * 120])
+def test_a_column_that_holds_no_numbers_is_named(column):
+    for frame in (X.assign(b=column), pd.DataFrame(dict.fromkeys("abc", column))):
+        with pytest.raises(ValueError, match="not numbers: .*'b'|text, such as"):
+            fit(mlp(), frame, Y.u, "gaussian")
+
+
+def test_several_labels_and_a_list_of_scans_are_told_what_to_do():
+    with pytest.raises(ValueError, match="'bernoulli'"):
+        fit(mlp(3, 3), X, X > 0)
+    model = bc.BayesianModel(cnn())
+    for predictor in (model, model.draw(2)):
+        with pytest.raises(ValueError, match="Stack a list of examples"):
+            predictor.predict_distribution(list(images()[0][:2]))
