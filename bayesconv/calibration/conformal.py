@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from bayesconv.metrics.scores import as_counts, require, scored
 from bayesconv.prediction import channels
-from bayesconv.prediction.prediction import Prediction, has_whole_values
+from bayesconv.prediction.prediction import Prediction, copies_if_reused, has_whole_values
 from bayesconv.utils import checks
 from bayesconv.weights.noise import as_seed
 
@@ -56,10 +57,20 @@ def _by_channel(values: np.ndarray, counts: np.ndarray, what: str) -> dict[str, 
     return {f"{what} {index}": each for index, each in enumerate(groups)}
 
 
-def _threshold(scores: _Scores, level: float) -> float:
-    """The smallest score that a new one stays under with probability at least `level`."""
+def _counts(p: Prediction, weights: np.ndarray) -> np.ndarray:
+    """Weights as numbers of examples. Rows that are copies of one share its count."""
+    return as_counts(weights) / (copies_if_reused(p) or 1)
+
+
+def _threshold(p: Prediction, scores: _Scores, level: float) -> float:
+    """The smallest score that a new one stays under with probability at least `level`.
+
+    Examples that have also stopped the training and chosen the method score a little better than
+    new ones. The next rank makes up for that, as `benchmarks.coverage` shows.
+    """
     if (wanted := (scores.size + 1) * level - 1e-6) > scores.size:
         raise too_few(level, scores.size, "targets")
+    wanted += bool(copies_if_reused(p))
     order = np.argsort(scores.values)
     return float(
         scores.values[order[np.searchsorted(np.cumsum(scores.counts[order])[:-1], wanted)]]
@@ -183,7 +194,7 @@ class ConformalSets:
         self.score = checks.one_of(score, "score", ("probability", "aps"))
         self._seed = int(as_seed(seed))
         # Each class of a label is a score, with its share of the label's weight.
-        scores, counts = self._scores(p, is_new=False), rows * as_counts(weights)[..., None]
+        scores, counts = self._scores(p, is_new=False), rows * _counts(p, weights)[..., None]
         classes = rows.shape[-1]
         names = [f"class {label}" for label in range(classes)]
         if (count := self._channels if channels.are_elements(p) else 1) > 1:
@@ -194,10 +205,10 @@ class ConformalSets:
         groups = dict(zip(names, map(_Scores.of, *columns), strict=True))
         limit: Any
         if per_class:
-            limit = _of_each(groups, _threshold, level, "targets")
+            limit = _of_each(groups, partial(_threshold, p), level, "targets")
             limit = limit.reshape(count, classes) if count > 1 else limit
         else:
-            limit = _threshold(_Scores.of(scores, counts), level)
+            limit = _threshold(p, _Scores.of(scores, counts), level)
             _warn_if_uneven(groups, limit, level, "per_class")
         limit += _ROUNDING * (score != "aps")
         self._log_threshold = -limit
@@ -286,20 +297,20 @@ class ConformalIntervals:
     ) -> None:
         values, weights = scored(p, y, mask, classes=False)
         self.level = checks.fraction(level, "level")
-        both = deviations(p, values), as_counts(weights)
+        both = deviations(p, values), _counts(p, weights)
         groups = _by_channel(channels.last(p, both[0]), channels.last(p, both[1]), "output")
         self.threshold: Any
         self.step_thresholds: np.ndarray | None = None
         if not per_output:
-            self.threshold = _threshold(_Scores.of(*both), level)
+            self.threshold = _threshold(p, _Scores.of(*both), level)
             _warn_if_uneven(groups, self.threshold, level, "per_output")
             return
-        self.threshold = _of_each(groups, _threshold, level, "targets")
+        self.threshold = _of_each(groups, partial(_threshold, p), level, "targets")
         if p.mean.ndim == 3:
             found = np.zeros(p.mean.shape[1:]) + channels.along(p, self.threshold)
             for step in np.ndindex(found.shape):
                 if (own := _Scores.of(*(a[:, *step] for a in both))).size >= least_count(level):
-                    found[step] = _threshold(own, level)
+                    found[step] = _threshold(p, own, level)
             self.step_thresholds = found
 
     def __call__(self, p: Prediction) -> tuple[np.ndarray, np.ndarray]:
@@ -369,7 +380,7 @@ class ConformalMasks:
         parts = (
             -p.class_log_probs,
             rows * (weights > 0)[..., None],
-            rows * as_counts(weights)[..., None],
+            rows * _counts(p, weights)[..., None],
         )
         scores, inside, counts = (channels.last(p, channels.of_classes(p, each)) for each in parts)
         # An object's pixels share the weight of one image.

@@ -34,13 +34,11 @@ def _digest(values: Any) -> str:
 
 
 def _described(part: Any) -> str:
-    """An initialiser, a regulariser or a constraint, in words that another process has too."""
-    config = part.get_config() if isinstance(part, _CONFIGURED) and _is_keras(part) else None
+    """An initialiser, a regulariser or a constraint, by its name and its numbers."""
+    is_keras = isinstance(part, _CONFIGURED) and type(part).__module__.startswith("keras.")
+    # Settings of None are left out, since later versions of Keras add some.
+    config = {k: v for k, v in (part.get_config() if is_keras else {}).items() if v is not None}
     return json.dumps([getattr(part, "__name__", type(part).__name__), config], default=str)
-
-
-def _is_keras(part: Any) -> bool:
-    return type(part).__module__.startswith("keras.")
 
 
 def _network_digest(gradients: Gradients) -> str:

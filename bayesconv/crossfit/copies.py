@@ -9,8 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-# With fewer different inputs than this, all are common.
-_FEW_INPUTS = 10
+# With fewer different rows than this, all are common.
+_FEW_ROWS = 10
 
 
 def _tables(arrays: Any) -> list[np.ndarray]:
@@ -33,6 +33,8 @@ def _is_expected(tables: list[np.ndarray], numbers: np.ndarray) -> np.ndarray:
     The shares are taken among different rows, so that copies do not make themselves likely.
     """
     _, firsts, sizes = np.unique(numbers, return_index=True, return_counts=True)
+    if len(firsts) < _FEW_ROWS:
+        return np.ones(len(firsts), bool)
     expected = np.where(sizes > 1, float(len(numbers)), 0)
     for table in tables:
         # In a random order, since the first columns of an image are often blank.
@@ -49,8 +51,8 @@ def _is_expected(tables: list[np.ndarray], numbers: np.ndarray) -> np.ndarray:
 def numbers(x: Any, y: Any) -> np.ndarray:
     """A number for each row, in order of first appearance, which copies share."""
     inputs = _numbered(x_tables := _tables(x))
-    if (different := inputs.max() + 1) == len(inputs) or different < _FEW_INPUTS:
-        return np.arange(len(inputs))
+    if inputs.max() + 1 == len(inputs):
+        return inputs
     examples = _numbered(tables := [*x_tables, *_tables(y)])
     answers = np.bincount(inputs[np.unique(examples, return_index=True)[1]])
     # An input that is this frequent, and comes with several targets, was observed again and again.

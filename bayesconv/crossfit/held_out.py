@@ -17,7 +17,7 @@ from bayesconv.engine.snapshot import Snapshot
 from bayesconv.ops.compiled import graphs
 from bayesconv.ops.native import map_serially
 from bayesconv.prediction.accumulator import Accumulator
-from bayesconv.prediction.prediction import Prediction, Predictions
+from bayesconv.prediction.prediction import Prediction, Predictions, reused
 from bayesconv.predictors.views import viewed
 from bayesconv.predictors.views.view import IDENTITY, View
 from bayesconv.utils import data
@@ -146,4 +146,5 @@ class HeldOut:
         x = data.take(self._data.x, slice(rows[0], None))
         masks = self._data.outputs.flat(Snapshot.at_means(self._data.program).masks(x))
         each = zip(likelihoods, map(Accumulator.finish, sums, masks), strict=True)
-        return self._data.outputs.pack([Prediction(one, draws, *found) for one, found in each])
+        made = (Prediction(one, draws, *found) for one, found in each)
+        return self._data.outputs.pack([reused(p, self._problem.copies) for p in made])

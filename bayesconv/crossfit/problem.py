@@ -76,6 +76,7 @@ class Problem:
         learned: Those of them that were trained, and so move slowly.
         work: The multiply-adds of one pass of one example.
         targets: How many an example has, on average.
+        copies: As how many rows a held-out example is there, on average.
     """
 
     setup: Setup
@@ -88,6 +89,7 @@ class Problem:
     learned: set[str]
     work: float
     targets: float
+    copies: float
     batch_size: int
     is_ordered: bool
     seed: int
@@ -231,7 +233,9 @@ class Job:
         wild = [each.standardization.is_wild for each in self.inputs if each.standardization]
         is_wild = np.any([np.zeros(self._size, bool), *wild], 0)
         is_wild &= is_wild.sum() <= max(_MOST_WILD * self._size, 1)
-        return folds.from_judges(judges, self._counts, ~is_wild, labels, together, gap, random)
+        # Far out, one wrong value would bend a regression. For classes it may mark a rare one.
+        counts = self._counts & (self._has_classes | ~is_wild)
+        return folds.from_judges(judges, counts, ~is_wild, labels, together, gap, random)
 
     def _in_raw_units(self, outputs: Outputs, setup: Setup) -> tuple[Network, Any]:
         """The network inside its standardisation, and the likelihoods to start from."""
@@ -290,6 +294,7 @@ class Job:
             learned=kept if setup.keeps_weights else set(),
             work=work,
             targets=targets,
+            copies=len(held := self._folds.held_out) / len(np.unique(self._copies[held])),
             batch_size=options.batch_size or usual_batch,
             is_ordered=options.ordered,
             seed=options.seed,

@@ -35,11 +35,11 @@ def fitted(
             spread = rows.targets.std(0 if likelihood.outputs else None)
             is_exact = np.any(likelihood.scale < _EXACT_FIT * spread)
             if in_training and is_exact and weights >= rows.targets.size:
-                warnings.warn(
-                    "The network fits its training targets almost exactly, so their errors give "
-                    f"too small a noise scale, {np.min(likelihood.scale):.3g}. Fit it on held-out "
-                    "data, through `validation_data` or `Draws.calibrate`.",
-                    stacklevel=3,
+                raise ValueError(
+                    "`x` and `y` must show the noise, but the network has learned them by heart. "
+                    "Pass held-out examples, as `validation_data` where there is one, or give the "
+                    "scale, as in `Gaussian(0.1)`. "
+                    f"Received: errors of {np.min(likelihood.scale):.3g}"
                 )
         found.append(likelihood)
     return outputs.pack(found)

@@ -1,6 +1,7 @@
 """Turns one of Keras's layers into our layer of the same name, and back."""
 
 import inspect
+import warnings
 from typing import Any
 
 import keras
@@ -25,7 +26,9 @@ _UNSUPPORTED = ("lora_enabled", "quantization_mode", "renorm", "synchronized")
 def _settings(layer: Network) -> dict[str, Any]:
     """A layer's config, with the parts that a config loses or spells out."""
     parts = ("activity_regularizer", "activation", "output_padding")
-    config = layer.get_config()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The object being serialized includes a `lambda`")
+        config = layer.get_config()
     # A config holds a function as its name or its code, from which Keras may not make it again.
     functions = [
         name

@@ -162,6 +162,8 @@ class Prediction:
         sums, params, first = [p._sums for p in parts], [p._params for p in parts], parts[0]
         if shapes := [each["mask"].shape[1:] for each in sums if "mask" in each]:
             sums = [{"mask": np.ones((len(p), *shapes[0]), bool)} | p._sums for p in parts]
+        if any("copies" in each for each in sums):
+            sums = [{"copies": np.ones(len(each["noise"]))} | each for each in sums]
         if any("error" in each for each in sums):
             sums = [each | {"error": p._squared_error} for each, p in zip(sums, parts, strict=True)]
         kept = data.concatenate(params, axis=1) if all(p is not None for p in params) else None
@@ -418,6 +420,20 @@ Predictions = Prediction | dict[str, Prediction] | list[Prediction]
 def contents(p: Prediction) -> tuple[int, dict[str, np.ndarray], np.ndarray | None, bool]:
     """The arguments beside the likelihood that make `p` again."""
     return p.num_draws, p._sums, p._params, p.is_joint
+
+
+def reused(p: Prediction, copies: float) -> Prediction:
+    """`p`, marked as of examples that have also served to stop the training and choose a method.
+
+    Each of those examples is there as so many rows, on average.
+    """
+    sums = p._sums | {"copies": np.full(len(p), copies)}
+    return Prediction(p.likelihood, p.num_draws, sums, p._params, p.is_joint)
+
+
+def copies_if_reused(p: Prediction) -> float:
+    """The `copies` with which `reused` has marked it; else 0."""
+    return float(np.mean(p._sums.get("copies", 0)))
 
 
 def present(p: Prediction) -> np.ndarray:

@@ -14,6 +14,7 @@ from bayesconv.calibration import (
     ConformalSets,
 )
 from bayesconv.likelihoods import Bernoulli, Categorical, Gaussian
+from bayesconv.prediction.prediction import reused
 from tests.helpers import assert_same, assert_within_errors, normal
 
 predicted = bc.Prediction.from_outputs
@@ -191,3 +192,11 @@ def test_adaptive_intervals_go_on_after_a_restart_as_if_there_were_none(tmp_path
     running.save(tmp_path / "state.h5")
     loaded = bc.calibration.AdaptiveIntervals.load(tmp_path / "state.h5")
     np.testing.assert_array_equal(*(each.update(p[150:], y[150:]) for each in (loaded, running)))
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_examples_that_chose_the_method_take_the_next_rank_however_often_they_are_there(copies):
+    y = np.repeat(np.arange(1.0, 41), copies)
+    p = bc.Prediction.from_outputs(np.zeros((1, len(y), 1)), bc.likelihoods.Gaussian(1.0))
+    assert ConformalIntervals(p, y).threshold == 37
+    assert ConformalIntervals(reused(p, copies)[::-1], y[::-1]).threshold == 38

@@ -65,7 +65,7 @@ def test_a_given_scale_is_kept():
 def test_laplace_needs_errors_that_tell_of_the_noise():
     with pytest.raises(ValueError, match="`y` must hold the targets, to which a noise scale"):
         laplace(X, prior_precision=1)
-    with pytest.warns(UserWarning, match="fits its training targets almost exactly"):
+    with pytest.raises(ValueError, match="has learned them by heart"):
         laplace(X[:2], trained()(X[:2]))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import bayesconv as bc
-from tests.fixtures import make_fit, make_frozen, make_methods, make_serving
+from tests.fixtures import make_fit, make_frozen, make_methods, make_schema, make_serving
 from tests.helpers import ROOT, assert_same
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -75,3 +75,23 @@ def test_adaptive_intervals_open_and_go_on():
     live, p = make_serving.adaptive_intervals()
     loaded = bc.calibration.AdaptiveIntervals.load(FIXTURES / "v6/serving/intervals.h5")
     assert_same(*(each.update(p, make_serving.X[:, 3, :2, 0]) for each in (loaded, live)))
+
+
+SCHEMAS = FIXTURES / "v7/schema"
+
+
+@pytest.mark.parametrize(("name", "kind"), make_schema.KINDS.items())
+def test_files_with_a_schema_open(name, kind):
+    found = kind.load(SCHEMAS / f"{name}.h5")(make_schema.X.iloc[:, ::-1])
+    np.testing.assert_allclose(found, np.load(SCHEMAS / "expected.npz")[name], 1e-3, 1e-9)
+
+
+def test_a_checkpoint_with_a_setup_and_its_held_out_prediction_open(tmp_path):
+    draws = make_schema.classifier(shutil.copytree(SCHEMAS / "checkpoint", tmp_path / "copy"))
+    expected, held_out = (
+        np.load(SCHEMAS / "expected.npz"),
+        bc.Prediction.load(SCHEMAS / "held_out.h5"),
+    )
+    assert_same(draws(make_schema.X), expected["classes"], 1e-2)
+    sets = bc.calibration.ConformalSets(held_out, make_schema.LABELS)
+    assert_same(sets.threshold, expected["threshold"])

@@ -40,6 +40,11 @@ def _of_classes(p: Prediction) -> np.ndarray:
 def _of_values(likelihood: Likelihood, outputs: np.ndarray) -> np.ndarray:
     y = np.moveaxis(np.atleast_3d(outputs), 2 if likelihood.axis == 1 else -1, -1)
     mean, deviation = y.mean(0, float), y.std(0, float)
+    if likelihood.link_op == "Exp":
+        # The log-normal with the rates' mean and variance. One tiny rate hardly changes those.
+        shares = np.exp(y - (top := y.max(0)), dtype=float)
+        variance = np.log1p(shares.var(0) / shares.mean(0) ** 2)
+        mean, deviation = top + np.log(shares.mean(0)) - variance / 2, np.sqrt(variance)
     log_deviation = np.log(deviation + np.finfo(y.dtype).eps * np.abs(mean) + 1e-30)
     return np.concatenate([mean, log_deviation], -1).astype(y.dtype)
 

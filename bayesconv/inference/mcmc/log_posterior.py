@@ -62,6 +62,9 @@ class LogPosterior:
         (TensorShape([4, 3]), TensorShape([4]))
     """
 
+    # Whether the network is inside layers that take the data to sizes of about 1.
+    is_standardized = False
+
     def __init__(
         self,
         model: Network,

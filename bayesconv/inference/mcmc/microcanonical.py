@@ -195,6 +195,7 @@ class _FromTheModel(Microcanonical):
         """The median scales of the priors that are learned, and positions of that size."""
         target, free = self._target, self._target.data.free
         growth, offset = units.measure(target.data.program, target.outputs, target.data.sample())
+        growth, offset = (1, 1) if target.is_standardized else (growth, offset)
         growth = units.beyond_slack(growth) / units.beyond_slack(1 / growth if growth else 1)
         factors = {
             key: units.beyond_slack(offset) if w.spec.is_bias else growth ** (len(w.spec.shape) > 1)

@@ -22,7 +22,7 @@ def _is_far_from_standard(layer: Network | None) -> bool:
 
 def _is_trained(net: Network) -> bool:
     if not (owners := table.owners(net)):
-        return starts.is_pretrained(net)
+        return any(origin.is_kernel for origin in starts.given_weights(net))
     entries = table.entries(owners)
     return any(
         np.any(mean) for key, mean in table.means(entries).items() if entries[key].spec.is_bias
@@ -48,16 +48,15 @@ def posterior(
 ) -> LogPosterior:
     """That of the model; or for data of sizes far from 1, that of the model on standardised data.
 
-    The model stays in the data's own units if it has frozen layers or a prior of the user's. So
-    does a trained one, if it is Bayesian or the sampler `needs_start` from its weights.
+    The model stays in the data's own units if it has a prior of the user's. So does a trained one,
+    if it is Bayesian or the sampler `needs_start` from its weights. Frozen layers keep their
+    inputs.
     """
     plain = LogPosterior(model, x, y, likelihood=likelihood, sample_weight=sample_weight)
     net, batch, program = structure.unwrap(model), plain.batch, plain.data.program
     is_trained = _is_trained(net)
-    if (
-        not all(map(units.is_default, plain.data.free.values()))
-        or starts.has_frozen_layers(net)
-        or (is_trained and (needs_start or table.owners(net)))
+    if not all(map(units.is_default, plain.data.free.values())) or (
+        is_trained and (needs_start or table.owners(net))
     ):
         return plain
     found = plain.outputs.pack(plain.outputs.likelihoods)
@@ -66,10 +65,11 @@ def posterior(
     outputs = subject.outputs.of(Program(subject.network).trace(batch.x).heads)
     observed = scaling.observed(program, plain.outputs, batch)
     before = scaling.direct_layers(scaling.of_inputs(program, batch.x))
+    before = [None] * len(before) if starts.has_frozen_layers(net) else before
     after, likelihoods = scaling.of_outputs(subject.network, before, outputs, batch.x, observed)
     if not any(map(_is_far_from_standard, before + after)):
         return plain
     wrapped, options = scaling.wrapped(subject.network, before, after), outputs.pack(likelihoods)
     target = LogPosterior(wrapped, *batch[:2], likelihood=options, sample_weight=sample_weight)
-    target.schema = plain.schema
+    target.schema, target.is_standardized = plain.schema, True
     return target
