@@ -89,16 +89,16 @@ class Schema:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(_fields(config["inputs"]), _fields(config["targets"]), config["classes"])
+        return cls(_from_saved(config["inputs"]), _from_saved(config["targets"]), config["classes"])
 
 
-def _fields(saved: Any) -> Any:
+def _from_saved(saved: Any) -> Any:
     if isinstance(saved, Mapping) and isinstance(saved.get("dtype"), str):
         columns = saved["columns"]
         return Field(tuple(saved["shape"]), saved["dtype"], columns and tuple(columns))
     if isinstance(saved, Mapping):
-        return {name: _fields(each) for name, each in saved.items()}
-    return list(map(_fields, saved)) if isinstance(saved, Sequence) else None
+        return {name: _from_saved(each) for name, each in saved.items()}
+    return list(map(_from_saved, saved)) if isinstance(saved, Sequence) else None
 
 
 def _arranged(values: Any, fields: Any, name: str) -> Any:

@@ -90,7 +90,7 @@ def test_the_identity_is_left_alone_where_every_view_harms():
     assert_same(draws(x)[0], net(x) / draws.diagnostics["temperature"], 1e-4)
 
 
-def test_a_few_easy_examples_do_not_rule_out_mild_views():
+def test_no_view_is_taken_that_the_labels_do_not_support():
     """The class is the sign of a signal's mean, and the network reads every fourth value."""
     kernel = (np.arange(64) % 4 == 0)[:, None] * [-0.5, 0.5]
     net = keras.Sequential([keras.Input((64, 1)), keras.layers.Flatten(), keras.layers.Dense(2)])
@@ -99,8 +99,8 @@ def test_a_few_easy_examples_do_not_rule_out_mild_views():
     x = normal(2000, 64, 1) + np.float32(0.3 * (2 * y - 1))[:, None, None]
     easiest = np.argsort(-np.asarray(net(x))[np.arange(2000), y])[:10]
     alone, draws = (views(net, (x[easiest], y[easiest]), "categorical", most=m) for m in (1, 9))
-    assert {name.split()[0] for name in draws.diagnostics["views"][1:]} <= {"shift", "zoom"}
-    assert draws.evaluate(x, y)["nll"] < 0.5 * alone.evaluate(x, y)["nll"]
+    assert draws.diagnostics["views"] == ["identity"]
+    assert_same(draws(x), alone(x))
 
 
 def test_draws_are_shared_out_among_the_views():

@@ -287,7 +287,9 @@ def mclmc(
     chains = limits.chains(chains, draws := limits.draws(draws, minimum=LEAST_DRAWS))
     steps, warmup = checks.integer(steps, "steps", draws), checks.integer(warmup, "warmup", 100)
     error = checks.positive(energy_error, "energy_error")
-    target = standardized.posterior(model, x, y, likelihood, sample_weight)
+    target = standardized.posterior(
+        model, x, y, likelihood, sample_weight, learns_priors=learn_priors
+    )
     sampler = _FromTheModel(target, [np.arange(target.examples)], chains, error, warmup)
     sampler.learns_priors = learn_priors
     kept = [warmup + steps * number // draws for number in range(1, draws + 1)]

@@ -45,6 +45,7 @@ def posterior(
     sample_weight: Arrays | None = None,
     *,
     needs_start: bool = False,
+    learns_priors: bool = False,
 ) -> LogPosterior:
     """That of the model; or for data of sizes far from 1, that of the model on standardised data.
 
@@ -67,7 +68,9 @@ def posterior(
     before = scaling.direct_layers(scaling.of_inputs(program, batch.x))
     before = [None] * len(before) if starts.has_frozen_layers(net) else before
     after, likelihoods = scaling.of_outputs(subject.network, before, outputs, batch.x, observed)
-    if not any(map(_is_far_from_standard, before + after)):
+    # Under learned priors a linear model suits any targets, and its weights keep their meaning.
+    needed = before if learns_priors and plain.is_linear else before + after
+    if not any(map(_is_far_from_standard, needed)):
         return plain
     wrapped, options = scaling.wrapped(subject.network, before, after), outputs.pack(likelihoods)
     target = LogPosterior(wrapped, *batch[:2], likelihood=options, sample_weight=sample_weight)

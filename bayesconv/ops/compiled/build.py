@@ -23,8 +23,9 @@ def binary() -> Path:
     return FOLDER / f"kernel-{hashlib.sha256(texts).hexdigest()[:12]}.so"
 
 
-def build(folder: Path = FOLDER) -> Path:
-    """Returns the binary in `folder`, or else a file there with the name of `FAILURE`."""
+def build(folder: Path | None = None) -> Path:
+    """Returns the binary, or else `FAILURE`; each in `folder`, if one is given."""
+    folder = folder or FAILURE.parent
     target, failure = folder / binary().name, folder / FAILURE.name
     draft = folder / f"draft-{os.getpid()}.so"
     options = ["-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-o", str(draft), "-ldl"]
