@@ -22,7 +22,6 @@ from bayesconv import (
 from bayesconv.conversion.convert import convert
 from bayesconv.conversion.pruning import prune
 from bayesconv.conversion.to_keras import to_keras
-from bayesconv.crossfit.fit import fit
 from bayesconv.engine.functions import (
     apply,
     draw_weights,
@@ -31,6 +30,7 @@ from bayesconv.engine.functions import (
     sample_outputs,
     set_dataset_size,
 )
+from bayesconv.fitting.fit import fit
 from bayesconv.novelty.novelty import Novelty
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.predictors.comparison import compare

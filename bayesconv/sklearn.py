@@ -15,8 +15,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bayesconv import likelihoods, models
-from bayesconv.crossfit.fit import fit
-from bayesconv.crossfit.folds import LEAST_EXAMPLES
+from bayesconv.fitting.fit import fit
+from bayesconv.fitting.folds import LEAST_EXAMPLES
 from bayesconv.interop.copying import Copier
 from bayesconv.network import structure
 from bayesconv.prediction.prediction import Prediction

@@ -15,10 +15,9 @@ import numpy as np
 import tensorflow as tf
 
 import bayesconv as bc
-from bayesconv.crossfit import members as crossfit_members
-from bayesconv.crossfit import problem
-from bayesconv.crossfit.gradients import Gradients
-from bayesconv.utils.data import Batch
+from bayesconv.fitting import examples, job, rules, trainer
+from bayesconv.fitting.gradients import Gradients
+from bayesconv.fitting.task import Setup
 from benchmarks import networks, rivals, tasks, timing
 from benchmarks.contenders import DRAWS
 
@@ -95,10 +94,11 @@ def start():
 def _members_and_plain(task, x, y, steps):
     """So many steps of `fit`'s ensemble of five, and of one plain network."""
     net = networks.KerasKit(keras).model(task.build, x.shape[1:])
-    options = problem.Options(None, task.ordered, rivals.MEMBERS, task.batch_size, None, None, 0)
-    ready = problem.prepare(net, Batch(x, y), task.likelihood, options)
-    ensemble = crossfit_members.Ensemble(ready, gradients := Gradients(ready))
-    state = ensemble.start(crossfit_members.first_sample(ready, gradients))
+    options = job.Options(None, task.ordered, rivals.MEMBERS, task.batch_size, None, False, None, 0)
+    given = examples.read(x, y, None, None, np.inf)
+    ready = job.Job(net, given, task.likelihood, options).task(Setup(False, (True,)))
+    ensemble = trainer.Trainer(rules.Adam(ready), gradients := Gradients(ready), is_first=True)
+    state = ensemble.start(trainer.first_draws(gradients))
     labels = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     loss = labels if task.likelihood == "categorical" else "mse"
     net.compile("adam", loss, steps_per_execution=steps)
@@ -130,7 +130,7 @@ def members():
 
 
 def main():
-    jobs = {job.__name__: job for job in (summaries, export, mobilenet, start, members)}
+    jobs = {each.__name__: each for each in (summaries, export, mobilenet, start, members)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(jobs), help=f"of {list(jobs)}")
     chosen = parser.parse_args().jobs

@@ -1,5 +1,6 @@
 """Small networks and exact answers that several test files use."""
 
+import dataclasses
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 import bayesconv as bc
 from bayesconv.network import table
+from bayesconv.ops import execution
 
 ROOT = Path(__file__).parents[1]
 KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
@@ -19,6 +21,12 @@ KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 def slow(*cases):
     """Cases of a test that `-m 'not slow'` leaves out."""
     return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
+def run_with(monkeypatch, **settings):
+    """Changes the execution policy of the CPU, for one test."""
+    changed = dataclasses.replace(execution.BY_DEVICE["CPU"], **settings)
+    monkeypatch.setitem(execution.BY_DEVICE, "CPU", changed)
 
 
 def normal(*shape, seed=0):

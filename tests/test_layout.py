@@ -11,7 +11,7 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "bayesconv"
 # From the top down. The modules at the top level stand above them all.
 FOLDERS = [
-    "crossfit",
+    "fitting",
     *("inference", "conversion", "training", "predictors", "novelty", "calibration", "metrics"),
     *("prediction", "storage", "engine", "network", "likelihoods", "layers", "weights"),
     *("interop", "ops", "utils"),
@@ -112,3 +112,11 @@ def test_only_interop_uses_private_names_of_other_packages():
         r"vars\((?!self|new)|__dict__|currentframe|keras\.src|tensorflow\.python|attr\(\w+, ._[a-z]"
     )
     assert [name for name, source in sources.items() if re.search(prying, source)] == []
+
+
+def test_only_ops_know_the_kernel_the_device_and_how_to_trace():
+    """`interop` remakes a user's own `tf.function` when it copies a layer."""
+    sources = {name: s for name, s in outside("ops").items() if folder(name) != "interop"}
+    assert [n for n, s in sources.items() if re.search(r"ops\.compiled|default_device", s)] == []
+    calls = [(name, ast.unparse(node.func)) for name, node in nodes(sources, ast.Call)]
+    assert [name for name, function in calls if function == "tf.function"] == []

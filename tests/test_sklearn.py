@@ -13,9 +13,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import bayesconv as bc
-from bayesconv.crossfit import members
+from bayesconv.fitting import trainer
 from bayesconv.sklearn import BayesianClassifier, BayesianRegressor
-from tests.crossfit.cases import blobs, mlp, table
+from tests.fitting.cases import blobs, mlp, table
 from tests.helpers import assert_same, normal, served
 
 pytestmark = pytest.mark.slow
@@ -29,8 +29,8 @@ EXPECTED_FAILURES = {
 
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
-    monkeypatch.setattr(members, "_MOST_STEPS", 200)
-    monkeypatch.setattr(members, "_MOST_EPOCHS", 0)
+    monkeypatch.setattr(trainer, "_MOST_STEPS", 200)
+    monkeypatch.setattr(trainer, "_MOST_EPOCHS", 0)
 
 
 @parametrize_with_checks(

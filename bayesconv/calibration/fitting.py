@@ -16,6 +16,7 @@ from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.outputs import Outputs, checked
 from bayesconv.metrics.scores import as_counts, scored
 from bayesconv.network import stateful
+from bayesconv.ops import execution
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.utils import data
 from bayesconv.utils.arrays import widen
@@ -25,8 +26,6 @@ from bayesconv.utils.types import Array
 
 # A fit reads at most so many outputs, from rows chosen at random, but never fewer rows than this.
 _NUMBERS, _LEAST_ROWS = 2**20, 2000
-# The bytes of all the draws' outputs that are held at once, before rows are chosen from them.
-_BLOCK_BYTES = 2**27
 # The logarithm of a temperature is sought within this of 0.
 _REACH = 14.0
 # The spreads that are tried first, each a quarter of the one before.
@@ -117,7 +116,9 @@ def collect(
             if block.y is None:
                 raise ValueError("`y` must hold the targets of the examples `x`. Received: y=None")
             outputs.check((trace := runners[0].trace(block.x)).heads)
-            for batch in block.split(max(1, _BLOCK_BYTES // (draws * trace.output_bytes))):
+            for batch in block.split(
+                max(1, execution.current().output_bytes // (draws * trace.output_bytes))
+            ):
                 add(batch, bar)
     if any(sample.rows is None for sample in samples):
         raise ValueError("`y` must hold a target to fit. Received: only ignored or masked ones")

@@ -12,9 +12,8 @@ from bayesconv.layers.scaling import FromRawUnits, ToRawUnits
 from bayesconv.likelihoods.base import Likelihood, Observed
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import graph, structure
-from bayesconv.ops.compiled import graphs
+from bayesconv.ops import execution
 from bayesconv.utils import config, data
-from bayesconv.utils.context import setting
 from bayesconv.utils.standardization import Moments, Standardization
 from bayesconv.utils.types import Arrays, Network, Tensors
 
@@ -127,7 +126,7 @@ def of_inputs(
     def floating(a: np.ndarray) -> np.ndarray:
         return a[:1].astype("float32") if a.dtype.kind in "biuf" else a[:1]
 
-    with setting(graphs.portable, True):
+    with execution.without_kernel():
         uses = program.inspect(look, keras.tree.map_structure(floating, x), 2)
     counts = np.ones(data.count(x), bool) if counts is None else counts
     has_lookup = any(is_looked_up for _, is_looked_up, _ in uses)

@@ -15,18 +15,13 @@ from bayesconv.engine.program import Program
 from bayesconv.engine.recording import SEED, Values
 from bayesconv.engine.scope import Substitution
 from bayesconv.engine.shortcuts import hoisting
-from bayesconv.ops import support
+from bayesconv.ops import execution
 from bayesconv.ops.axes import shape_of
-from bayesconv.ops.compiled import graphs
 from bayesconv.utils import data
 from bayesconv.utils.types import Arrays, Params, Tensors
 from bayesconv.weights.current_pass import RECOMPUTED, Pass
 from bayesconv.weights.random_weight import Table
 
-# A CPU gains from a fold only where a loop's overhead would outweigh its work: for one example
-# whose folded activations stay in the cache, or where each example's are tiny.
-_CACHE_BYTES = 2**22
-FOLD_BYTES = {"CPU": 2**10, "GPU": math.inf}
 # Draws per step of a loop, each in ops of its own: one computes while the other's threads start.
 DRAWS_PER_STEP = 2
 
@@ -66,7 +61,7 @@ class Executor:
 
     def always_folds(self, trace: tracing.Trace) -> bool:
         # A last layer alone reads its one input for all the draws, and has no activation to spill.
-        is_small = self.folded_bytes(trace) <= FOLD_BYTES[support.default_device()]
+        is_small = self.folded_bytes(trace) <= execution.current().fold_bytes
         return self._can_fold and (is_small or bool(self._split and self._split.is_one_step))
 
     def _pairs(self, state: State) -> list[tuple[keras.Variable, tf.Tensor]]:
@@ -104,7 +99,7 @@ class Executor:
         if self._can_fold:
             rest, features = self._after_trunk(x, state)
             return lambda draw: self._one(rest, features, state, draw)
-        whole = graphs.handing_on(lambda both, draw: self._one(None, both[0], both[1], draw))
+        whole = execution.handing_on(lambda both, draw: self._one(None, both[0], both[1], draw))
         specs = keras.tree.map_structure(tf.TensorSpec.from_tensor, (x, state))
         weights = {key: tf.TensorSpec(w.spec.shape, w.spec.dtype) for key, w in self.table.items()}
         start = hoisting.hoist(whole, specs, Chunk(weights, SEED)) if hoists else None
@@ -152,7 +147,9 @@ class Executor:
         """
         example, draws = data.take(x, 0) if own_inputs else x, chunk.seeds.shape[0]
         trace, leaf = self.trace(example), keras.tree.flatten(example)[0]
-        single = leaf.shape[0] == 1 and draws * self.folded_bytes(trace) <= _CACHE_BYTES
+        # One example gains from a fold while its folded activations stay in the cache.
+        is_cached = draws * self.folded_bytes(trace) <= execution.current().cache_bytes
+        single = leaf.shape[0] == 1 and is_cached
         folds = self._can_fold and not state.centre and (single or self.always_folds(trace))
         # A fold is one grouped convolution per layer only if its number of draws is static.
         sizes = (draws if folds else None, 1 if folds and single else trace.batch_size)

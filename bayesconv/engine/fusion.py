@@ -18,7 +18,7 @@ import keras
 import tensorflow as tf
 
 from bayesconv.layers.scaling import FromRawUnits, ToRawUnits
-from bayesconv.ops import support
+from bayesconv.ops import execution
 from bayesconv.utils.context import setting
 from bayesconv.utils.types import Arrays
 
@@ -46,7 +46,7 @@ def locked(function: Callable[..., T]) -> Callable[..., T]:
 
     def call(x: Arrays, *others: Any) -> T:
         x = keras.tree.map_structure(tf.convert_to_tensor, x)
-        with locks.setdefault(_device.get() or (support.default_device(), 0), threading.Lock()):
+        with locks.setdefault(_device.get() or (execution.current().device, 0), threading.Lock()):
             return function(x, *others)
 
     return call

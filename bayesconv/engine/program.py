@@ -15,7 +15,7 @@ from bayesconv.engine.shortcuts import safety, splitting
 from bayesconv.interop.copying import Copier, Shared
 from bayesconv.interop.fingerprint import Fingerprint
 from bayesconv.network import stateful, structure, table
-from bayesconv.ops.compiled import graphs
+from bayesconv.ops import execution
 from bayesconv.utils import data
 from bayesconv.utils.cache import TRACING, TraceCache
 from bayesconv.utils.context import setting
@@ -142,11 +142,11 @@ class Program(Shared):
         """
 
         def make() -> Callable[..., T]:
-            traced = tf.function(graphs.handing_on(function), autograph=False)
+            traced = execution.current().traced(function, kernel=None)
             specs = tracing.specs_of(x, leading), *others()
             return fusion.locked(traced.get_concrete_function(*specs))
 
-        use = tracing.signature(x), *leading, graphs.is_private(), fusion.exporting.get()
+        use = tracing.signature(x), *leading, execution.may_use_kernel(), fusion.exporting.get()
         return (self._graphs if identity else self._own_graphs).get((identity, key, use), make)
 
     def call(self, function: Callable[..., T], *each: Arrays) -> T:
@@ -157,7 +157,7 @@ class Program(Shared):
         """`function` of symbolic inputs like `x`, to learn from the graph that it makes."""
         found = []
         with TRACING:
-            look = tf.function(lambda x: found.append(function(x)), autograph=False)
+            look = execution.current().traced(lambda x: found.append(function(x)))
             look.get_concrete_function(tracing.specs_of(x, [batch_size]))
         return found[0]
 

@@ -12,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from bayesconv.engine import computation, fusion
+from bayesconv.ops import execution
 from bayesconv.utils.cache import TRACING
 from bayesconv.utils.context import outside_traces, setting
 from bayesconv.utils.types import Tensors
@@ -69,7 +70,7 @@ class Recording:
             return _tensors(self.result)
 
         with TRACING, setting(fusion.exporting, False):
-            self._traced = tf.function(run, autograph=False).get_concrete_function(x, specs)
+            self._traced = execution.current().traced(run).get_concrete_function(x, specs)
         self.graph, self.variables = self._traced.graph, self._traced.variables
         whole = self.graph.as_graph_def()
         self.nodes = [*whole.node, *(n for each in whole.library.function for n in each.node_def)]

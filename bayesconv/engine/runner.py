@@ -12,6 +12,7 @@ from bayesconv.engine import fusion, tracing
 from bayesconv.engine.program import Program
 from bayesconv.engine.recorder import Recorder
 from bayesconv.interop.copying import Copier
+from bayesconv.ops import execution
 from bayesconv.utils import data
 from bayesconv.utils.progress import SILENT, Bar, progress
 from bayesconv.utils.types import Arrays, Data, Network, Tensors
@@ -19,8 +20,7 @@ from bayesconv.utils.types import Arrays, Data, Network, Tensors
 # For an export: all the numbers that a run needs, and the run as a function of inputs and those.
 Portable = tuple[list[tf.Tensor], Callable[[Tensors, list[tf.Tensor]], Tensors]]
 
-# The largest activation of one call. Moments pass over it many times, so it stays in the cache.
-_ROOM, _MAX_BATCH = 2**22, 1024
+_MAX_BATCH = 1024
 
 
 # The number of a first draw, some examples, and their outputs `[draws, examples, ...]`.
@@ -135,7 +135,9 @@ class OneCall(Runner):
         return self._recorder.trace(x)
 
     def plan(self, x: Arrays, batch_size: int | None) -> tuple[int, int]:
-        return 1, batch_size or self.program.batch_size(self.trace(x), _ROOM, _MAX_BATCH)
+        # Moments pass over an activation many times, so it is to stay in the cache.
+        room = execution.current().cache_bytes
+        return 1, batch_size or self.program.batch_size(self.trace(x), room, _MAX_BATCH)
 
     def under(self, start: int, count: int) -> Callable[[Arrays], Tensors]:
         def run(x: Arrays) -> Tensors:

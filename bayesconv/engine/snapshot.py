@@ -17,14 +17,12 @@ from bayesconv.engine.runner import Piece, Portable, Runner
 from bayesconv.engine.scope import Substitution
 from bayesconv.engine.weight_source import DEFAULT_BUDGET, WeightSource
 from bayesconv.network import stateful, table
-from bayesconv.ops import support
+from bayesconv.ops import execution
 from bayesconv.utils import checks, data, limits
 from bayesconv.utils.progress import SILENT, Bar
 from bayesconv.utils.types import Arrays, Network, Params, Tensors
 from bayesconv.weights.noise import as_seed
 
-# The largest activation of a batch: enough to spread the cost of reading each draw's weights.
-_ROOM = {"CPU": 2**25, "GPU": 2**27}
 _LEAST_ROOM, _MAX_BATCH = 2**20, 4096
 # Summarising takes float64 copies of a piece's outputs, so pieces stay well under budget.
 _OUTPUT_SHARE = 128
@@ -113,7 +111,9 @@ class Snapshot(Runner):
     def masks(self, x: Arrays) -> Arrays | None:
         if not (trace := self.trace(x)).is_masked:
             return None
-        parts = data.Batch(x).split(self.program.batch_size(trace, _ROOM["CPU"], _MAX_BATCH))
+        parts = data.Batch(x).split(
+            self.program.batch_size(trace, execution.current().batch_bytes, _MAX_BATCH)
+        )
         how = self.state, self._draw(0), "masks"
         found = data.concatenate([self.executor.recorded(part.x, *how) for part in parts])
         return keras.tree.map_structure(lambda a: a if a is None else a.numpy(), found)
@@ -172,7 +172,7 @@ class Snapshot(Runner):
 
     def plan(self, x: Arrays, batch_size: int | None) -> tuple[int, int]:
         trace = self.trace(x)
-        room = min(_ROOM[support.default_device()], self.budget // 16)
+        room = min(execution.current().batch_bytes, self.budget // 16)
         draws = min(self.size, self.source.chunk_size(self.budget))
         outputs = self.budget // (_OUTPUT_SHARE * trace.output_bytes)
         # Examples are cut before draws, since any trunk runs again for each chunk of draws.

@@ -1,6 +1,6 @@
 """What one trace of a network tells about it, without running it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -56,15 +56,6 @@ class Trace:
 def specs_of(x: Any, leading: Sequence[int | None] = (None,), cut: int = 1) -> Tensors:
     """The specs of arrays like those in `x`, with `leading` in the place of `cut` first axes."""
     return keras.tree.map_structure(lambda a: tf.TensorSpec([*leading, *a.shape[cut:]], a.dtype), x)
-
-
-def as_graph(function: Callable[..., Any], jit_compile: bool = False) -> Callable[..., Any]:
-    """`function` of tensors, traced once for each of their shapes.
-
-    TensorFlow would warn of retracing once a few objects had each traced the same code.
-    """
-    traced = tf.function(function, autograph=False, jit_compile=jit_compile)
-    return lambda *arguments: traced.get_concrete_function(*arguments)(*arguments)
 
 
 def signature(x: Arrays) -> str:

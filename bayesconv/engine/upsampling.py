@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.engine import fusion
-from bayesconv.ops.compiled import graphs
+from bayesconv.ops import execution
 from bayesconv.weights.current_pass import current_pass
 
 LAYERS = (keras.layers.UpSampling1D, keras.layers.UpSampling2D, keras.layers.UpSampling3D)
@@ -29,7 +29,9 @@ def gathering_call(layer: Any) -> Callable[..., tf.Tensor]:
 
     def call(inputs: tf.Tensor) -> tf.Tensor:
         current = current_pass.get()
-        predicts = graphs.is_private() and current is not None and not current.needs_gradients
+        predicts = (
+            execution.may_use_kernel() and current is not None and not current.needs_gradients
+        )
         is_nearest = getattr(layer, "interpolation", "nearest") == "nearest"
         if not (is_nearest and (predicts or fusion.exporting.get())):
             return ordinary(inputs)

@@ -15,6 +15,7 @@ from bayesconv.likelihoods import Likelihood, LikelihoodArgument
 from bayesconv.likelihoods.outputs import checked
 from bayesconv.metrics.scores import no_target
 from bayesconv.network import stateful, structure, table
+from bayesconv.ops import execution
 from bayesconv.predictors.draws import Draws, under_views
 from bayesconv.predictors.predictor import adjusted, with_schema
 from bayesconv.predictors.sizes import Shapes
@@ -33,7 +34,7 @@ _TRIED_DRAWS, _MOST_EXAMPLES, _MOST_NUMBERS = 4, 4000, 2**26
 _LEAST_GAIN = 2e-4
 # The standard errors that a gain must exceed.
 _GAIN_ERRORS = 2
-_DEFAULT_DRAWS, _BLOCK_BYTES = 32, 2**26
+_DEFAULT_DRAWS = 32
 
 
 class Scored(NamedTuple):
@@ -146,7 +147,9 @@ def _picked(
     outputs, total, parts = draws._outputs, data.count(batch.x), []
     runner = draws._padded(draws._runner)
     draws_held = max(len(draws), 3 * _TRIED_DRAWS)
-    size = max(_BLOCK_BYTES // (draws_held * runner.trace(batch.x).output_bytes), 1)
+    size = max(
+        execution.current().output_bytes // (draws_held * runner.trace(batch.x).output_bytes), 1
+    )
     for index, piece in enumerate(batch.split(size)):
         params = data.concatenate(list(map(outputs.parameters, run(piece.x))))
         weights = outputs.under_masks(piece.sample_weight, runner.masks(piece.x))

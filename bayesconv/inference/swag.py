@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -21,6 +22,7 @@ from bayesconv.interop.patching import after_each_step
 from bayesconv.layers.normalization import STATISTICS, BatchNormalization
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import structure, table
+from bayesconv.ops import execution
 from bayesconv.predictors.draws import Draws
 from bayesconv.predictors.predictor import with_schema
 from bayesconv.utils import checks, data
@@ -200,7 +202,7 @@ def _with_statistics(
         )
     x = data.concatenate([batch.x for batch in batches])
 
-    @tf.function(autograph=False, reduce_retracing=True)
+    @partial(execution.current().traced, reduce_retracing=True)
     def measure(batch: Tensors, weights: Params, seed: tf.Tensor) -> Params:
         """A batch's statistics, read off from how far it would move the stored ones."""
         current = Pass(passes.by_weight(entries, weights), 1, needs_gradients=False)

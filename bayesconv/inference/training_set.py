@@ -12,13 +12,14 @@ from bayesconv.engine.snapshot import Snapshot
 from bayesconv.engine.weight_source import DEFAULT_BUDGET
 from bayesconv.inference import subjects
 from bayesconv.likelihoods.base import Observed
+from bayesconv.ops import execution
 from bayesconv.ops.axes import shape_of
 from bayesconv.utils import arrays, data
 from bayesconv.utils.types import Array, Params, Tensors
 from bayesconv.weights.current_pass import Pass
 
-# The largest activation of one pass over some of the examples, and the most that it takes.
-_ROOM, _MAX_BATCH = 2**24, 4096
+# The most examples in one pass.
+_MAX_BATCH = 4096
 
 
 class TrainingSet:
@@ -43,7 +44,9 @@ class TrainingSet:
         self.outputs.check_targets(self.trace.heads, batch.y, weights)
         self.free = subjects.trained(self.program)
         self.table = self.program.table_for(self.free)
-        self.piece = self.program.batch_size(self.trace, _ROOM, _MAX_BATCH)
+        self.piece = self.program.batch_size(
+            self.trace, execution.current().gradient_bytes, _MAX_BATCH
+        )
         features = self._frozen_features()
         inputs = data.to_tensors(self.x) if features is None else features
         self._inputs, self.skips_trunk = inputs, features is not None

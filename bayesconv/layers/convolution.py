@@ -11,8 +11,8 @@ from bayesconv import ops
 from bayesconv.layers.base import arguments, option_names
 from bayesconv.layers.linear import LinearLayer
 from bayesconv.ops.args import prepare_padding
-from bayesconv.ops.compiled.lowering import Ending
 from bayesconv.ops.convolution import convolve, fused
+from bayesconv.ops.ending import Ending
 from bayesconv.ops.geometry import Window
 from bayesconv.ops.operands import Operands
 from bayesconv.utils import checks, config

@@ -9,8 +9,8 @@ import tensorflow as tf
 from bayesconv.layers.base import arguments, option_names
 from bayesconv.layers.convolution import ConvLayer
 from bayesconv.ops.axes import shape_of
-from bayesconv.ops.compiled.lowering import Ending
 from bayesconv.ops.convolution import fused
+from bayesconv.ops.ending import Ending
 from bayesconv.ops.geometry import Window
 from bayesconv.utils import checks, config
 from bayesconv.utils.types import Activation, Constraint, Initializer, Ints, Regularizer

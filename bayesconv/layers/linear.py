@@ -11,7 +11,7 @@ import tensorflow as tf
 from bayesconv.layers.base import RandomLayer, fold, unfold
 from bayesconv.layers.owner import serialize_part
 from bayesconv.ops.axes import shape_of
-from bayesconv.ops.compiled.lowering import Ending
+from bayesconv.ops.ending import Ending
 from bayesconv.ops.geometry import LAYOUTS
 from bayesconv.utils import checks
 from bayesconv.utils.types import Activation, Array, Distribution, Params

@@ -16,6 +16,7 @@ from bayesconv.interop.copying import Copier
 from bayesconv.network import stateful, structure
 from bayesconv.novelty import taps
 from bayesconv.novelty.feature_distance import Cloud, CloudFit, log_distance
+from bayesconv.ops import execution
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.storage import container
 from bayesconv.utils import checks, data
@@ -23,7 +24,7 @@ from bayesconv.utils.schema import Schema
 from bayesconv.utils.types import Array, Arrays, Data, FilePath, Network, Tensors
 
 _KIND = "Novelty"
-_ACTIVATION_BYTES, _MAX_BATCH = 2**25, 1024
+_MAX_BATCH = 1024
 # How many positions of a batch, chosen at random, enter the fit of the maps.
 _POSITIONS = 4096
 # Features with fewer channels than this have no direction to speak of.
@@ -144,7 +145,9 @@ class Novelty:
 
     def _split(self, block: data.Batch) -> Iterator[data.Batch]:
         trace = self._recorder.trace(block.x)
-        return block.split(self._program.batch_size(trace, _ACTIVATION_BYTES, _MAX_BATCH))
+        return block.split(
+            self._program.batch_size(trace, execution.current().batch_bytes, _MAX_BATCH)
+        )
 
     def _signals(self, x: Data, prediction: Prediction | None) -> list[np.ndarray]:
         """Each example's distance, and then any prediction's epistemic uncertainty."""

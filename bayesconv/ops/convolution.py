@@ -6,6 +6,7 @@ from bayesconv.ops import args, lowerings, support
 from bayesconv.ops.args import Padding
 from bayesconv.ops.compiled import graphs
 from bayesconv.ops.compiled import lowering as compiled
+from bayesconv.ops.ending import Ending
 from bayesconv.ops.geometry import LAYOUTS, Window
 from bayesconv.ops.operands import Operands
 from bayesconv.ops.problem import Problem
@@ -44,7 +45,7 @@ def _problem(
 
 
 def fused(
-    x: tf.Tensor, kernel: tf.Tensor, window: Window, data_format: str, ending: compiled.Ending
+    x: tf.Tensor, kernel: tf.Tensor, window: Window, data_format: str, ending: Ending
 ) -> tf.Tensor | None:
     """The convolution and its ending as one compiled op, if that is the way to run it."""
     batch = kernel.shape[: -window.rank - 2]

@@ -14,7 +14,7 @@ from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.base import Observed
 from bayesconv.likelihoods.mixture import log_mean_exp
 from bayesconv.likelihoods.outputs import checked
-from bayesconv.ops.compiled import library
+from bayesconv.ops import execution
 from bayesconv.prediction.accumulator import Accumulator
 from bayesconv.prediction.columns import columns
 from bayesconv.storage import prediction_file
@@ -464,7 +464,7 @@ def in_pieces(
         return span[1]
 
     spans = data.spans(len(found), max(_PIECE // p.num_draws, 1))
-    threads = min(library.threads(), _MOST_THREADS)
+    threads = min(execution.threads(), _MOST_THREADS)
     with progress(len(found), bar or "", bool(bar)) as shown, ThreadPoolExecutor(threads) as pool:
         for count in (pool.map if len(spans) > threads else map)(fill, spans):
             shown.update(count)

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.likelihoods import Likelihood
+from bayesconv.ops import execution
 from bayesconv.prediction.in_graph import summarized
 from bayesconv.predictors.predictor import Predictor
 from bayesconv.utils import arrays, checks, data
@@ -14,8 +15,6 @@ from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Data
 
 _KINDS = ("mean", "epistemic", "aleatoric", "total")
-# The largest activations of all the draws, for the examples that share a tape.
-_ROOM = 2**25
 
 
 def _explained(values: tf.Tensor, likelihood: Likelihood, of: str, target: Any) -> tf.Tensor:
@@ -113,7 +112,7 @@ def saliency(
     with progress(None if data.is_stream(x) else data.length(x), "Saliency", verbose) as bar:
         for block in data.blocks(x):
             used = runner.size * predictor._padded(runner).trace(block).activation_bytes
-            for piece in data.Batch(block).split(max(_ROOM // used, 1)):
+            for piece in data.Batch(block).split(max(execution.current().batch_bytes // used, 1)):
                 parts.append(gradient(piece.x))
                 bar.update(data.count(piece.x))
     found = data.concatenate(parts)

@@ -17,6 +17,7 @@ from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import stateful, table
+from bayesconv.ops import execution
 from bayesconv.utils import arrays, checks, data
 from bayesconv.utils.data import Batch
 from bayesconv.utils.types import Arrays, Data, Params
@@ -26,7 +27,7 @@ from bayesconv.weights.noise import as_seed
 _PAIRS = 2
 # The most iterations for the means, and the passes that estimate the curvature.
 _ITERATIONS, _CURVATURE_PASSES = 50, 16
-_ACTIVATION_BYTES, _MAX_BATCH = 2**23, 4096
+_MAX_BATCH = 4096
 
 
 def read(
@@ -68,7 +69,7 @@ class Update:
         self._scales = {k: tf.sqrt(w.posterior.variance(w.params())) for k, w in self._free.items()}
         self._sizes = [math.prod(w.spec.shape) * (w.members or 1) for w in self._free.values()]
         self._random = np.random.default_rng(int(as_seed(seed)))
-        self._traced = tf.function(self._nll_and_gradients, autograph=False, reduce_retracing=True)
+        self._traced = execution.current().traced(self._nll_and_gradients, reduce_retracing=True)
 
     def _apart(self, rows: tf.Tensor) -> Params:
         """`[count, size]` as `[count] + shape` for each free weight, with any members."""
@@ -103,7 +104,7 @@ class Update:
     def _pieces(self, blocks: list[Batch]) -> Iterator[Batch]:
         plain = Snapshot.at_means(self._program)
         for x, y, sample_weight in blocks:
-            room = _ACTIVATION_BYTES // self._members
+            room = execution.current().gradient_bytes // (_PAIRS * self._members)
             size = self._program.batch_size(self._program.trace(x), room, _MAX_BATCH)
             weights = self._outputs.under_masks(sample_weight, plain.masks(x))
             for batch in Batch(x, y, weights).split(size):

@@ -22,8 +22,8 @@ from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.likelihoods.base import Observed
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import structure, table
+from bayesconv.ops import execution
 from bayesconv.ops.axes import product, shape_of
-from bayesconv.ops.compiled import graphs
 from bayesconv.training import guard, update
 from bayesconv.training.class_weights import ClassWeights
 from bayesconv.training.noise import NoiseTracker
@@ -277,7 +277,7 @@ class ElboSteps(KerasScores):
         program = self._program((batch := _unpacked(batch)).x)
         self._bound_scales()
         statistics = guard.read(_moving(self.network))
-        with tf.GradientTape() as tape, graphs.private(_is_private.get()):
+        with tf.GradientTape() as tape, execution.kernel_allowed(_is_private.get()):
             terms = self._terms(program, batch, training=True)
         step = update.Step(tape, terms.loss, program.owners, terms.kl_factor)
         variables = self.trainable_weights
@@ -303,7 +303,7 @@ class ElboSteps(KerasScores):
         if not tf.executing_eagerly():
             trace = program.trace(batch.x)
             self._seen.tested.append((specs_of(batch.x, [trace.batch_size]), trace.identity))
-        with graphs.private(_is_private.get()):
+        with execution.kernel_allowed(_is_private.get()):
             terms = self._terms(program, batch, training=False)
         self._guard.record(batch.y, **{name: terms.passed[name] for name in guard.OF_DATA})
         return self._log(terms)

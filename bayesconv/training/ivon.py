@@ -8,14 +8,15 @@ import tensorflow as tf
 
 from bayesconv.interop.internals import variable_index
 from bayesconv.network.table import entries
+from bayesconv.training.ivon_update import MAX_RENEWAL, Momenta, natural_move, precision_growth
 from bayesconv.training.update import Step, UpdateRule
 from bayesconv.utils import checks, config
 from bayesconv.weights.posteriors import MeanField, Point
 
-# How often the curvature is renewed in the course of a run, and the most that one step renews.
-_RENEWALS, MAX_RENEWAL = 8.0, 0.01
-# The memory of a tensor's mean squared step, and the most that one entry may move, in its units.
-_SIZE_MEMORY, MAX_MOVE = 0.999, 3.0
+# How often the curvature is renewed in the course of a run.
+_RENEWALS = 8.0
+# The memory of a tensor's mean squared step.
+_SIZE_MEMORY = 0.999
 # The length of a run, for the one step after which a stream's can be worked out.
 _FIRST_GUESS = 1000
 # They would act on the scales' gradients too, which stand for curvatures.
@@ -25,11 +26,6 @@ _UNSERVED = ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm")
 def warmup_steps(length: float | tf.Tensor) -> tf.Tensor:
     """A twentieth of a run. A deep network needs some 300, if the run can spare them."""
     return tf.clip_by_value(300.0, 0.05 * length, 0.4 * length)
-
-
-def growth(change: tf.Tensor) -> tf.Tensor:
-    """That of a precision, as a share. The square keeps it positive, whatever a draw estimates."""
-    return change + tf.square(change) / 2
 
 
 @config.register
@@ -172,7 +168,7 @@ class IVON(UpdateRule, keras.optimizers.Optimizer):
             renewal = tf.minimum(2 * _RENEWALS * cosine / self._length, MAX_RENEWAL)
             renewal = renewal if self.beta_2 is None else 1 - self.beta_2
             change = tf.cast(renewal, gradient.dtype) * gradient
-            log_growth = tf.math.log1p(growth(change))
+            log_growth = tf.math.log1p(precision_growth(change))
             self.assign_sub(variable, log_growth / (2 * self._roles.scales[index].posterior.gain))
             return
         if self._own_schedule:
@@ -181,22 +177,17 @@ class IVON(UpdateRule, keras.optimizers.Optimizer):
         self.assign_sub(variable, tf.cast(learning_rate, move.dtype) * move)
 
     def _direction(self, index: int, gradient: tf.Tensor) -> tf.Tensor:
-        """The natural gradient with momentum, over its running size in the whole tensor.
-
-        The published method divides by a constant, which has to be tuned to the size of the loss.
-        """
+        """The move of one variable, whose running means it updates."""
         variance = tf.ones([], gradient.dtype)
         if (weight := self._roles.means.get(index)) is not None:
             variance = tf.cast(weight.posterior.variance(weight.params()), gradient.dtype)
             variance = tf.math.divide_no_nan(variance, tf.reduce_mean(variance))
-        momentum, size = self._momenta[index], self._sizes[index]
-        self.assign_add(momentum, (1 - self.beta_1) * (gradient - momentum))
-        square = tf.reduce_mean(tf.square(variance * gradient))
-        self.assign_add(size, (1 - _SIZE_MEMORY) * (square - size))
-        count = tf.cast(self.iterations + 1, gradient.dtype)
-        unit = tf.sqrt(size / (1 - _SIZE_MEMORY**count)) * (1 - self.beta_1**count)
-        move = tf.math.divide_no_nan(variance * momentum, unit)
-        return tf.clip_by_value(move, -MAX_MOVE, MAX_MOVE)
+        held, memories = (self._momenta[index], self._sizes[index]), (self.beta_1, _SIZE_MEMORY)
+        old = Momenta(*map(tf.convert_to_tensor, held))
+        move, new = natural_move(old, gradient, variance, self.iterations + 1, memories)
+        for variable, value in zip(held, new, strict=True):
+            self.assign(variable, value)
+        return move
 
     def get_config(self) -> dict[str, Any]:
         own = {"beta_1": self.beta_1, "beta_2": self.beta_2, "steps": self.steps}

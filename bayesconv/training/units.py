@@ -11,9 +11,8 @@ from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.base import Observed
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import table
-from bayesconv.ops.compiled import graphs
+from bayesconv.ops import execution
 from bayesconv.utils import data
-from bayesconv.utils.context import setting
 from bayesconv.utils.types import Tensors
 from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.priors import Normal
@@ -21,8 +20,6 @@ from bayesconv.weights.random_weight import RandomWeight
 
 # The default prior is this much wider than common weights, and so is left alone up to this factor.
 _SLACK = 4.0
-# Examples are small while the largest activation of them all has no more bytes than this.
-_ROOM = 2**21
 
 
 class Size(NamedTuple):
@@ -70,9 +67,10 @@ def measure(
         current, x = Pass(means, needs_gradients=False), data.to_tensors(part.x)
         return passes.one_draw(program.net, x, current, seed=tf.zeros(2, tf.int64), training=True)
 
-    size = max(_ROOM // program.trace(batch.x).activation_bytes, step_size or data.count(batch.x))
+    room = execution.current().training_fold_bytes
+    size = max(room // program.trace(batch.x).activation_bytes, step_size or data.count(batch.x))
     # As in training, since a batch normalisation has no statistics yet; and as under XLA.
-    with setting(graphs.portable, True):
+    with execution.without_kernel():
         y = data.concatenate(list(map(run, batch.split(size))))
     params = outputs.parameters(passes.stack([y]))
     observed = outputs.observe(params, batch.y, batch.sample_weight)

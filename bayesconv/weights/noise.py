@@ -9,8 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from bayesconv.ops import execution
 from bayesconv.ops.axes import Size, product, static
-from bayesconv.ops.compiled import normal as compiled
 from bayesconv.utils import checks
 
 _PHILOX = 1
@@ -111,13 +111,13 @@ class Noise:
     def _compiled(self, shape: Sequence[Size], *mean_and_scale: tf.Tensor) -> tf.Tensor:
         start = tf.cast(self.start, tf.int64) if tf.is_tensor(self.start) else self.start
         whole = [self.count, *shape]
-        values = compiled.draw(self._seed, [self._next_salt(), start], whole, *mean_and_scale)
+        values = execution.normal(self._seed, [self._next_salt(), start], whole, *mean_and_scale)
         return values if tf.executing_eagerly() else tf.ensure_shape(values, static(whole))
 
 
 def is_compiled(seed: tf.Tensor, dtype: Any) -> bool:
     """Whether the compiled kernel makes the normal numbers, here and now."""
-    return dtype == "float32" and compiled.is_usable(seed)
+    return dtype == "float32" and execution.has_normal(seed)
 
 
 def gaussian(noise: Noise, shape: Sequence[int], mean: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
@@ -134,7 +134,7 @@ def _as_graph(kind: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
     integers = [([], "int64"), ([1], "int64"), ([], "int64"), ([], "int32"), ([], "int32")]
     specs = [tf.TensorSpec(*each) for each in integers]
     # A call of the trace itself skips the slow search for one that fits the arguments.
-    trace = tf.function(kind, autograph=False).get_concrete_function(*specs)
+    trace = execution.current().traced(kind).get_concrete_function(*specs)
     return lambda *arguments: trace(*map(tf.convert_to_tensor, arguments))
 
 

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 import bayesconv as bc
 from bayesconv.ops.compiled import calls, graphs, lowering
-from bayesconv.ops.compiled.lowering import Ending
 from bayesconv.ops.compiled.pooled import Pooling
+from bayesconv.ops.ending import Ending
 from tests.helpers import assert_same, normal
 
 pytestmark = pytest.mark.skipif(not bc.ops.kernel_status().in_use, reason="needs the kernel")

@@ -4,8 +4,7 @@ import pytest
 import tensorflow as tf
 
 import bayesconv as bc
-from bayesconv.engine import executor
-from tests.helpers import assert_same, cnn, compiled, images, normal
+from tests.helpers import assert_same, cnn, compiled, images, normal, run_with
 
 WIDE = {"posterior": bc.posteriors.MeanField(0.2)}
 
@@ -60,7 +59,7 @@ def test_every_kind_of_model_fits_and_predicts(make):
 def test_chunks_never_change_the_result(make, folds, monkeypatch):
     net, (x, _) = make(), images(7)
     net(x)
-    monkeypatch.setitem(executor.FOLD_BYTES, "CPU", np.inf if folds else 0)
+    run_with(monkeypatch, fold_bytes=np.inf if folds else 0)
     weights = bc.draw_weights(net, 5, seed=1)
     expected = bc.apply(net, x, weights)
     assert_same(bc.sample_outputs(net, x, 4, seed=1), expected[:4], 1e-4)

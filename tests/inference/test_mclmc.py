@@ -6,7 +6,7 @@ import tensorflow as tf
 import bayesconv as bc
 from bayesconv.inference.mcmc import microcanonical
 from bayesconv.inference.mcmc.learned_priors import Coordinates
-from tests.helpers import LinearGaussian, assert_gaussian, assert_within_errors, normal
+from tests.helpers import LinearGaussian, assert_gaussian, assert_within_errors, normal, run_with
 
 
 def dense(inputs, *hidden):
@@ -74,7 +74,7 @@ def test_a_small_network_agrees_with_nuts():
 
 @pytest.mark.parametrize("rows", [[np.arange(23)], [np.arange(20), np.arange(6, 23)]])
 def test_the_gradient_in_pieces_is_that_of_each_chains_own_rows(rows, monkeypatch):
-    monkeypatch.setattr(microcanonical, "_PIECE_BYTES", 200)
+    run_with(monkeypatch, cache_bytes=400)
     x, y, net = normal(23, 2), normal(23, seed=1), dense(2, 4)
     target = bc.inference.LogPosterior(net, x, y, likelihood=bc.likelihoods.Gaussian(1.0))
     sampler = microcanonical.Microcanonical(target, rows, 2, 1e-3, 100)

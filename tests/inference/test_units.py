@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bayesconv as bc
-from tests.crossfit.cases import fit, mlp
+from tests.fitting.cases import fit, mlp
 from tests.helpers import normal, slow
 
 X = normal(1200, 3).astype(float)

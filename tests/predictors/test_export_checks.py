@@ -14,7 +14,7 @@ import tensorflow as tf
 from sklearn import datasets
 
 import bayesconv as bc
-from tests.crossfit.cases import fit, mlp, table
+from tests.fitting.cases import fit, mlp, table
 from tests.helpers import assert_same, normal, python, served, slow
 
 L = keras.layers

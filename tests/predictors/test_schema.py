@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import bayesconv as bc
-from tests.crossfit.cases import fit, mlp
+from tests.fitting.cases import fit, mlp
 from tests.helpers import assert_same, cnn, compiled, images, normal, slow
 
 X = pd.DataFrame(normal(120, 3) * [1, 2, 3], columns=list("abc"))

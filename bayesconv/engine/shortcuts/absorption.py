@@ -18,9 +18,9 @@ from bayesconv.interop.internals import op_name
 from bayesconv.layers.base import RandomLayer
 from bayesconv.layers.depthwise import as_grouped
 from bayesconv.layers.normalization import as_affine, weight_names
-from bayesconv.ops.compiled import graphs
-from bayesconv.ops.compiled.lowering import LARGEST_WINDOW, Ending
+from bayesconv.ops import execution
 from bayesconv.ops.convolution import fused
+from bayesconv.ops.ending import LARGEST_WINDOW, Ending
 from bayesconv.ops.geometry import Window
 from bayesconv.utils.types import Params
 from bayesconv.weights.current_pass import current_pass
@@ -105,7 +105,7 @@ class Chain(NamedTuple):
 
     def _compiled(self, x: tf.Tensor, addend: tf.Tensor | None) -> tf.Tensor | None:
         conv, x = self.conv, tf.cast(x, tf.float32)
-        if not graphs.is_private() or not (addend is None or self._fits(x, addend)):
+        if not execution.may_use_kernel() or not (addend is None or self._fits(x, addend)):
             return None
         kernel, factor, bias = self._weights()
         is_rectified = self.relu is not None or conv.activation is keras.activations.relu

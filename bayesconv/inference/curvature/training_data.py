@@ -12,12 +12,11 @@ from bayesconv.engine.snapshot import Snapshot
 from bayesconv.inference.curvature.gauss_newton import Examples
 from bayesconv.likelihoods import Likelihood, targets
 from bayesconv.likelihoods.outputs import Outputs, check_sample_weight, checked
+from bayesconv.ops import execution
 from bayesconv.utils import checks, data
 from bayesconv.utils.reservoir import Reservoir
 from bayesconv.utils.types import Arrays, Data
 
-# The largest activation of a batch. Its patches take up to some thirty times as much.
-_ACTIVATION_BYTES = 2**24
 # The sample holds at most so many examples, and numbers.
 _SAMPLE_EXAMPLES, _SAMPLE_NUMBERS = 256, 2**20
 
@@ -63,7 +62,9 @@ class TrainingData:
                 self.sample.add(block.x, np.clip(most, 1, _SAMPLE_EXAMPLES))
             # A dataset's labels may be of any kind where nothing needs them.
             block = block if by_label or self._given[1] is not None else block._replace(y=None)
-            for batch in block.split(program.batch_size(trace, _ACTIVATION_BYTES, size)):
+            # A batch's patches take up to some thirty times as much as its activation.
+            room = execution.current().gradient_bytes
+            for batch in block.split(program.batch_size(trace, room, size)):
                 n = data.count(batch.x)
                 given = outputs.under_masks(batch.sample_weight, plain.masks(batch.x))
                 labels = outputs.targets(batch.y, given)

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.likelihoods import Likelihood, targets
+from bayesconv.ops import execution
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.predictors.predictor import Predictor
 from bayesconv.utils import data
@@ -23,8 +24,6 @@ _LEAST_LOG = -20.0
 _SOFTENING = 4.0
 # The weight of the epistemic share's error, beside that of the classes.
 _SHARE_WEIGHT = 0.05
-# The bytes of the draws' outputs that are held at once.
-_BLOCK_BYTES = 2**26
 
 
 def _of_classes(p: Prediction) -> np.ndarray:
@@ -53,7 +52,7 @@ def of(teacher: Predictor, x: Arrays, tick: Callable[[int], Any]) -> list[np.nda
     """One for each likelihood. `tick` is told how many inputs have been done."""
     outputs, parts, runner = teacher._outputs, [], teacher._runner
     each = outputs.likelihoods
-    size = max(_BLOCK_BYTES // (runner.size * runner.trace(x).output_bytes), 1)
+    size = max(execution.current().output_bytes // (runner.size * runner.trace(x).output_bytes), 1)
     for piece in data.Batch(x).split(size):
         found: list[Any] = [None] * len(each)
         if any(one.has_classes for one in each):

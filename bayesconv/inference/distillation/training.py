@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.engine.tracing import as_graph
+from bayesconv.ops import execution
 from bayesconv.utils import arrays, data
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Network
@@ -70,7 +70,10 @@ def train(
 
         return tf.while_loop(lambda index: index < length, step, [0], parallel_iterations=1)
 
-    run_round, score = as_graph(run), as_graph(lambda x, taught: loss(x, taught, False))
+    run_round, score = (
+        execution.current().graph(run),
+        execution.current().graph(lambda x, taught: loss(x, taught, False)),
+    )
     held = [list(map(data.to_tensors, each[:2])) for each in sets[1].split(4 * size)]
 
     def held_out_loss() -> float:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.engine.tracing import as_graph
 from bayesconv.inference.mcmc.log_posterior import LogPosterior
+from bayesconv.ops import execution
 from bayesconv.predictors.draws import Draws
 from bayesconv.utils import lazy
 from bayesconv.utils.progress import progress
@@ -79,7 +79,7 @@ def stepper(
 
         return tf.while_loop(lambda index, _: index < stop, step, (start, state))[1]
 
-    run = _in_full_precision()(as_graph(advance, sampler.jit_compile))
+    run = _in_full_precision()(execution.current().graph(advance, sampler.jit_compile))
     return lambda state, *ends: run(state, *tf.constant(ends, tf.int64))
 
 
@@ -98,7 +98,7 @@ def run_chains(
     """
     advance = stepper(target, sampler, base := as_seed(seed))
     first = sampler.start(target, target.initial_states(chains, base, sampler.jitter), base)
-    state = as_graph(lambda: sampler.init(target, first))()
+    state = execution.current().graph(lambda: sampler.init(target, first))()
     done, wanted, positions = 0, set(kept), []
     with progress(kept[-1], "Sampling", verbose) as bar:
         for stop in sorted(

@@ -13,6 +13,7 @@ import tensorflow as tf
 from bayesconv.inference.curvature import gauss_newton
 from bayesconv.inference.mcmc.log_posterior import LogPosterior
 from bayesconv.layers.base import fold, unfold
+from bayesconv.ops import execution
 from bayesconv.utils.arrays import widen
 
 # A round takes so many probes, on at most so many examples.
@@ -49,8 +50,8 @@ class Curvature:
 
     def __init__(self, target: LogPosterior, seed: tf.Tensor) -> None:
         self._target, self._random = target, np.random.default_rng(int(seed))
-        self._round = tf.function(self._gradients, autograph=False)
-        self._piece = tf.function(self._value_and_gradient, autograph=False, reduce_retracing=True)
+        self._round = execution.current().traced(self._gradients)
+        self._piece = execution.current().traced(self._value_and_gradient, reduce_retracing=True)
 
     def _probes(
         self, y: list[tf.Tensor], states: tf.Tensor, rows: tf.Tensor, seed: tf.Tensor

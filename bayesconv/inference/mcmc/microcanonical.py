@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.engine.tracing import as_graph
 from bayesconv.inference.mcmc import standardized
 from bayesconv.inference.mcmc.chains import LEAST_DRAWS, Sampler, State, run_chains
 from bayesconv.inference.mcmc.learned_priors import Coordinates, usual_scale
@@ -15,7 +14,7 @@ from bayesconv.inference.mcmc.log_posterior import LogPosterior
 from bayesconv.inference.mcmc.metric import Curvature
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import table
-from bayesconv.ops.compiled import graphs
+from bayesconv.ops import execution
 from bayesconv.predictors.draws import Draws
 from bayesconv.training import units
 from bayesconv.training.adam import Adam
@@ -24,8 +23,6 @@ from bayesconv.utils.types import Arrays, Network
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.priors import Normal
 
-# The largest activation of all the chains on one piece of the data, which so stays in the cache.
-_PIECE_BYTES = 2**21
 _FIRST_STEP = 0.003
 # In tuning, the logarithm of the step moves by this rate, times the relative excess of the energy's
 # squared error, which counts up to the limit.
@@ -90,12 +87,14 @@ class Microcanonical(Sampler):
         is_dense = program.can_fold(entries) and all(
             len(w.spec.shape) <= 2 for w in program.whole.values()
         )
-        self.jit_compile = is_dense and tf.test.is_built_with_xla()
+        self.jit_compile = is_dense
         if self.jit_compile and len(rows) == 1:
             # Copying a table's rows for each chain costs less than transposing the activations.
             rows = [*rows] * chains
         longest = max(map(len, rows))
-        size = max(_PIECE_BYTES // (chains * target.data.trace.activation_bytes), 1)
+        # A piece's activation and its gradient stay in the cache, for all the chains.
+        room = execution.current().cache_bytes // 2
+        size = max(room // (chains * target.data.trace.activation_bytes), 1)
         size = math.ceil(longest / (pieces := math.ceil(longest / size)))
         # The last piece is filled up with rows that do not count.
         filled = np.array([np.resize(each, pieces * size) for each in rows])
@@ -105,12 +104,12 @@ class Microcanonical(Sampler):
             tf.constant(a.reshape(-1, pieces, size).swapaxes(0, 1).reshape(shape))
             for a in (filled, counted)
         ]
-        self._energy = as_graph(self._energy_and_gradient)
+        self._energy = execution.current().graph(self._energy_and_gradient)
 
     def _log_likelihood(self, states: tf.Tensor) -> list[tf.Tensor]:
         """Its sum over each chain's examples, in float64, and the gradient; piece by piece."""
 
-        @graphs.privately
+        @execution.with_kernel
         def add(index: tf.Tensor, total: tf.Tensor, gradient: tf.Tensor) -> list[tf.Tensor]:
             rows, counted = (each[index] for each in self._pieces)
             with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -217,7 +216,7 @@ class _FromTheModel(Microcanonical):
         def run(first: Adam) -> Adam:
             return tf.while_loop(lambda i, _: i < _ADAM_STEPS, step, (0, first))[1]
 
-        return as_graph(run)(Adam.at(coordinates)).values
+        return execution.current().graph(run)(Adam.at(coordinates)).values
 
 
 def mclmc(

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from bayesconv.inference.propagation.readouts import Sample
 from bayesconv.likelihoods import targets
+from bayesconv.ops import execution
 from bayesconv.predictors.moments.nodes import Corrected, Node
 from bayesconv.predictors.moments.plan import Plan
 from bayesconv.utils import data
@@ -111,7 +112,7 @@ def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[Sampl
     def measure(*arguments: Any) -> Any:
         return _measure(plan, nodes, sources, *arguments)
 
-    traced, rounds, kept = tf.function(measure, autograph=False), [], []
+    traced, rounds, kept = execution.current().traced(measure), [], []
     covariances: list[Any] = [0.0] * len(sources)
     random = np.random.default_rng(seed)
     for index in range(batches * math.ceil(_ROUNDS / batches) if nodes else 0):

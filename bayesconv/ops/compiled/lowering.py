@@ -1,42 +1,19 @@
 """The compiled kernel as a lowering, and where it is the fastest one."""
 
 import math
-from typing import NamedTuple
 
 import tensorflow as tf
 
 from bayesconv.ops import support
 from bayesconv.ops.axes import each
 from bayesconv.ops.compiled import calls, graphs, library, twins
+from bayesconv.ops.ending import Ending
 from bayesconv.ops.lowerings import TYPICAL_SIZE
 from bayesconv.ops.problem import Problem
 
 # Multiply-adds below which a twin is not worth the time that its tracing takes.
 _LEAST_FOR_TWIN = 2e6
 _CACHED_FLOATS, _MOST_WEIGHTS = 200_000, 600_000
-# The most entries in a pooling's window.
-LARGEST_WINDOW = 64
-
-
-class Ending(NamedTuple):
-    """What the kernel does to the sums before it stores them, in a private graph.
-
-    An output is `factor * sum + bias + addend`, rectified and pooled.
-
-    Attributes:
-        bias: The kernel's batch shape, of at most one axis, and its last size.
-        pool: The window of a maximum whose strides equal it. Only for a lone kernel.
-        ceiling: The most that the ReLU gives, as 6 in a mobile network.
-        factor: One for each output channel. Only for a lone kernel.
-        addend: Of the outputs' shape. Only for a lone kernel, and without a pooling.
-    """
-
-    bias: tf.Tensor | None = None
-    relu: bool = False
-    pool: tuple[int, ...] | None = None
-    ceiling: float = math.inf
-    factor: tf.Tensor | None = None
-    addend: tf.Tensor | None = None
 
 
 def lacks(p: Problem) -> str | None:

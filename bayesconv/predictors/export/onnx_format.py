@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.ops import execution
 from bayesconv.predictors.export.formats import SCHEMA_NAME, Format, Served
 from bayesconv.utils import arrays
 from bayesconv.utils.types import Tensors
@@ -57,7 +58,7 @@ def _converted(module: tf.Module) -> Any:
 
     specs = {name: tf.TensorSpec(a.shape, a.dtype, name) for name, a in large.items()}
     signature = [*module.serve.input_signature, specs]
-    whole = tf.function(serve, input_signature=signature, autograph=False)
+    whole = execution.current().traced(serve, input_signature=signature)
     handlers: dict[str, Any] = {op: (_less_one, []) for op in _LESS_ONE}
     model, _ = tf2onnx.convert.from_function(whole, signature, _OPSET, custom_op_handlers=handlers)
     graph, traced = model.graph, whole.get_concrete_function()

@@ -13,6 +13,7 @@ from bayesconv.engine.runner import Runner
 from bayesconv.interop.internals import attributes
 from bayesconv.network import structure
 from bayesconv.novelty.novelty import Novelty, served
+from bayesconv.ops import execution
 from bayesconv.ops.axes import shape_of
 from bayesconv.prediction.in_graph import summarized
 from bayesconv.prediction.sampling import Sampling
@@ -116,7 +117,7 @@ def _module(
         return serve_under(x, module.numbers)
 
     module.serve_under = serve_under
-    module.serve = tf.function(serve, input_signature=[given], autograph=False)
+    module.serve = execution.current().traced(serve, input_signature=[given])
     return module
 
 

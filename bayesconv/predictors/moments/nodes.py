@@ -11,7 +11,7 @@ import tensorflow as tf
 from bayesconv.layers import masks
 from bayesconv.layers.linear import LinearLayer
 from bayesconv.likelihoods import targets
-from bayesconv.ops.compiled.lowering import Ending
+from bayesconv.ops.ending import Ending
 from bayesconv.predictors.moments.rules import Call, Rule
 from bayesconv.weights.spec import Moments
 

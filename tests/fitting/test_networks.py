@@ -7,9 +7,10 @@ import tensorflow as tf
 
 import bayesconv as bc
 from bayesconv.conversion import starts
-from bayesconv.crossfit import examples, gradients, members, problem
-from tests.crossfit.cases import blobs, fit, mlp, table
-from tests.helpers import assert_same, images, normal
+from bayesconv.fitting import examples, gradients, task, trainer
+from bayesconv.fitting.job import Job, Options
+from tests.fitting.cases import blobs, fit, mlp, table
+from tests.helpers import assert_same, images, normal, run_with
 
 pytestmark = pytest.mark.usefixtures("short_runs")
 L = keras.layers
@@ -31,9 +32,9 @@ class Subclassed(keras.Model):
 
 
 def prepared(net, x, y, likelihood="categorical"):
-    options = problem.Options(None, False, 3, None, None, False, None, 0)
-    job = problem.Job(net, examples.read(x, y, None, None, np.inf), likelihood, options)
-    return job.problem(problem.Setup(False, (job.inputs[0].is_direct and not job.is_frozen,)))
+    options = Options(None, False, 3, None, None, False, None, 0)
+    job = Job(net, examples.read(x, y, None, None, np.inf), likelihood, options)
+    return job.task(task.Setup(False, (job.inputs[0].is_direct and not job.is_frozen,)))
 
 
 def test_a_subclass_is_standardised_trained_and_saved(tmp_path):
@@ -47,7 +48,7 @@ def test_a_subclass_is_standardised_trained_and_saved(tmp_path):
 
 @pytest.mark.parametrize("folds", [True, False])
 def test_each_members_gradient_and_statistics_are_those_of_keras(folds, monkeypatch):
-    monkeypatch.setitem(gradients._FOLD_BYTES, "CPU", 2**30 * folds)
+    run_with(monkeypatch, training_fold_bytes=2**30 * folds)
     layers = [
         L.Rescaling(2.0),
         L.Conv2D(4, 3, kernel_regularizer="l2"),
@@ -56,9 +57,9 @@ def test_each_members_gradient_and_statistics_are_those_of_keras(folds, monkeypa
     layers += [L.Flatten(), L.Dense(3, activity_regularizer=None if folds else "l1")]
     net, (x, y) = keras.Sequential([keras.Input((6, 6, 2)), *layers]), images()
     ready = prepared(net, x, y)
-    found, rows = gradients.Gradients(ready), gradients.batches(ready, "any", 0, 1)[0]
+    found, rows = gradients.Gradients(ready), ready.source.steps("any", 0, 1)[0].numpy()
     states, statistics, shared = keras.tree.map_structure(
-        lambda a: a[0], members.first_sample(ready, found)
+        lambda a: a[0], trainer.first_draws(found)
     )
     slopes, moved, _ = found(states, statistics, shared, tf.constant(rows), [0, 0])
     for member in range(3):
@@ -78,9 +79,9 @@ def test_each_members_gradient_and_statistics_are_those_of_keras(folds, monkeypa
 
 def test_batches_cover_each_epoch_and_do_not_depend_on_how_a_run_is_cut():
     ready = prepared(mlp(3, 3), *blobs(96))
-    whole = gradients.batches(ready, "any", 0, 1200)
+    whole = ready.source.steps("any", 0, 1200).numpy()
     assert_same(
-        np.concatenate([gradients.batches(ready, "any", *s) for s in [(0, 511), (511, 1200)]]),
+        np.concatenate([ready.source.steps("any", *s) for s in [(0, 511), (511, 1200)]]),
         whole,
     )
     for member, rows in enumerate(ready.folds.trained):

@@ -12,8 +12,8 @@ import bayesconv as bc
 from bayesconv.calibration.by_example import Picked
 from bayesconv.calibration.fitting import fit_parameters
 from bayesconv.conversion import starts
-from bayesconv.crossfit import judge, run
-from tests.crossfit.cases import blobs, fit, mlp, table
+from bayesconv.fitting import run, scoring
+from tests.fitting.cases import blobs, fit, mlp, table
 from tests.helpers import assert_same, assert_within_errors, normal, served
 
 
@@ -87,10 +87,10 @@ def test_exports_answer_in_the_targets_units(regression, likelihood, tmp_path):
 def test_no_member_has_trained_on_what_it_judges(method, monkeypatch):
     """Each member learns its own random labels, and can only guess the others."""
     x, y, seen = normal(60, 40), np.random.default_rng(1).integers(0, 2, 60), []
-    verdict = judge.Judge.verdict
-    monkeypatch.setattr(judge.Judge, "verdict", lambda *a: seen.append(a) or verdict(*a))
+    score = scoring.Scorer.score
+    monkeypatch.setattr(scoring.Scorer, "score", lambda *a: seen.append(a) or score(*a))
     fit(mlp(40, 2, 32), x, y, methods=[method])
-    (own, sample), scores = seen[-1], verdict(*seen[-1])
+    (own, sample), scores = seen[-1], score(*seen[-1])
     last, held_out = own.draws(sample, scores), own.result(sample, scores).held_out
     assert last.evaluate(x, y)["accuracy"] > 0.75
     assert_within_errors(bc.metrics.accuracy(held_out, y), 0.5, 0.5 / 60**0.5, errors=3)
@@ -112,7 +112,7 @@ def test_two_judges_tell_the_noise_of_all_the_members():
     means, y = 0.5 * random.normal(size=(10, 20_000)), random.normal(size=(20_000, 1, 1))
     params = np.stack([means, np.ones_like(means)], -1)
     two = Picked(params[:2].swapaxes(0, 1)[:, None, None], y, np.ones_like(y))
-    *_, temperatures = judge.extrapolated(noise, two, 2, 10)
+    *_, temperatures = scoring.extrapolated(noise, two, 2, 10)
     truth = fit_parameters(noise, params, y.ravel(), np.ones(20_000), True)
     assert temperatures.one == pytest.approx(1.25**0.5, abs=0.02)
     assert temperatures.all == pytest.approx(truth.adjustment.temperature, abs=0.05)
@@ -138,8 +138,8 @@ class TestRepeating:
         whole, proceed, made = call(), run.Run.proceed, []
 
         def interrupted(self, leader):
-            made.append((self.candidate.name, self.progress.steps))
-            if self.candidate.name == "ivon" and self.progress.steps > 100 and not stopped:
+            made.append((self.method.name, self.progress.steps))
+            if self.method.name == "ivon" and self.progress.steps > 100 and not stopped:
                 raise KeyboardInterrupt
             return proceed(self, leader)
 

@@ -1,8 +1,8 @@
 """Which member trains on which examples.
 
-Each member leaves out a fold, and its prediction there shows how one member does on new data. But
-a new input gets all the members, which do better together. So an example is also kept from a second
-member, and the gain from one to two tells that from two to all.
+Each member leaves out a fold, whose *validator* it is. Its prediction there shows how one member
+does on new data. But a new input gets all the members, which do better together. So an example is
+also kept from a second member, and the gain from one to two tells that from two to all.
 """
 
 from typing import NamedTuple
@@ -27,26 +27,26 @@ class Folds(NamedTuple):
 
     Attributes:
         trained: The rows that each member trains on.
-        judges: `[2, n]`: two members that never see each row. The second may be `NOBODY`. With
+        validators: `[2, n]`: two members that never see each row. The second may be `NOBODY`. With
             validation data, `[members, n]`: all of them, and `NOBODY` for the training rows.
-        scored: The rows that stop a run and fit its temperature. All have as many judges.
-        fair: The rows on which methods are compared: all that have a judge and can be scored.
+        scored: The rows that stop a run and fit its temperature. All have as many validators.
+        fair: The rows on which methods are compared: all that have a validator and can be scored.
     """
 
     trained: list[np.ndarray]
-    judges: np.ndarray
+    validators: np.ndarray
     scored: np.ndarray
     fair: np.ndarray
 
     @property
     def held_out(self) -> np.ndarray:
-        """The rows that have a judge."""
-        return np.flatnonzero(self.judges[0] != NOBODY)
+        """The rows that have a validator."""
+        return np.flatnonzero(self.validators[0] != NOBODY)
 
-    def judges_of(self, rows: np.ndarray) -> np.ndarray:
-        """The second judges are left out unless all the rows have one."""
-        judges = self.judges[:, rows]
-        return judges[:1] if NOBODY in judges else judges
+    def validators_of(self, rows: np.ndarray) -> np.ndarray:
+        """The second validators are left out unless all the rows have one."""
+        validators = self.validators[:, rows]
+        return validators[:1] if NOBODY in validators else validators
 
 
 def group_numbers(groups: ArrayLike, examples: int) -> np.ndarray:
@@ -63,7 +63,7 @@ def group_numbers(groups: ArrayLike, examples: int) -> np.ndarray:
 
 
 def _paired_share(members: int, examples: int) -> float:
-    """The share of the examples that get a second judge."""
+    """The share of the examples that get a second validator."""
     room = max(members * _MOST_LEFT_OUT - 1, 0)
     return 1 if room >= 1 else min(room, _MOST_SCORED / examples)
 
@@ -71,7 +71,7 @@ def _paired_share(members: int, examples: int) -> float:
 def stratified(
     members: int, strata: np.ndarray, groups: np.ndarray, random: np.random.Generator
 ) -> np.ndarray:
-    """The judges. Groups are sorted by their mean stratum, and dealt out in shuffled rounds."""
+    """The validators. Groups are sorted by their mean stratum, and dealt in shuffled rounds."""
     means = np.bincount(groups, strata) / np.bincount(groups)
     places = np.argsort(np.lexsort([random.random(len(means)), means]))
     rounds = random.permuted(np.tile(np.arange(members), [len(means) // members + 1, 1]), axis=1)
@@ -82,22 +82,22 @@ def stratified(
 
 
 def in_order(members: int, examples: int) -> np.ndarray:
-    """The judges of a series. Each leaves out one unbroken stretch, as if the two ends met."""
+    """The validators of a series. Each leaves out one unbroken stretch, as if the two ends met."""
     first, within = np.divmod(np.arange(examples) * members / examples, 1)
     is_paired = within >= 1 - _paired_share(members, examples)
     return np.stack([first, np.where(is_paired, (first + 1) % members, NOBODY)]).astype(int)
 
 
 def of_validation(members: int, copies: np.ndarray, training: int) -> np.ndarray:
-    """The judges where the rows after the first so many are for validation."""
+    """The validators where the rows after the first so many are for validation."""
     if (share := np.isin(copies[training:], copies[:training]).mean()) > _MOST_SHARED:
         rule = "hold other examples than `x`"
         raise checks.refuse("validation_data", rule, f"examples of which {share:.0%} are in `x`")
     return np.where(np.arange(len(copies)) < training, NOBODY, np.arange(members)[:, None])
 
 
-def from_judges(
-    judges: np.ndarray,
+def from_validators(
+    validators: np.ndarray,
     counts: np.ndarray,
     is_scorable: np.ndarray,
     labels: np.ndarray | None,
@@ -108,25 +108,25 @@ def from_judges(
     """The folds.
 
     Args:
-        judges: As `Folds` has them.
+        validators: As `Folds` has them.
         counts: Whether each row has a target.
         is_scorable: Whether its errors may stand for those of new examples.
-        labels: Each row's class, if it has just one. A row is not scored where a judge of it never
-            sees its class, since all the members together do.
+        labels: Each row's class, if it has just one. A row is not scored where a validator of it
+            never sees its class, since all the members together do.
         copies: Each row's number, which its copies share. A member trains on no copy of a row that
-            it judges.
+            it validates.
         gap: Nor does it train on a row whose number is this near to such a row's.
     """
     from scipy.ndimage import maximum_filter1d
 
-    trained, is_fair = [], counts & is_scorable & (judges[0] != NOBODY)
-    for member in range(judges.max() + 1):
-        is_judged = (judges == member).any(0)
-        is_barred = maximum_filter1d(np.bincount(copies, is_judged) > 0, 2 * gap + 1)[copies]
+    trained, is_fair = [], counts & is_scorable & (validators[0] != NOBODY)
+    for member in range(validators.max() + 1):
+        is_held_out = (validators == member).any(0)
+        is_barred = maximum_filter1d(np.bincount(copies, is_held_out) > 0, 2 * gap + 1)[copies]
         trained.append(np.flatnonzero(counts & ~is_barred))
         if labels is not None:
-            is_fair &= ~is_judged | np.isin(labels, labels[trained[-1]])
-    is_paired = is_fair & (judges[1] != NOBODY)
+            is_fair &= ~is_held_out | np.isin(labels, labels[trained[-1]])
+    is_paired = is_fair & (validators[1] != NOBODY)
     scored = np.flatnonzero(is_paired if is_paired.sum() >= LEAST_EXAMPLES else is_fair)
     if not (len(scored) and all(map(len, trained))):
         raise ValueError(
@@ -134,5 +134,5 @@ def from_judges(
             f"another fold too. Received: {counts.sum()} examples with targets, in too few groups "
             "or too many classes"
         )
-    scored = np.sort(random.permutation(scored)[: 2 * _MOST_SCORED // len(judges)])
-    return Folds(trained, judges, scored, np.flatnonzero(is_fair))
+    scored = np.sort(random.permutation(scored)[: 2 * _MOST_SCORED // len(validators)])
+    return Folds(trained, validators, scored, np.flatnonzero(is_fair))

@@ -6,15 +6,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.crossfit.problem import Problem
+from bayesconv.fitting.task import Task
 from bayesconv.utils.types import Params
 
 
-class Sample(NamedTuple):
+class MemberDraws(NamedTuple):
     """Draws of all the members. Each tensor is `[draws, members, ...]`.
 
     Attributes:
-        states: Their trainable weights and noise scales, as states of the problem's target.
+        states: Their trainable weights and noise scales, as states of the task's target.
         statistics: What else a member has of its own, such as batch statistics, by key.
         shared: The likelihoods' other variables, which all the members have in common.
     """
@@ -23,11 +23,11 @@ class Sample(NamedTuple):
     statistics: Params
     shared: tf.Tensor
 
-    def last(self, draws: int) -> "Sample":
+    def last(self, draws: int) -> "MemberDraws":
         return keras.tree.map_structure(lambda a: a[-draws:], self)
 
 
-class Candidate:
+class Method:
     """One way to train all the members at once. Its state is any structure of tensors.
 
     Attributes:
@@ -44,14 +44,14 @@ class Candidate:
     most_steps: int
     step_work: float
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+    def __init__(self, task: Task) -> None:
+        self.task = task
 
-    def obstacle(self) -> str | None:
-        """Why it cannot serve this problem, if it cannot."""
+    def reason_to_skip(self) -> str | None:
+        """Why it cannot serve this task, if it cannot."""
         return None
 
-    def start(self, sample: Sample) -> Any:
+    def start(self, sample: MemberDraws) -> Any:
         """The state before the first step, from a single draw of each member."""
         raise NotImplementedError
 
@@ -63,6 +63,6 @@ class Candidate:
         """The state with these members started afresh, where the method allows that."""
         return state
 
-    def draw(self, state: Any, step: int) -> Sample:
+    def draw(self, state: Any, step: int) -> MemberDraws:
         """One draw of each member."""
         raise NotImplementedError

@@ -1,11 +1,11 @@
-"""The candidate that samples: one MCLMC chain for each fold."""
+"""The method that samples: one MCLMC chain for each fold."""
 
 from typing import Any
 
 import tensorflow as tf
 
-from bayesconv.crossfit.candidate import Candidate, Sample
-from bayesconv.crossfit.problem import Problem
+from bayesconv.fitting.method import MemberDraws, Method
+from bayesconv.fitting.task import Task
 from bayesconv.inference.mcmc.chains import State, stepper
 from bayesconv.inference.mcmc.learned_priors import Coordinates, usual_scale
 from bayesconv.inference.mcmc.microcanonical import Microcanonical
@@ -16,37 +16,37 @@ _ENERGY_ERROR = 1e-2
 _MOST_STEPS, _MOST_WORK = 12_000, 1.5e11
 
 
-class Chains(Candidate):
+class Chains(Method):
     """Their step sizes are tuned all along, since it is the score that ends their run."""
 
     name, draws, first_steps, least_steps, patience = "chains", 12, 400, 3000, 4
 
-    def __init__(self, problem: Problem, is_demanded: bool) -> None:
-        super().__init__(problem)
-        self.step_work = sum(map(len, problem.folds.trained)) * problem.work
+    def __init__(self, task: Task, is_demanded: bool) -> None:
+        super().__init__(task)
+        self.step_work = sum(map(len, task.folds.trained)) * task.work
         affordable = int(_MOST_WORK / self.step_work)
         self.most_steps = min(max(affordable, is_demanded * self.least_steps), _MOST_STEPS)
 
-    def obstacle(self) -> str | None:
-        problem, each = self.problem, self.problem.origins.values()
+    def reason_to_skip(self) -> str | None:
+        task, each = self.task, self.task.origins.values()
         if any(origin.variable.constraint for origin in each):
             return "the weights have constraints"
-        if any(not w.home.trainable for w in problem.target.data.table.values()):
+        if any(not w.home.trainable for w in task.target.data.table.values()):
             return "the network has batch normalisation"
         return None if self.most_steps >= self.least_steps else "too large a network or data"
 
-    def start(self, sample: Sample) -> State:
-        problem, target = self.problem, self.problem.target
+    def start(self, sample: MemberDraws) -> State:
+        task, target = self.task, self.task.target
         sampler = Microcanonical(
-            target, problem.folds.trained, problem.members, _ENERGY_ERROR, _MOST_STEPS
+            target, task.folds.trained, task.members, _ENERGY_ERROR, _MOST_STEPS
         )
         usual = {key: usual_scale(weight.spec) for key, weight in target.data.free.items()}
         sampler.coordinates, self._first = Coordinates(target, usual), sample
-        self._advance = stepper(target, sampler, tf.constant(problem.seed, tf.int64))
+        self._advance = stepper(target, sampler, tf.constant(task.seed, tf.int64))
         return sampler.init(target, sample.states[0])
 
     def advance(self, state: Any, start: int, stop: int) -> State:
         return self._advance(state, start, stop)
 
-    def draw(self, state: Any, step: int) -> Sample:
+    def draw(self, state: Any, step: int) -> MemberDraws:
         return self._first._replace(states=data.take(state[0], None))

@@ -15,11 +15,13 @@ from typing import Any
 import numpy as np
 
 from bayesconv.calibration.by_example import standard_error
-from bayesconv.crossfit.gradients import Gradients
-from bayesconv.crossfit.judge import Judge, Verdict
-from bayesconv.crossfit.members import Ensemble, first_sample
-from bayesconv.crossfit.problem import LARGE_SIZE, Job, Problem, Setup
-from bayesconv.crossfit.run import Run
+from bayesconv.fitting.gradients import Gradients
+from bayesconv.fitting.job import LARGE_SIZE, Job
+from bayesconv.fitting.rules import Adam
+from bayesconv.fitting.run import Run
+from bayesconv.fitting.scoring import Score, Scorer
+from bayesconv.fitting.task import Setup, Task
+from bayesconv.fitting.trainer import Trainer, first_draws
 
 # The steps of a trial; and the share of any budget that all the trials may take.
 _TRIAL_STEPS, _BUDGET_SHARE = 100, 0.5
@@ -45,28 +47,28 @@ def _standardizations(job: Job, is_pretrained: bool) -> list[tuple[bool, ...]]:
     return list(dict.fromkeys([least, most]))
 
 
-def _begun(problem: Problem) -> Run:
-    gradients = Gradients(problem)
-    ensemble, start = Ensemble(problem, gradients), first_sample(problem, gradients)
-    return Run(ensemble, Judge(problem, gradients), start, ensemble.most_steps)
+def _begun(task: Task) -> Run:
+    gradients = Gradients(task)
+    ensemble, start = Trainer(Adam(task), gradients, is_first=True), first_draws(gradients)
+    return Run(ensemble, Scorer(task, gradients), start, ensemble.most_steps)
 
 
-def _has_new_head(problem: Problem) -> bool:
+def _has_new_head(task: Task) -> bool:
     """Whether the last kernel before the only output starts afresh."""
-    held = problem.target.data
-    kernels = [key for key, origin in problem.origins.items() if origin.is_kernel]
-    return held.outputs.single and max(kernels, key=held.turn) not in problem.kept
+    held = task.target.data
+    kernels = [key for key, origin in task.origins.items() if origin.is_kernel]
+    return held.outputs.single and max(kernels, key=held.turn) not in task.kept
 
 
 def _is_clearly_under(losses: np.ndarray, others: np.ndarray) -> bool:
     return others.mean() - losses.mean() > _ERRORS * standard_error(losses, others)
 
 
-def _knowledge(run: Run) -> Verdict | None:
+def _knowledge(run: Run) -> Score | None:
     """How the members do before their first step, if that is better than chance."""
-    if _has_new_head(run.candidate.problem) or not (verdict := run.judge.verdict(run.best)):
+    if _has_new_head(run.method.task) or not (score := run.scorer.score(run.best)):
         return None
-    return verdict if _is_clearly_under(verdict.losses, run.judge.by_chance(run.best)) else None
+    return score if _is_clearly_under(score.losses, run.scorer.by_chance(run.best)) else None
 
 
 class _Trials:
@@ -75,19 +77,19 @@ class _Trials:
     def __init__(self, count: int, deadline: float) -> None:
         self._seconds = _BUDGET_SHARE * (deadline - time.monotonic()) / count
         self.run: Any = None
-        self.verdict: Verdict | None = None
+        self.score: Score | None = None
         self.scores: dict[str, float | None] = {}
 
     def add(self, run: Run) -> None:
         deadline = time.monotonic() + self._seconds
         while not run.progress.outcome and run.progress.steps < _TRIAL_STEPS:
-            run.proceed(self.verdict)
+            run.proceed(self.score)
             if time.monotonic() > deadline:
                 break
-        verdict = run.best_so_far()
-        self.scores[str(run.candidate.problem.setup)] = verdict and verdict.score
-        if self.verdict is None or (verdict and verdict.score < self.verdict.score):
-            self.run, self.verdict = run, verdict
+        score = run.best_so_far()
+        self.scores[str(run.method.task.setup)] = score and score.nll
+        if self.score is None or (score and score.nll < self.score.nll):
+            self.run, self.score = run, score
 
 
 def choose(job: Job, deadline: float, known: Setup | None) -> tuple[Run, dict[str, float | None]]:
@@ -105,7 +107,7 @@ def choose(job: Job, deadline: float, known: Setup | None) -> tuple[Run, dict[st
     setups = [known] if known in given + fresh else given + fresh
     given, fresh = ([each for each in setups if each.keeps_weights == k] for k in (True, False))
 
-    runs = [_begun(job.problem(setup)) for setup in given]
+    runs = [_begun(job.task(setup)) for setup in given]
     is_trusted = options.unseen or job.has_validation or known in given
     suspects = [] if is_trusted else list(filter(None, map(_knowledge, runs)))
     if suspects and not fresh:
@@ -114,15 +116,15 @@ def choose(job: Job, deadline: float, known: Setup | None) -> tuple[Run, dict[st
             f"predicts these already. {_REMEDY} Received: validation_data=None"
         )
     if len(setups) == 1:
-        return runs[0] if runs else _begun(job.problem(setups[0])), {}
+        return runs[0] if runs else _begun(job.task(setups[0])), {}
 
     trials = _Trials(len(setups), deadline)
     while runs and not suspects:
         trials.add(runs.pop(0))
     for setup in fresh:
-        trials.add(_begun(job.problem(setup)))
+        trials.add(_begun(job.task(setup)))
     # Weights that fresh members beat after so few steps cannot have learned the examples by heart.
-    best = trials.verdict
+    best = trials.score
     if best is not None and all(_is_clearly_under(best.losses, each.losses) for each in suspects):
         while runs:
             trials.add(runs.pop(0))
@@ -135,10 +137,10 @@ def choose(job: Job, deadline: float, known: Setup | None) -> tuple[Run, dict[st
     return trials.run, trials.scores
 
 
-def described(job: Job, problem: Problem, scores: dict[str, float | None]) -> dict[str, Any]:
+def described(job: Job, task: Task, scores: dict[str, float | None]) -> dict[str, Any]:
     """What the diagnostics say of the choice, and of what it could not check."""
-    found: dict[str, Any] = {"setup": str(problem.setup), "trials": scores} if scores else {}
-    if (problem.learned or job.is_frozen) and not (job.options.unseen or job.has_validation):
+    found: dict[str, Any] = {"setup": str(task.setup), "trials": scores} if scores else {}
+    if (task.learned or job.is_frozen) and not (job.options.unseen or job.has_validation):
         found["assumes"] = (
             "that no pretrained layer was trained on these examples; else pass `validation_data`"
         )

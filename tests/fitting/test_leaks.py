@@ -7,9 +7,9 @@ import tensorflow as tf
 from sklearn.metrics import roc_auc_score
 
 import bayesconv as bc
-from bayesconv.crossfit import copies
+from bayesconv.fitting import copies
 from bayesconv.sklearn import BayesianClassifier
-from tests.crossfit.cases import blobs, fit, mlp, table
+from tests.fitting.cases import blobs, fit, mlp, table
 from tests.helpers import assert_same, assert_within_errors, normal, slow
 
 pytestmark = pytest.mark.usefixtures("short_runs")

@@ -4,38 +4,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.crossfit.problem import Problem
 from bayesconv.engine import passes
 from bayesconv.engine.scope import Substitution
+from bayesconv.fitting.task import Task
+from bayesconv.layers.base import fold
 from bayesconv.network import table
-from bayesconv.ops import support
-from bayesconv.ops.compiled import graphs
+from bayesconv.ops import execution
 from bayesconv.ops.native import map_serially
 from bayesconv.utils import data
 from bayesconv.utils.types import Params, Tensors
 from bayesconv.weights.current_pass import Pass
-from bayesconv.weights.noise import hash_name
-
-# The members share a pass while its largest activation stays under this; else they take turns.
-_FOLD_BYTES = {"CPU": 2**21, "GPU": 2**28}
-# The examples are shuffled for at least so many rows at a time.
-_BLOCK = 4096
-
-
-def batches(problem: Problem, name: str, start: int, stop: int) -> np.ndarray:
-    """The rows of these steps, `[steps, members, batch]`. Each epoch is shuffled anew."""
-    size, found = problem.batch_size, []
-    for member, rows in enumerate(problem.folds.trained):
-        epochs = np.tile(rows, [-(-_BLOCK // len(rows)), 1])
-        first, skipped = divmod(start * size, epochs.size)
-        blocks = [
-            np.random.default_rng([problem.seed, hash_name(name), member, b]).permuted(
-                epochs, axis=1
-            )
-            for b in range(first, (stop * size - 1) // epochs.size + 1)
-        ]
-        found.append(np.ravel(blocks)[skipped : skipped + (stop - start) * size].reshape(-1, size))
-    return np.stack(found, 1)
 
 
 class Gradients:
@@ -46,18 +24,18 @@ class Gradients:
         shared: The likelihoods' trainable variables, other than their noise scales.
     """
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self._data = problem, problem.target.data
+    def __init__(self, task: Task) -> None:
+        self.task, self._data = task, task.target.data
         program, outputs = self._data.program, self._data.outputs
         self.shared = [
             v for k in outputs.likelihoods if not k.has_one_scale for v in k.trainable_weights
         ]
         self.statistics = self._statistics()
         self._table = program.table_for([*self._data.free, *self.statistics])
-        size = problem.members * problem.batch_size * self._data.trace.activation_bytes
-        is_small = size <= _FOLD_BYTES[support.default_device()]
+        size = task.members * task.batch_size * self._data.trace.activation_bytes
+        is_small = size <= execution.current().training_fold_bytes
         self._folds = is_small and program.can_fold(self._table, training=True)
-        self._traced = tf.function(graphs.privately(self._of_all), autograph=False)
+        self._traced = execution.current().traced(self._of_all, kernel=True)
 
     def _statistics(self) -> Params:
         program, free = self._data.program, self._data.free
@@ -85,16 +63,28 @@ class Gradients:
     def _penalty(self, weights: Params) -> tf.Tensor | float:
         """The sum over these members of what the user's regularisers add."""
         each = (
-            (origin.variable.regularizer, weights[k]) for k, origin in self.problem.origins.items()
+            (origin.variable.regularizer, weights[k]) for k, origin in self.task.origins.items()
         )
         return sum(penalty(one) for penalty, w in each if penalty for one in tf.unstack(w))
+
+    def _nll(self, params: list[tf.Tensor], targets: list[Tensors]) -> tf.Tensor:
+        """The sum over the members of each one's mean NLL. All are `[members, batch, ...]`."""
+        outputs, size = self._data.outputs, self.task.batch_size
+        params = [fold(each)[None] for each in params]
+        targets = keras.tree.map_structure(lambda a: a if a is None else fold(a), targets)
+        observed = outputs.observe(params, *targets)
+        return -tf.reduce_sum(outputs.log_likelihood(params, observed)) / size
 
     def _of_some(
         self, own: tuple[tf.Tensor, Params, tf.Tensor, tf.Tensor], shared: tf.Tensor
     ) -> list:
-        """Those of members that share a pass. A single one may have any network."""
-        (states, statistics, rows, seeds), target = own, self.problem.target
-        program, x, count = self._data.program, self._data.inputs(rows), states.shape[0]
+        """The gradients of the members that run in one forward pass.
+
+        A network that cannot be batched runs one member at a time.
+        """
+        (states, statistics, examples, seeds), target = own, self.task.target
+        program, count = self._data.program, states.shape[0]
+        x, *targets = self.task.source.batch(examples)
         net = program.split.rest if self._data.skips_trunk and program.split else program.net
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch([states, shared])
@@ -110,9 +100,9 @@ class Gradients:
                 params = target.noise.applied(
                     target.outputs.parameters(y), target.split(states)[-1]
                 )
-            nll = -tf.reduce_sum(self._data.log_likelihood(params, rows)) / rows.shape[1]
+            nll = self._nll(params, targets)
             added = [tf.reduce_sum(each) for each in (*current.losses, self._penalty(weights))]
-            loss = nll + self.problem.targets * sum(tf.cast(each, nll.dtype) for each in added)
+            loss = nll + self.task.targets * sum(tf.cast(each, nll.dtype) for each in added)
         gradient, of_shared = tape.gradient(loss, [states, shared], unconnected_gradients="zero")
         moved = {k: current.written.get(self._table[k], old) for k, old in statistics.items()}
         moved = {
@@ -133,12 +123,20 @@ class Gradients:
         return map_serially(one, own, dtypes)
 
     def __call__(
-        self, states: tf.Tensor, statistics: Params, shared: tf.Tensor, rows: tf.Tensor, seed: list
+        self,
+        states: tf.Tensor,
+        statistics: Params,
+        shared: tf.Tensor,
+        examples: Tensors,
+        seed: list,
     ) -> tuple[tf.Tensor, Params, tf.Tensor]:
         """The gradient by the states, the new statistics, and the gradient by what is shared.
 
-        The two int64s of `seed` fix the network's own randomness.
+        `examples` are one step of the task's source. The two int64s of `seed` fix the
+        network's own randomness.
         """
         seeds = tf.random.stateless_uniform([states.shape[0], 2], seed, 0, 2**62, tf.int64)
-        gradient, statistics, of_shared = self._traced((states, statistics, rows, seeds), shared)
+        gradient, statistics, of_shared = self._traced(
+            (states, statistics, examples, seeds), shared
+        )
         return gradient, statistics, tf.reduce_sum(of_shared, 0)

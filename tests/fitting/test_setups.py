@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import bayesconv as bc
-from bayesconv.crossfit import examples
-from tests.crossfit.cases import blobs, fit, mlp, table
+from bayesconv.fitting import examples
+from tests.fitting.cases import blobs, fit, mlp, table
 from tests.helpers import assert_same, normal, slow
 
 L = keras.layers

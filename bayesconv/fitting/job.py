@@ -1,7 +1,6 @@
-"""All that the candidates share: the standardised network on its examples, and the folds."""
+"""Checks the arguments of `fit`, deals the folds, and makes a `Task` of them."""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,11 +9,13 @@ import numpy as np
 
 from bayesconv.conversion import convert, scaling, starts
 from bayesconv.conversion.starts import Origin
-from bayesconv.crossfit import copies, examples, folds
-from bayesconv.crossfit.examples import Examples
-from bayesconv.crossfit.folds import Folds
 from bayesconv.engine.program import Program
 from bayesconv.engine.work import multiply_adds
+from bayesconv.fitting import copies, examples, folds
+from bayesconv.fitting.examples import Examples
+from bayesconv.fitting.folds import Folds
+from bayesconv.fitting.source import ArraySource
+from bayesconv.fitting.task import Setup, Task, is_large_data
 from bayesconv.inference import subjects
 from bayesconv.inference.mcmc.log_posterior import LogPosterior
 from bayesconv.interop.copying import Copier
@@ -22,13 +23,10 @@ from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import stateful, structure, table
 from bayesconv.utils import checks, data
-from bayesconv.utils.schema import Schema
 from bayesconv.utils.types import Network
 
-# Data is large once an epoch takes so many multiply-adds, and has so many targets.
-_LARGE_WORK, _LARGE_TARGETS = 1e10, 8000
-# It then gets fewer members. So does a network of so many trainable weights, or whose batch takes
-# so many multiply-adds.
+# Large data gets fewer members. So does a network of so many trainable weights, or whose batch
+# takes so many multiply-adds.
 LARGE_SIZE, _LARGE_STEP = 5_000_000, 1.5e7
 _MEMBERS, _FEWER_MEMBERS = 10, 5
 # A member's batch holds at most so many examples, so many targets, and an activation of this size.
@@ -40,7 +38,7 @@ _MOST_WILD = 0.02
 
 
 class Options(NamedTuple):
-    """The arguments of `fit` that shape the problem."""
+    """The arguments of `fit` that shape the task."""
 
     groups: Any
     ordered: bool
@@ -50,66 +48,6 @@ class Options(NamedTuple):
     unseen: bool
     standardize: bool | None
     seed: int
-
-
-class Setup(NamedTuple):
-    """Whether the members start from the network's weights, and which inputs are standardised."""
-
-    keeps_weights: bool
-    standardized: tuple[bool, ...]
-
-    def __str__(self) -> str:
-        how = "standardised" if all(self.standardized) else "partly standardised"
-        start = "given" if self.keeps_weights else "fresh"
-        return f"{start} weights on {how if any(self.standardized) else 'raw'} inputs"
-
-
-@dataclass
-class Problem:
-    """One call of `fit`, made ready under one `Setup`.
-
-    Attributes:
-        target: The standardised network on its examples. A member is one of its states.
-        origins: For each key of its weights, the variable of the user's network.
-        starts: For each key, the first values, `[members] + shape`.
-        kept: The keys of the weights that start from the values that the user gave them.
-        learned: Those of them that were trained, and so move slowly.
-        work: The multiply-adds of one pass of one example.
-        targets: How many an example has, on average.
-        copies: As how many rows a held-out example is there, on average.
-    """
-
-    setup: Setup
-    schema: Schema
-    target: LogPosterior
-    folds: Folds
-    origins: dict[str, Origin]
-    starts: dict[str, np.ndarray]
-    kept: set[str]
-    learned: set[str]
-    work: float
-    targets: float
-    copies: float
-    batch_size: int
-    is_ordered: bool
-    seed: int
-
-    @property
-    def members(self) -> int:
-        return len(self.folds.trained)
-
-    @property
-    def is_large(self) -> bool:
-        return _is_large(self.target.examples, self.work, self.targets)
-
-    @property
-    def epoch(self) -> float:
-        """The number of steps in one."""
-        return max(map(len, self.folds.trained)) / self.batch_size
-
-
-def _is_large(examples: int, work: float, targets: float) -> bool:
-    return examples * work > _LARGE_WORK and examples * targets > _LARGE_TARGETS
 
 
 def _ordinary(network: Network, x: Any) -> Network:
@@ -151,7 +89,7 @@ def _private(
 
 
 class Job:
-    """The checked arguments of `fit`, from which a `Problem` is made for each `Setup`.
+    """The checked arguments of `fit`, from which a `Task` is made for each `Setup`.
 
     Attributes:
         given: The variables of the user's network that were trained or assigned.
@@ -220,14 +158,14 @@ class Job:
         random, gap = np.random.default_rng([self.options.seed, 0]), 0
         together = self._groups()
         if self.has_validation:
-            judges = folds.of_validation(members, together, self._examples.training)
+            validators = folds.of_validation(members, together, self._examples.training)
         elif self.options.ordered:
             members = min(members, different := together.max() + 1)
-            judges = folds.in_order(members, different)[:, together]
+            validators = folds.in_order(members, different)[:, together]
             gap = min(_window(x), different // (2 * members))
         else:
             members = min(members, together.max() + 1)
-            judges = folds.stratified(members, self._means, together, random)
+            validators = folds.stratified(members, self._means, together, random)
         values = self._by_row(self._observed[0].values)
         labels = values[:, 0] if self._has_classes and values.shape[1] == 1 else None
         wild = [each.standardization.is_wild for each in self.inputs if each.standardization]
@@ -235,7 +173,7 @@ class Job:
         is_wild &= is_wild.sum() <= max(_MOST_WILD * self._size, 1)
         # Far out, one wrong value would bend a regression. For classes it may mark a rare one.
         counts = self._counts & (self._has_classes | ~is_wild)
-        return folds.from_judges(judges, counts, ~is_wild, labels, together, gap, random)
+        return folds.from_validators(validators, counts, ~is_wild, labels, together, gap, random)
 
     def _in_raw_units(self, outputs: Outputs, setup: Setup) -> tuple[Network, Any]:
         """The network inside its standardisation, and the likelihoods to start from."""
@@ -247,7 +185,7 @@ class Job:
         after = [None] * len(after) if self.options.standardize is False else after
         return scaling.wrapped(outputs.net, before, after), outputs.pack(likelihoods)
 
-    def problem(self, setup: Setup) -> Problem:
+    def task(self, setup: Setup) -> Task:
         """Makes a private network that takes the data raw."""
         options, (x, y, weights) = self.options, self._batch
         private = self._unused.pop() if self._unused else None
@@ -276,17 +214,18 @@ class Job:
         usual_batch = _batch_size(target, self._examples.training, targets)
         if self._folds is None:
             is_costly = target.size > LARGE_SIZE or usual_batch * work > _LARGE_STEP
-            is_large = is_costly or _is_large(self._size, work, targets)
+            is_large = is_costly or is_large_data(self._size, work, targets)
             members = options.members or (_FEWER_MEMBERS if is_large else _MEMBERS)
             self._folds = self._dealt(members, x)
 
-        entries = table.all_entries(net)
+        entries, batch_size = table.all_entries(net), options.batch_size or usual_batch
         origins = {k: by_id[id(entries[target.sources.get(k, k)].home)] for k in target.data.free}
         kept = {key for key, origin in origins.items() if keeps and id(origin.variable) in given}
-        return Problem(
+        return Task(
             setup=setup,
             schema=self._examples.schema,
             target=target,
+            source=ArraySource(target.data, self._folds.trained, batch_size, options.seed),
             folds=self._folds,
             origins=origins,
             starts=starts.first_values(origins, kept, len(self._folds.trained), options.seed),
@@ -295,7 +234,7 @@ class Job:
             work=work,
             targets=targets,
             copies=len(held := self._folds.held_out) / len(np.unique(self._copies[held])),
-            batch_size=options.batch_size or usual_batch,
+            batch_size=batch_size,
             is_ordered=options.ordered,
             seed=options.seed,
         )

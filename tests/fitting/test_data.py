@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import bayesconv as bc
 from bayesconv.utils import lazy
-from tests.crossfit.cases import blobs, fit, mlp, table
+from tests.fitting.cases import blobs, fit, mlp, table
 from tests.helpers import assert_same, images, normal, unet
 
 pytestmark = pytest.mark.usefixtures("short_runs")

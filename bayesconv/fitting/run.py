@@ -1,4 +1,4 @@
-"""One candidate's training, in rounds that grow, with a score after each."""
+"""One method's training, in rounds that grow, with a score after each."""
 
 import math
 import time
@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bayesconv.crossfit.candidate import Candidate, Sample
-from bayesconv.crossfit.judge import Judge, Verdict
+from bayesconv.fitting.method import MemberDraws, Method
+from bayesconv.fitting.scoring import Score, Scorer
 from bayesconv.utils import data
 
 # Each round makes the run so many times as long; on large data, where steps are dear, the second.
@@ -19,7 +19,7 @@ _LEAST_GAIN, _GAIN_ERRORS = 0.002, 0.5
 _LEAST_SHARE = 0.01
 # A run is dropped if it would still lose, by so many standard errors, after so many times the gain
 # of its last few rounds.
-_LOSING_ERRORS, _HOPE, _LAST_ROUNDS = 2.0, 2.0, 2
+_LOSING_ERRORS, _GAIN_EXTRAPOLATION, _LAST_ROUNDS = 2.0, 2.0, 2
 # No more multiply-adds than this are spent on waiting for a first gain.
 _MOST_IDLE_WORK = 2e12
 # The seconds that one call of a graph should take, between looks at the clock.
@@ -46,29 +46,29 @@ class Progress:
 
 
 class Run:
-    """A candidate with its state, its latest draws, and its best draws with their verdict."""
+    """A method with its state, its latest draws, and its best draws with their score."""
 
-    def __init__(self, candidate: Candidate, judge: Judge, start: Sample, most_steps: int) -> None:
+    def __init__(self, method: Method, scorer: Scorer, start: MemberDraws, most_steps: int) -> None:
         began = time.monotonic()
-        self.candidate, self.judge, self.progress = candidate, judge, Progress()
-        self.state: Any = candidate.start(start)
+        self.method, self.scorer, self.progress = method, scorer, Progress()
+        self.state: Any = method.start(start)
         self.latest = self.best = start
-        self.verdict: Verdict | None = None
+        self.score: Score | None = None
         self._call_steps, self.progress.seconds = 1, time.monotonic() - began
-        ends, growth = [0, candidate.first_steps], _GROWTH[candidate.problem.is_large]
+        ends, growth = [0, method.first_steps], _GROWTH[method.task.is_large]
         while ends[-1] < most_steps:
             ends.append(min(math.ceil(ends[-1] * growth), most_steps))
         # The steps of each round at which it draws. The latest draws span two rounds.
-        counts = [candidate.draws] + [math.ceil(candidate.draws / 2)] * (len(ends) - 2)
+        counts = [method.draws] + [math.ceil(method.draws / 2)] * (len(ends) - 2)
         spans = zip(ends, ends[1:], counts, strict=False)
         self._rounds = [np.linspace(a, b, n + 1)[1:].astype(int).tolist() for a, b, n in spans]
 
-    def proceed(self, leader: Verdict | None) -> bool:
+    def proceed(self, leader: Score | None) -> bool:
         """Takes a short while's steps, and returns whether they ended a round."""
         progress, stops = self.progress, self._rounds[len(self.progress.scores)]
         start, due = time.monotonic(), next(stop for stop in stops if stop > progress.steps)
         count = min(self._call_steps, due - progress.steps)
-        self.state = self.candidate.advance(self.state, progress.steps, progress.steps + count)
+        self.state = self.method.advance(self.state, progress.steps, progress.steps + count)
         progress.steps += count
         pace = count / max(time.monotonic() - start, 1e-6)
         self._call_steps = max(min(int(_CALL_SECONDS * pace), 8 * self._call_steps), 1)
@@ -77,14 +77,14 @@ class Run:
         if ends_round := progress.steps == stops[-1]:
             self._score(self.latest)
             progress.outcome = self._outcome(leader)
-            if (dead := self.judge.held_out.are_dead(self.latest)).any():
-                self.state = self.candidate.revived(self.state, dead, progress.steps)
+            if (dead := self.scorer.held_out.are_dead(self.latest)).any():
+                self.state = self.method.revived(self.state, dead, progress.steps)
         progress.seconds += time.monotonic() - start
         return ends_round
 
-    def best_so_far(self) -> Verdict | None:
-        """The verdict; or before the first round has ended, that of a draw made now."""
-        return self.verdict if self.progress.scores else self.judge.verdict(self._with_new_draw())
+    def best_so_far(self) -> Score | None:
+        """The score; or before the first round has ended, that of a draw made now."""
+        return self.score if self.progress.scores else self.scorer.score(self._with_new_draw())
 
     def cut_short(self) -> None:
         """Ends the run where it is."""
@@ -92,37 +92,37 @@ class Run:
             self._score(self._with_new_draw())
         self.progress.outcome = "out of time"
 
-    def _with_new_draw(self) -> Sample:
-        new = self.candidate.draw(self.state, self.progress.steps)
+    def _with_new_draw(self) -> MemberDraws:
+        new = self.method.draw(self.state, self.progress.steps)
         is_first = self.progress.steps <= self._rounds[0][0]
-        return new if is_first else data.concatenate([self.latest, new]).last(self.candidate.draws)
+        return new if is_first else data.concatenate([self.latest, new]).last(self.method.draws)
 
-    def _score(self, sample: Sample) -> None:
-        progress, best = self.progress, self.verdict
-        verdict = self.judge.verdict(sample)
-        progress.scores.append(math.inf if verdict is None else verdict.score)
+    def _score(self, sample: MemberDraws) -> None:
+        progress, best = self.progress, self.score
+        score = self.scorer.score(sample)
+        progress.scores.append(math.inf if score is None else score.nll)
         progress.idle_rounds += 1
-        if verdict is None or (best is not None and verdict.score >= best.score):
+        if score is None or (best is not None and score.nll >= best.nll):
             return
-        if best is None or best.score - verdict.score > self._least_gain(verdict, best):
+        if best is None or best.nll - score.nll > self._least_gain(score, best):
             progress.idle_rounds = 0
-        self.best, self.verdict, progress.best_step = sample, verdict, progress.steps
+        self.best, self.score, progress.best_step = sample, score, progress.steps
 
-    def _least_gain(self, verdict: Verdict, best: Verdict) -> float:
-        problem, least = self.candidate.problem, _LEAST_GAIN
-        if problem.targets > 1 and all(k.has_classes for k in problem.target.outputs.likelihoods):
-            least = min(least, _LEAST_SHARE * best.score)
-        return max(least, _GAIN_ERRORS * verdict.error_beside(best))
+    def _least_gain(self, score: Score, best: Score) -> float:
+        task, least = self.method.task, _LEAST_GAIN
+        if task.targets > 1 and all(k.has_classes for k in task.target.outputs.likelihoods):
+            least = min(least, _LEAST_SHARE * best.nll)
+        return max(least, _GAIN_ERRORS * score.error_beside(best))
 
-    def _outcome(self, leader: Verdict | None) -> str:
-        progress, scores, own = self.progress, self.progress.scores, self.verdict
-        least_steps = min(self.candidate.least_steps, _MOST_IDLE_WORK / self.candidate.step_work)
+    def _outcome(self, leader: Score | None) -> str:
+        progress, scores, own = self.progress, self.progress.scores, self.score
+        least_steps = min(self.method.least_steps, _MOST_IDLE_WORK / self.method.step_work)
         if math.isinf(scores[-1]):
             return "diverged"
         if leader is not None and own is not None and len(scores) > _LAST_ROUNDS:
-            hoped = own.score - _HOPE * (min(scores[:-_LAST_ROUNDS]) - own.score)
-            if hoped > leader.score + _LOSING_ERRORS * own.error_beside(leader):
+            hoped = own.nll - _GAIN_EXTRAPOLATION * (min(scores[:-_LAST_ROUNDS]) - own.nll)
+            if hoped > leader.nll + _LOSING_ERRORS * own.error_beside(leader):
                 return "dropped early"
-        if progress.idle_rounds >= self.candidate.patience and progress.steps >= least_steps:
+        if progress.idle_rounds >= self.method.patience and progress.steps >= least_steps:
             return "stopped gaining"
         return "ran its full length" if len(scores) == len(self._rounds) else ""

@@ -7,10 +7,10 @@ import numpy as np
 
 from bayesconv.calibration.adjustment import Adjustment
 from bayesconv.calibration.by_example import Picked, standard_error
-from bayesconv.crossfit.candidate import Sample
-from bayesconv.crossfit.gradients import Gradients
-from bayesconv.crossfit.held_out import HeldOut
-from bayesconv.crossfit.problem import Problem
+from bayesconv.fitting.gradients import Gradients
+from bayesconv.fitting.held_out import HeldOut
+from bayesconv.fitting.method import MemberDraws
+from bayesconv.fitting.task import Task
 from bayesconv.likelihoods import Likelihood
 from bayesconv.network import table
 from bayesconv.prediction.prediction import Predictions
@@ -26,31 +26,31 @@ _TARGETS = 2**20
 
 
 class Temperatures(NamedTuple):
-    """The temperature or factor on the noise that suits one member, a row's judges, and all."""
+    """The temperature or factor on the noise that suits one member, a row's validators, and all."""
 
     one: np.ndarray
-    judges: np.ndarray
+    validators: np.ndarray
     all: np.ndarray
 
 
-class Verdict(NamedTuple):
-    """How a sample does.
+class Score(NamedTuple):
+    """The cross-validation score of some draws.
 
     Attributes:
-        score: The NLL per target of the scored examples, each under its judges.
-        alone: The same under one judge at a time.
+        nll: The NLL per target of the scored examples, each under its validators.
+        alone: The same under one validator at a time.
         losses: Each scored example's share in that, which is their mean.
         temperatures: Those of each output.
         views: Those under which it was scored.
     """
 
-    score: float
+    nll: float
     alone: float
     losses: np.ndarray
     temperatures: list[Temperatures]
     views: Sequence[View]
 
-    def error_beside(self, other: "Verdict") -> float:
+    def error_beside(self, other: "Score") -> float:
         """The standard error of the difference between the two scores."""
         return standard_error(self.losses, other.losses)
 
@@ -69,71 +69,73 @@ class Result(NamedTuple):
 
 
 def extrapolated(
-    likelihood: Likelihood, picked: Picked, judges: int, members: int
+    likelihood: Likelihood, picked: Picked, validators: int, members: int
 ) -> tuple[np.ndarray, float, Temperatures]:
-    """Each example's loss under its judges, the mean loss under one of them, and the temperatures.
+    """Each example's loss under its validators, the mean under one alone, and the temperatures.
 
     The logarithm of the temperature is taken to be linear in one over the number of members that
-    are mixed. One judge gives a point of that line, and all the judges give another.
+    are mixed. One validator gives a point of that line, and all the validators give another.
     """
     is_free = not likelihood.has_given_scale
-    each = [picked._replace(params=own) for own in np.split(picked.params, judges, 3)]
+    each = [picked._replace(params=own) for own in np.split(picked.params, validators, 3)]
     alone = data.concatenate(each).fit(likelihood, is_free)
     one = np.asarray(alone.adjustment.temperature)
     both, onward = alone, 0.0
-    if judges > 1:
-        both = picked.fit(likelihood, is_free, _LEAST_RATIO * one * (judges < members))
-        onward = (1 / judges - 1 / members) / (1 - 1 / judges)
+    if validators > 1:
+        both = picked.fit(likelihood, is_free, _LEAST_RATIO * one * (validators < members))
+        onward = (1 / validators - 1 / members) / (1 - 1 / validators)
     few = np.asarray(both.adjustment.temperature)
     return both.losses, alone.losses.mean(), Temperatures(one, few, few * (few / one) ** onward)
 
 
-class Judge:
-    """Gives a sample its verdict, and makes the result of it."""
+class Scorer:
+    """Scores the members' draws on the held-out examples, and makes a predictor of them."""
 
-    def __init__(self, problem: Problem, gradients: Gradients) -> None:
-        self._problem, self.held_out = problem, HeldOut(problem, gradients)
-        self._likelihoods = problem.target.outputs.likelihoods
+    def __init__(self, task: Task, gradients: Gradients) -> None:
+        self._task, self.held_out = task, HeldOut(task, gradients)
+        self._likelihoods = task.target.outputs.likelihoods
 
-    def verdict(self, sample: Sample, views: Sequence[View] = (IDENTITY,)) -> Verdict | None:
+    def score(self, sample: MemberDraws, views: Sequence[View] = (IDENTITY,)) -> Score | None:
         """None if the members have diverged."""
-        folds, members = self._problem.folds, self._problem.members
+        folds, members = self._task.folds, self._task.members
         picked = self.held_out.picked(sample, folds.scored, views)
         if not all(np.isfinite(each.params).all() for each in picked):
             return None
-        judges = len(folds.judges_of(folds.scored))
+        validators = len(folds.validators_of(folds.scored))
         pairs = zip(self._likelihoods, picked, strict=True)
-        found = [extrapolated(one, each, judges, members) for one, each in pairs]
+        found = [extrapolated(one, each, validators, members) for one, each in pairs]
         losses, alone, temperatures = zip(*found, strict=True)
         total = np.sum(losses, 0)
-        return Verdict(float(total.mean()), float(sum(alone)), total, list(temperatures), views)
+        return Score(float(total.mean()), float(sum(alone)), total, list(temperatures), views)
 
-    def by_chance(self, sample: Sample) -> np.ndarray:
-        """The `losses` of a verdict, were each example given the targets of another."""
-        picked = self.held_out.picked(sample, self._problem.folds.scored, (IDENTITY,))
+    def by_chance(self, sample: MemberDraws) -> np.ndarray:
+        """The `losses` of a `Score`, were each example given the targets of another."""
+        picked = self.held_out.picked(sample, self._task.folds.scored, (IDENTITY,))
         order = np.random.default_rng(0).permutation(len(picked[0].params))
         pairs = zip(self._likelihoods, picked, strict=True)
         fits = (p._replace(params=p.params[order]).fit(k, not k.has_given_scale) for k, p in pairs)
         return np.sum([fit.losses for fit in fits], 0)
 
-    def with_noise(self, sample: Sample, temperatures: list[Any]) -> tuple[Sample, list[float]]:
+    def with_noise(
+        self, sample: MemberDraws, temperatures: list[Any]
+    ) -> tuple[MemberDraws, list[float]]:
         """The sample with these factors in its learned noise scales; and the factors left over."""
         pairs = list(zip(self._likelihoods, temperatures, strict=True))
         logs = np.concatenate([[], *(np.log(b).ravel() for one, b in pairs if one.learns_scale)])
-        added = np.pad(logs, (self._problem.target.size - len(logs), 0))
+        added = np.pad(logs, (self._task.target.size - len(logs), 0))
         left = [1.0 if one.learns_scale or one.has_given_scale else float(b) for one, b in pairs]
         return sample._replace(states=sample.states + added), left
 
-    def result(self, sample: Sample, verdict: Verdict) -> Result:
-        """Predicts all the held-out examples, calibrated for as many judges as all of them have."""
-        folds, held = self._problem.folds, self._problem.target.data
-        held.outputs.name_columns(self._problem.schema.targets)
-        is_alone = len(folds.judges_of(rows := folds.held_out)) == 1
-        wanted = [each.one if is_alone else each.judges for each in verdict.temperatures]
+    def result(self, sample: MemberDraws, score: Score) -> Result:
+        """Predicts all the held-out examples, calibrated for their number of validators."""
+        folds, held = self._task.folds, self._task.target.data
+        held.outputs.name_columns(self._task.schema.targets)
+        is_alone = len(folds.validators_of(rows := folds.held_out)) == 1
+        wanted = [each.one if is_alone else each.validators for each in score.temperatures]
         few, temperatures = self.with_noise(sample, wanted)
-        held_out = self.held_out.prediction(few, verdict.views, temperatures)
+        held_out = self.held_out.prediction(few, score.views, temperatures)
         sums = np.zeros((len(self._likelihoods), 2, len(rows)))
-        for start, count in data.spans(len(rows), int(_TARGETS // self._problem.targets) + 1):
+        for start, count in data.spans(len(rows), int(_TARGETS // self._task.targets) + 1):
             part = slice(start, start + count)
             targets = held.outputs.targets(*held.targets(rows[part]))
             for own, p, y, mask in zip(sums, held.outputs.unpack(held_out), *targets, strict=True):
@@ -144,19 +146,19 @@ class Judge:
         fair = sums[:, :, folds.fair - rows[0]]
         return Result(held_out, float(nll), np.sum(fair[:, 0] / fair[:, 1:].mean(2), 0))
 
-    def draws(self, sample: Sample, verdict: Verdict) -> Draws:
+    def draws(self, sample: MemberDraws, score: Score) -> Draws:
         """All the members, calibrated."""
-        target = self._problem.target
-        sample, temperatures = self.with_noise(sample, [each.all for each in verdict.temperatures])
+        target = self._task.target
+        sample, temperatures = self.with_noise(sample, [each.all for each in score.temperatures])
         likelihood = target.noise.likelihoods(np.asarray(target.split(sample.states)[-1]))
         weights = target.unflatten(sample.states) | sample.statistics
         # The network holds the first draw, so that it is a trained one for `Novelty` and the like.
         entries = table.all_entries(target.network)
         for key, values in weights.items():
             entries[key].home.assign(values[0, 0])
-        made = under_views(Draws(target.network, weights, likelihood), verdict.views)
+        made = under_views(Draws(target.network, weights, likelihood), score.views)
         each = self._likelihoods, target.outputs.flat(target.data.trace.outputs), temperatures
-        return with_schema(adjusted(made, list(map(_adjustment, *each))), self._problem.schema)
+        return with_schema(adjusted(made, list(map(_adjustment, *each))), self._task.schema)
 
 
 def _adjustment(likelihood: Likelihood, output: Any, temperature: float) -> Adjustment:

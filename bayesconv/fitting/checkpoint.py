@@ -10,10 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.crossfit.gradients import Gradients, batches
-from bayesconv.crossfit.judge import Verdict
-from bayesconv.crossfit.problem import Setup
-from bayesconv.crossfit.run import Progress, Run
+from bayesconv.fitting.gradients import Gradients
+from bayesconv.fitting.run import Progress, Run
+from bayesconv.fitting.scoring import Score
+from bayesconv.fitting.task import Setup
 from bayesconv.storage import container
 from bayesconv.utils import checks, data
 from bayesconv.utils.types import FilePath
@@ -43,26 +43,35 @@ def _described(part: Any) -> str:
 
 def _network_digest(gradients: Gradients) -> str:
     """Of all that shapes a run beside the network's code: its given weights, and their settings."""
-    problem = gradients.problem
+    task = gradients.task
     settings = [
         _described(part)
-        for origin in problem.origins.values()
+        for origin in task.origins.values()
         for part in (origin.initializer, origin.variable.regularizer, origin.variable.constraint)
     ]
-    return _digest([settings, [problem.starts[key][0] for key in sorted(problem.learned)]])
+    return _digest([settings, [task.starts[key][0] for key in sorted(task.learned)]])
 
 
 def _behaviour(gradients: Gradients, sample: Any) -> list[float]:
     """Sizes from one step of training, which change with the network's dropout, losses or code."""
-    rows = tf.constant(batches(gradients.problem, "checkpoint", 0, 1)[0])
+    examples = data.take(gradients.task.source.steps("checkpoint", 0, 1), 0)
     states, statistics, shared = data.take(sample, -1)
-    found = gradients(states, statistics, shared, rows, [0, 0])[:2]
+    found = gradients(states, statistics, shared, examples, [0, 0])[:2]
     return [float(tf.norm(each)) for each in keras.tree.flatten(found)]
 
 
-def _score_of_version_6(verdict: Verdict, members: int) -> float:
+def _score_of_version_6(score: Score, members: int) -> float:
     """Those files hold scores that were extrapolated from two members to all."""
-    return verdict.score - (1 - 2 / members) * (verdict.alone - verdict.score)
+    return score.nll - (1 - 2 / members) * (score.alone - score.nll)
+
+
+def _tensors_of_version_6(tensors: list[np.ndarray], run: Run) -> list[np.ndarray]:
+    """A trainer's state then ended in a precision, which now follows IVON's running means."""
+    end = len(tensors) - len(keras.tree.flatten([run.latest, run.best])) - 1
+    if run.method.name == "chains" or end < 3:
+        return tensors
+    precision = tensors.pop(end)
+    return [*tensors[:3], precision, *tensors[3:]] if run.method.name == "ivon" else tensors
 
 
 def saved_call(folder: FilePath) -> tuple[int | None, Setup | None]:
@@ -75,7 +84,7 @@ def saved_call(folder: FilePath) -> tuple[int | None, Setup | None]:
 
 
 class Checkpoint:
-    """A folder with one file for each candidate that has begun.
+    """A folder with one file for each method that has begun.
 
     Args:
         folder: Where they are. It is made if need be.
@@ -84,17 +93,17 @@ class Checkpoint:
     """
 
     def __init__(self, folder: FilePath, call: Any, gradients: Gradients) -> None:
-        self._folder, self._gradients, problem = Path(folder), gradients, gradients.problem
+        self._folder, self._gradients, task = Path(folder), gradients, gradients.task
         self._call = {
             "digest": _digest(call),
             "network": _network_digest(gradients),
-            "seed": problem.seed,
-            "setup": problem.setup,
+            "seed": task.seed,
+            "setup": task.setup,
         }
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def save(self, run: Run) -> None:
-        with container.writing(self._folder / f"{run.candidate.name}.h5", _KIND) as file:
+        with container.writing(self._folder / f"{run.method.name}.h5", _KIND) as file:
             file.json("call", self._call | {"behaviour": _behaviour(self._gradients, run.best)})
             file.json("progress", dataclasses.asdict(run.progress))
             for index, value in enumerate(keras.tree.flatten([run.state, run.latest, run.best])):
@@ -102,32 +111,33 @@ class Checkpoint:
 
     def restore(self, run: Run) -> None:
         """Takes a run to where the saved one was. Its best draws must train and score as then."""
-        if not (path := self._folder / f"{run.candidate.name}.h5").exists():
+        if not (path := self._folder / f"{run.method.name}.h5").exists():
             return
         file, like = container.Reader(path, _KIND), [run.state, run.latest, run.best]
         wanted, call = keras.tree.flatten(like), file.json("call")
         self._require(all(call[k] == self._call[k] for k in call.keys() & {"digest", "network"}))
-        self._require(len(file.names("tensors")) == len(wanted))
-        found = [file.array(f"tensors/{index}") for index in range(len(wanted))]
+        found = [file.array(f"tensors/{index}") for index in range(len(file.names("tensors")))]
+        found = found if file.version > 6 else _tensors_of_version_6(found, run)
+        self._require(len(found) == len(wanted))
         found = [
             tf.constant(a if old.shape.rank else a[0]) for a, old in zip(found, wanted, strict=True)
         ]
         self._require(all(a.shape[1:] == b.shape[1:] for a, b in zip(found, wanted, strict=True)))
         run.state, run.latest, run.best = keras.tree.pack_sequence_as(like, found)
-        run.progress, run.verdict = Progress(**file.json("progress")), None
+        run.progress, run.score = Progress(**file.json("progress")), None
         if "behaviour" in call:
             now = _behaviour(self._gradients, run.best)
             self._require(np.allclose(now, call["behaviour"], _TOLERANCE, 0, equal_nan=True))
         if run.progress.best_step:
-            run.verdict = verdict = run.judge.verdict(run.best)
-            self._require(verdict is not None)
-            self._check_scores(run.progress, cast(Verdict, verdict), file.version)
+            run.score = score = run.scorer.score(run.best)
+            self._require(score is not None)
+            self._check_scores(run.progress, cast(Score, score), file.version)
 
-    def _check_scores(self, progress: Progress, best: Verdict, version: int) -> None:
-        members = self._gradients.problem.members
-        then = best.score if version > 6 else _score_of_version_6(best, members)
+    def _check_scores(self, progress: Progress, best: Score, version: int) -> None:
+        members = self._gradients.task.members
+        then = best.nll if version > 6 else _score_of_version_6(best, members)
         self._require(abs(then - min(progress.scores)) < _TOLERANCE)
-        progress.scores = [score + best.score - then for score in progress.scores]
+        progress.scores = [score + best.nll - then for score in progress.scores]
 
     def _require(self, holds: bool) -> None:
         if not holds:

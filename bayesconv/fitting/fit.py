@@ -6,15 +6,21 @@ from collections.abc import Collection
 
 from numpy.typing import ArrayLike
 
-from bayesconv.crossfit import examples, problem, setups
-from bayesconv.crossfit.checkpoint import Checkpoint, saved_call
-from bayesconv.crossfit.race import METHODS, Race
+from bayesconv.fitting import examples, setups
+from bayesconv.fitting.checkpoint import Checkpoint, saved_call
+from bayesconv.fitting.job import Job, Options
+from bayesconv.fitting.rules import Rule
+from bayesconv.fitting.selection import METHODS, Selection
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import structure
 from bayesconv.predictors.draws import Draws
 from bayesconv.utils import checks, data, limits
 from bayesconv.utils.types import Arrays, Data, FilePath, Network
 from bayesconv.weights.noise import as_seed
+
+
+def _is_rule(method: object) -> bool:
+    return isinstance(method, type) and issubclass(method, Rule)
 
 
 def fit(
@@ -29,7 +35,7 @@ def fit(
     ordered: bool = False,
     budget: float | None = None,
     checkpoint: FilePath | None = None,
-    methods: Collection[str] | None = None,
+    methods: Collection[str | type[Rule]] | None = None,
     members: int | None = None,
     batch_size: int | None = None,
     pretrained: bool | None = None,
@@ -105,7 +111,7 @@ def fit(
     deadline = math.inf if budget is None else began + checks.positive(budget, "budget")
     if methods is not None:
         methods = [methods] if isinstance(methods, str) else methods
-        methods = [checks.one_of(method, "methods", METHODS) for method in methods]
+        methods = [m if _is_rule(m) else checks.one_of(m, "methods", METHODS) for m in methods]
     if groups is not None and (ordered or validation_data is not None):
         raise checks.refuse("groups", "be None beside `ordered` or `validation_data`", type(groups))
     if groups is not None and data.is_stream(x):
@@ -115,7 +121,7 @@ def fit(
         examples.refuse_shuffling(x)
     structure.refuse_list_of_examples(structure.unwrap(network), x)
     saved_seed, saved_setup = (None, None) if checkpoint is None else saved_call(checkpoint)
-    options = problem.Options(
+    options = Options(
         groups=groups,
         ordered=ordered,
         members=None if members is None else limits.members(checks.integer(members, "members", 2)),
@@ -126,14 +132,14 @@ def fit(
         seed=int(as_seed(saved_seed if seed is None else seed)),
     )
     given = examples.read(x, y, sample_weight, validation_data, deadline)
-    job = problem.Job(network, given, likelihood, options)
+    job = Job(network, given, likelihood, options)
     first, tried = setups.choose(job, deadline, saved_setup)
-    ready, saved = first.candidate.problem, None
+    ready, saved = first.method.task, None
     if checkpoint is not None:
         settings = [options.seed, ready.batch_size, ready.target.size, methods is None]
         call = [[a for a in given.batch if a is not None], ready.folds[:3], settings]
-        saved = Checkpoint(checkpoint, call, first.judge.held_out.gradients)
-    draws = Race(first, methods, deadline, saved, verbose).result()
+        saved = Checkpoint(checkpoint, call, first.scorer.held_out.gradients)
+    draws = Selection(first, methods, deadline, saved, verbose).result()
     draws.held_out_targets = data.take(given.batch.y, slice(ready.folds.held_out[0], None))
     draws.diagnostics |= {
         "members": ready.members,

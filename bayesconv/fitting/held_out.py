@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.calibration.by_example import Picked, pick
-from bayesconv.crossfit.candidate import Sample
-from bayesconv.crossfit.gradients import Gradients
-from bayesconv.crossfit.problem import Problem
 from bayesconv.engine import live, tracing
 from bayesconv.engine.snapshot import Snapshot
-from bayesconv.ops.compiled import graphs
+from bayesconv.fitting.gradients import Gradients
+from bayesconv.fitting.method import MemberDraws
+from bayesconv.fitting.task import Task
+from bayesconv.ops import execution
 from bayesconv.ops.native import map_serially
 from bayesconv.prediction.accumulator import Accumulator
 from bayesconv.prediction.prediction import Prediction, Predictions, reused
@@ -23,27 +23,25 @@ from bayesconv.predictors.views.view import IDENTITY, View
 from bayesconv.utils import data
 from bayesconv.utils.types import Tensors
 
-# The bytes of outputs that are held at once.
-_BLOCK_BYTES = 2**25
 # A member is dead if its outputs vary by less than this share of what is typical.
 _DEAD_SHARE = 1e-4
 
 
 class HeldOut:
-    """An example's draws are those of its judges, under each view: `[judges, views, draws]`.
+    """An example's draws are its validators', under each view: `[validators, views, draws]`.
 
     Attributes:
         pace: The seconds that one draw of one member has lately taken for one example.
     """
 
-    def __init__(self, problem: Problem, gradients: Gradients) -> None:
-        self._problem, self.gradients, self._data = problem, gradients, problem.target.data
-        self._traced = tf.function(graphs.privately(self._of_member), autograph=False)
+    def __init__(self, task: Task, gradients: Gradients) -> None:
+        self._task, self.gradients, self._data = task, gradients, task.target.data
+        self._traced = execution.current().traced(self._of_member, kernel=True)
         self.pace, self._tracing_seconds = 0.0, 0.0
 
     def _of_member(self, is_raw: bool, own: Any, x: Tensors) -> list[tf.Tensor]:
         """The outputs of its draws, on raw inputs or on those that the training set holds."""
-        target, program = self._problem.target, self._data.program
+        target, program = self._task.target, self._data.program
 
         def one(draw: Any) -> list[tf.Tensor]:
             state, statistics = data.take(draw, None)
@@ -67,7 +65,7 @@ class HeldOut:
 
     def _parameters(self, own: Any, rows: np.ndarray, views: Sequence[View]) -> list[tf.Tensor]:
         """One member's, `[views * draws, rows, ...]`, for each likelihood."""
-        target = self._problem.target
+        target = self._task.target
         if list(views) == [IDENTITY]:
             y = self._run(False, own, self._data.inputs(rows))
         else:
@@ -79,45 +77,45 @@ class HeldOut:
         return target.noise.applied(params, tf.tile(target.split(own[0])[-1], [len(views), 1]))
 
     def _of_rows(
-        self, sample: Sample, rows: np.ndarray, judges: np.ndarray, views: Sequence[View]
+        self, sample: MemberDraws, rows: np.ndarray, validators: np.ndarray, views: Sequence[View]
     ) -> list[np.ndarray]:
         parts, places = [], []
-        for member in np.unique(judges):
+        for member in np.unique(validators):
             own = data.take(sample[:2], (slice(None), member))
-            places.append(slots := np.flatnonzero(judges == member))
+            places.append(slots := np.flatnonzero(validators == member))
             for start, count in data.spans(len(slots), self._data.piece):
                 some = rows[slots[start : start + count] % len(rows)]
                 parts.append(self._parameters(own, some, views))
         order = np.argsort(np.concatenate(places))
         by_slot = (p.numpy()[:, order] for p in data.concatenate(parts, 1))
-        return [np.concatenate(np.split(p, len(judges), 1)) for p in by_slot]
+        return [np.concatenate(np.split(p, len(validators), 1)) for p in by_slot]
 
     def _blocks(
-        self, sample: Sample, rows: np.ndarray, views: Sequence[View]
+        self, sample: MemberDraws, rows: np.ndarray, views: Sequence[View]
     ) -> Iterator[tuple[slice, list[np.ndarray]]]:
         """Pieces of `rows`, each with every likelihood's parameters, `[draws, rows, ...]`."""
         for variable, value in self.gradients.shared_values(sample.shared[-1]):
             variable.assign(value)
-        judges = self._problem.folds.judges_of(rows)
-        draws = len(judges) * len(views) * len(sample.states)
-        size = max(_BLOCK_BYTES // (draws * self._data.trace.output_bytes), 1)
+        validators = self._task.folds.validators_of(rows)
+        draws = len(validators) * len(views) * len(sample.states)
+        size = max(execution.current().output_bytes // (draws * self._data.trace.output_bytes), 1)
         for start, count in data.spans(len(rows), size):
             part = slice(start, start + count)
             began = time.monotonic() - self._tracing_seconds
-            found = self._of_rows(sample, rows[part], judges[:, part], views)
+            found = self._of_rows(sample, rows[part], validators[:, part], views)
             self.pace = (time.monotonic() - self._tracing_seconds - began) / (count * draws)
             yield part, found
 
-    def are_dead(self, sample: Sample) -> np.ndarray:
+    def are_dead(self, sample: MemberDraws) -> np.ndarray:
         """Which members give one answer for all inputs, as after the death of a layer's ReLUs."""
-        scored, spreads = self._problem.folds.scored, []
+        scored, spreads = self._task.folds.scored, []
         rows = scored[np.linspace(0, len(scored) - 1, np.clip(self._data.piece, 2, 16), dtype=int)]
-        for member in range(self._problem.members):
+        for member in range(self._task.members):
             own = data.take(sample[:2], (slice(-1, None), member))
             spreads.append(max(np.ptp(p, 1).max() for p in self._parameters(own, rows, [IDENTITY])))
         return np.array(spreads) < _DEAD_SHARE * np.median(spreads)
 
-    def picked(self, sample: Sample, rows: np.ndarray, views: Sequence[View]) -> list[Picked]:
+    def picked(self, sample: MemberDraws, rows: np.ndarray, views: Sequence[View]) -> list[Picked]:
         """What is needed to score each output on these rows."""
         parts = []
         for part, params in self._blocks(sample, rows, views):
@@ -130,11 +128,11 @@ class HeldOut:
         return data.concatenate(parts)
 
     def prediction(
-        self, sample: Sample, views: Sequence[View], temperatures: list[float]
+        self, sample: MemberDraws, views: Sequence[View], temperatures: list[float]
     ) -> Predictions:
-        """That of all the examples that have a judge, without the tilt of any class weights."""
-        rows, likelihoods = self._problem.folds.held_out, self._data.outputs.likelihoods
-        draws = len(self._problem.folds.judges_of(rows)) * len(views) * len(sample.states)
+        """Predicts the examples that have a validator, without the tilt of any class weights."""
+        rows, likelihoods = self._task.folds.held_out, self._data.outputs.likelihoods
+        draws = len(self._task.folds.validators_of(rows)) * len(views) * len(sample.states)
         sums = [Accumulator(one, draws, len(rows), None) for one in likelihoods]
         for part, found in self._blocks(sample, rows, views):
             for one, total, params, temperature in zip(
@@ -147,4 +145,4 @@ class HeldOut:
         masks = self._data.outputs.flat(Snapshot.at_means(self._data.program).masks(x))
         each = zip(likelihoods, map(Accumulator.finish, sums, masks), strict=True)
         made = (Prediction(one, draws, *found) for one, found in each)
-        return self._data.outputs.pack([reused(p, self._problem.copies) for p in made])
+        return self._data.outputs.pack([reused(p, self._task.copies) for p in made])

@@ -1,1 +1,0 @@
-"""`fit`: a member per fold, and a choice among methods on their held-out predictions."""
