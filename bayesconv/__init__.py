@@ -36,7 +36,6 @@ from bayesconv.prediction.prediction import Prediction
 from bayesconv.predictors.comparison import compare
 from bayesconv.predictors.draws import Draws
 from bayesconv.predictors.saliency import saliency
-from bayesconv.training import plain_predict as _plain_predict  # noqa: F401 (wraps a method of Keras)
 from bayesconv.training.model import BayesianModel
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.spec import WeightSpec

@@ -120,3 +120,8 @@ def test_only_ops_know_the_kernel_the_device_and_how_to_trace():
     assert [n for n, s in sources.items() if re.search(r"ops\.compiled|default_device", s)] == []
     calls = [(name, ast.unparse(node.func)) for name, node in nodes(sources, ast.Call)]
     assert [name for name, function in calls if function == "tf.function"] == []
+
+
+def test_no_source_file_reads_a_frame():
+    reading = r"currentframe|_getframe|inspect\.stack|f_back|f_locals|extract_stack"
+    assert [name for name, source in SOURCES.items() if re.search(reading, source)] == []

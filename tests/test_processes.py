@@ -67,6 +67,20 @@ def test_two_replicas_train_like_one_with_noise_of_their_own():
     assert "done" in python(MIRRORED)
 
 
+def test_importing_leaves_kerass_classes_as_they_were():
+    code = """
+import keras
+def subclasses(kind):
+    return {kind}.union(*map(subclasses, kind.__subclasses__()))
+roots = keras.Operation, keras.optimizers.SGD.__mro__[-3], keras.Variable, keras.callbacks.Callback
+before = {kind: dict(vars(kind)) for root in roots for kind in subclasses(root)}
+assert {keras.Model, keras.optimizers.AdamW, keras.Optimizer} <= before.keys()
+import bayesconv
+print("changed:", [kind for kind, was in before.items() if dict(vars(kind)) != was])
+"""
+    assert "changed: []" in python(code)
+
+
 def test_another_backend_is_refused():
     code = "try: import bayesconv\nexcept ImportError as error: print(error)"
     assert "backend='jax'" in python(code, env=os.environ | {"KERAS_BACKEND": "jax"})

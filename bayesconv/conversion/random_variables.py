@@ -1,7 +1,6 @@
 """Gives any variables of an ordinary model a posterior, with no change to its layers."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import keras
@@ -12,7 +11,6 @@ from bayesconv.engine.scope import Substitution
 from bayesconv.interop.patching import traced_methods
 from bayesconv.layers.owner import WeightOwner, serialize_part
 from bayesconv.network import structure, table
-from bayesconv.ops.axes import Size, shape_of
 from bayesconv.utils import checks, config
 from bayesconv.utils.types import Network, Tensors
 from bayesconv.weights import posteriors, priors
@@ -51,6 +49,7 @@ class RandomVariables(WeightOwner, structure.Transparent):
         # The inputs reach `base` as they are given, for it to cast.
         super().__init__(name=name or base.name, dtype="float32", autocast=False, **kwargs)
         self.base = base
+        self._has_right_gradients = False  # Until the first direct call in training has checked.
         self._posterior, self._prior = posteriors.get(posterior), priors.get(prior)
         if bias_posterior is None:
             bias_posterior = self._posterior.for_bias()
@@ -109,6 +108,10 @@ class RandomVariables(WeightOwner, structure.Transparent):
     def call(self, inputs: Tensors, training: bool | None = None) -> Tensors:
         if current_pass.get() is not None:
             return self.base(inputs)
+        self.check_direct_call(keras.tree.flatten(inputs)[0].shape[0], training)
+        if training and not self._has_right_gradients:
+            (program := Program(self)).require_gradients(inputs, program.own)
+            self._has_right_gradients = True
         return self._under_a_fresh_draw(inputs, bool(training))
 
     def _under_a_fresh_draw(self, inputs: Tensors, training: bool) -> Tensors:
@@ -131,10 +134,7 @@ class RandomVariables(WeightOwner, structure.Transparent):
             for weight, value in scope.written_weights().items():
                 weight.store(value)
             self.add_loss([loss / count for loss in scope.losses])
-        if count == 1:
-            return outputs[0]
-        first = self.first_member(shape_of(keras.tree.flatten(outputs)[0])[0], training)
-        return keras.tree.map_structure(partial(_in_turns, first), *outputs)
+        return outputs[0] if count == 1 else keras.tree.map_structure(_in_turns, *outputs)
 
     def get_config(self) -> dict[str, Any]:
         weights = self.random_weights.items()
@@ -147,7 +147,7 @@ class RandomVariables(WeightOwner, structure.Transparent):
         }
 
 
-def _in_turns(first: Size, *outputs: tf.Tensor) -> tf.Tensor:
-    """Row `j` of output `(first + j) mod E`."""
-    rows = first + tf.range(tf.shape(outputs[0])[0])
+def _in_turns(*outputs: tf.Tensor) -> tf.Tensor:
+    """Row `j` of output `j mod E`."""
+    rows = tf.range(tf.shape(outputs[0])[0])
     return tf.gather(tf.stack(outputs, 1), rows % len(outputs), batch_dims=1)

@@ -2,6 +2,7 @@
 
 import hashlib
 import marshal
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -35,3 +36,12 @@ def digest(graph: tf.compat.v1.GraphDef) -> bytes:
 
     # Later versions of the format would also record which equal values are one object.
     return hashlib.blake2b(marshal.dumps(nameless(graph.node), 2)).digest()
+
+
+def reached(graph: tf.Graph, sources: Iterable[tf.Tensor]) -> set[tf.Operation]:
+    """The ops that make `sources`, and all that depend on them."""
+    found = {tensor.op for tensor in sources}
+    for op in graph.get_operations():
+        if any(t.op in found for t in op.inputs) or any(c in found for c in op.control_inputs):
+            found.add(op)
+    return found

@@ -12,6 +12,7 @@ import tensorflow as tf
 from bayesconv.engine import fusion, passes, tracing
 from bayesconv.engine.linearization import linearized
 from bayesconv.engine.program import Program
+from bayesconv.engine.recomputation import RECOMPUTED
 from bayesconv.engine.recording import SEED, Values
 from bayesconv.engine.scope import Substitution
 from bayesconv.engine.shortcuts import hoisting
@@ -19,7 +20,7 @@ from bayesconv.ops import execution
 from bayesconv.ops.axes import shape_of
 from bayesconv.utils import data
 from bayesconv.utils.types import Arrays, Params, Tensors
-from bayesconv.weights.current_pass import RECOMPUTED, Pass
+from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.random_weight import Table
 
 # Draws per step of a loop, each in ops of its own: one computes while the other's threads start.

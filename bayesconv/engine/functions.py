@@ -253,9 +253,8 @@ def set_dataset_size(net: Network, n: int, elements_per_example: int | None = No
         net: A network. For a `BayesianModel`, this sets its `dataset_size`.
         n: The number of training examples.
         elements_per_example: How many terms of one example the loss averages over, such as its
-            pixels. Under `fit` it follows from any of Keras's likelihood losses, and has to be
-            given for another loss on per-position outputs. In a loop of your own it is 1 by
-            default. `BayesianModel` sums over the terms, and ignores this.
+            pixels. By default it is 1, and Keras's `fit` and `evaluate` are refused if their loss
+            may average over more. `BayesianModel` sums over the terms, and ignores this.
 
     Raises:
         ValueError: If the network has no random weight.

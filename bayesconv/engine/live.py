@@ -33,6 +33,7 @@ def run(
     network's statistics and metrics, and leaves its `losses`.
     """
     example = keras.tree.map_structure(lambda a: a[0], x) if per_draw else x
+    program.require_gradients(example, table)
     net, is_step = program.live(example, table), seeds is not None
     options: dict[str, Any] = {"seeds": seeds or {}, "outputs": noted}
     has_targets = any(weight.target is not None for weight in table.values())

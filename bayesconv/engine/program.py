@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from bayesconv.engine import fusion, passes, tracing
 from bayesconv.engine.overrides import Overrides
+from bayesconv.engine.recomputation import RECOMPUTED
 from bayesconv.engine.recorder import Recorder
 from bayesconv.engine.shortcuts import safety, splitting
 from bayesconv.interop.copying import Copier, Shared
@@ -161,8 +162,15 @@ class Program(Shared):
             look.get_concrete_function(tracing.specs_of(x, [batch_size]))
         return found[0]
 
+    def require_gradients(self, x: Arrays, weights: Table) -> None:
+        """Refuses a network whose gradients by these weights would be wrong."""
+        if not self.can_fold(weights) and self.trace(x, weights).recomputes:
+            raise ValueError(RECOMPUTED)
+
     def calls(self, x: Tensors, needs_gradients: bool = True) -> tuple[Tensors, list[Call]]:
         """The network's outputs at the means of its weights, and the calls that made them."""
+        if needs_gradients:
+            self.require_gradients(x, self.own)
         calls: list[Call] = []
         means = passes.by_weight(self.own, table.first_means(self.own))
         current = Pass(means, needs_gradients=needs_gradients, calls=calls)

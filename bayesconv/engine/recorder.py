@@ -38,7 +38,7 @@ class Recorder:
 
     def _draw(self, x: Tensors, values: Values) -> tuple[Result, Pass]:
         weights = dict(zip(self.table.values(), values.weights, strict=True))
-        current = Pass(weights, needs_gradients=False, calls=[], outputs=[])
+        current = Pass(weights, needs_gradients=False, calls=[], outputs=[], reads=[])
         ordinary = zip(self.ordinary, values.ordinary, strict=True)
         y = passes.one_draw(self._callee, x, current, ordinary, values.seed)
         moved = enumerate(map(id, self.ordinary if self._states else []))

@@ -6,6 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from bayesconv.engine.computation import reached
+from bayesconv.engine.recomputation import is_inside_custom_gradient
 from bayesconv.engine.recording import Recording
 from bayesconv.interop.internals import has_custom_gradient
 from bayesconv.likelihoods.outputs import Heads
@@ -48,9 +50,10 @@ class Trace:
         # Whether the outputs can vary under fixed weights, as with dropout that stays on.
         has_random_op = any(name.startswith(_RANDOM) for name in types)
         self.is_random = current.draws_seeds or calls_python or has_random_op
-        # Whether a gradient would run a random layer again; and whether one is Python code.
-        self.recomputes = current.recomputes
+        # Whether some gradient is Python code; and whether one would run a random layer again.
         self.has_own_gradients = any(map(has_custom_gradient, recording.nodes))
+        reads = current.reads if self.has_own_gradients else None
+        self.recomputes = any(map(is_inside_custom_gradient, reads or []))
 
 
 def specs_of(x: Any, leading: Sequence[int | None] = (None,), cut: int = 1) -> Tensors:
@@ -61,15 +64,6 @@ def specs_of(x: Any, leading: Sequence[int | None] = (None,), cut: int = 1) -> T
 def signature(x: Arrays) -> str:
     """Equal for inputs that differ only in their number of examples."""
     return repr(keras.tree.map_structure(lambda a: (tuple(a.shape[1:]), tf.as_dtype(a.dtype)), x))
-
-
-def reached(graph: tf.Graph, sources: Iterable[tf.Tensor]) -> set[tf.Operation]:
-    """The ops that make `sources`, and all that depend on them."""
-    found = {tensor.op for tensor in sources}
-    for op in graph.get_operations():
-        if any(t.op in found for t in op.inputs) or any(c in found for c in op.control_inputs):
-            found.add(op)
-    return found
 
 
 def _largest(ops: Iterable[tf.Operation], batch_size: int | None) -> int:

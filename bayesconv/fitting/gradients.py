@@ -32,6 +32,7 @@ class Gradients:
         ]
         self.statistics = self._statistics()
         self._table = program.table_for([*self._data.free, *self.statistics])
+        program.require_gradients(self._data.x, self._table)
         size = task.members * task.batch_size * self._data.trace.activation_bytes
         is_small = size <= execution.current().training_fold_bytes
         self._folds = is_small and program.can_fold(self._table, training=True)

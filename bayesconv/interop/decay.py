@@ -2,7 +2,8 @@
 
 Other variables hold logarithms or factors, and decay would pull each scale towards 1. Keras lets
 only the optimiser say what to leave out, and a layer never meets the optimiser of a user's own
-loop. So importing this module wraps the one method through which Keras's optimisers decay.
+loop. So when the first such variable is made, the one method through which Keras's optimisers decay
+is wrapped. It leaves out the variables that were handed to `spare`, and no others.
 """
 
 import functools
@@ -17,12 +18,28 @@ _METHOD, _MARK = "_apply_weight_decay", "_bayesconv_spared"
 def spare(variables: Iterable[keras.Variable]) -> None:
     """From now on no Keras optimiser decays these."""
     for variable in variables:
+        _wrap_optimizers()
         setattr(variable, _MARK, True)
+        _mark_contents(variable)
+
+
+def _mark_contents(variable: Any) -> None:
+    """A tape lists TensorFlow's variables from inside Keras's, which may make theirs only later."""
+    if variable._value is not None:
+        setattr(variable._value, _MARK, True)
+        return
+    initialize = variable._deferred_initialize
+
+    def marking() -> None:
+        del variable._deferred_initialize
+        initialize()
+        _mark_contents(variable)
+
+    variable._deferred_initialize = marking
 
 
 def is_spared(variable: Any) -> bool:
-    """A loop may hand over TensorFlow's variable from inside Keras's, which has only its name."""
-    return hasattr(variable, _MARK) or variable.name.endswith("_raw_scale:0")
+    return hasattr(variable, _MARK)
 
 
 def _sparing(decay: Callable[..., None]) -> Callable[..., None]:
@@ -33,6 +50,8 @@ def _sparing(decay: Callable[..., None]) -> Callable[..., None]:
     return method
 
 
-for _kind in {*keras.optimizers.SGD.__mro__, *keras.Optimizer.__subclasses__()}:
-    if _METHOD in vars(_kind):
-        setattr(_kind, _METHOD, _sparing(vars(_kind)[_METHOD]))
+@functools.cache
+def _wrap_optimizers() -> None:
+    for kind in {*keras.optimizers.SGD.__mro__, *keras.Optimizer.__subclasses__()}:
+        if _METHOD in vars(kind):
+            setattr(kind, _METHOD, _sparing(vars(kind)[_METHOD]))

@@ -1,9 +1,7 @@
 """Reads what Keras and TensorFlow know, and have no public way to tell."""
 
 import functools
-import inspect
-from collections.abc import Callable, Iterator, Mapping
-from types import FrameType
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -53,17 +51,6 @@ def variable_index(optimizer: keras.Optimizer, variable: Any) -> int:
 def shared_config(config: dict[str, Any], source: Any) -> dict[str, Any]:
     """A config whose copies in one file load as one object. Keras marks only layers so."""
     return config | {"shared_object_id": id(source)}
-
-
-def callers() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame
-
-
-def is_inside_custom_gradient() -> bool:
-    """Whether a `tf.custom_gradient`, on which `keras.remat` is built, is among the callers."""
-    return any(f.f_globals.get("__name__") == tf.custom_gradient.__module__ for f in callers())
 
 
 def has_custom_gradient(node: tf.compat.v1.NodeDef) -> bool:

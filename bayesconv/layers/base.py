@@ -129,15 +129,18 @@ class RandomLayer(WeightOwner):
         raise NotImplementedError
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        return self.run_in_pass(inputs, bool(training))
+        return self.run_in_pass(inputs, training)
 
     def rematerialized_call(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         """Opts out of a `keras.RematScope`, which would run the layer again under another draw."""
         return fn
 
-    def run_in_pass(self, x: tf.Tensor, training: bool, **kwargs: Any) -> tf.Tensor:
+    def run_in_pass(self, x: tf.Tensor, training: bool | None, **kwargs: Any) -> tf.Tensor:
         current, own = current_pass.get(), self.random_weights.values()
         x = arrays.to_tensor(x)
+        if current is None:
+            self.check_direct_call(x.shape[0], training)
+        training = bool(training)
         if current is None:
             seed, count = self.next_seed(), self.members or 1
             drawn = dict(zip(own, self._draw(seed, count).values(), strict=True))
@@ -162,11 +165,9 @@ class RandomLayer(WeightOwner):
             return tf.reshape(values, [outer * inner, *rest])
 
         n, members = shape_of(x)[0], current.draws
-        first, gaps = self.first_member(n, training), [(0, 0)] * (x.shape.rank - 1)
-        rows = (first + n + members - 1) // members
-        x = tf.pad(x, [(first, rows * members - first - n), *gaps])
-        y = swap(self.run(swap(x, rows, members), current, training), members, rows)
-        return y[first : first + n]
+        rows = (n + members - 1) // members
+        x = tf.pad(x, [(0, rows * members - n), *[(0, 0)] * (x.shape.rank - 1)])
+        return swap(self.run(swap(x, rows, members), current, training), members, rows)[:n]
 
     def get_config(self) -> dict[str, Any]:
         homes = {name: _OPTIONS[name.rpartition("_")[2]] for name in self.option_names}

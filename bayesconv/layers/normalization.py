@@ -94,7 +94,9 @@ class BatchNormalization(RandomLayer):
     def call(
         self, inputs: tf.Tensor, training: bool | None = None, mask: tf.Tensor | None = None
     ) -> tf.Tensor:
-        return self.run_in_pass(inputs, bool(training) and self.trainable, mask=mask)
+        # A frozen layer runs as it does at inference, though its network is in training.
+        is_held = training and not self.trainable
+        return self.run_in_pass(inputs, None if is_held else training, mask=mask)
 
     def _run_interleaved(self, x: tf.Tensor, current: Pass, training: bool) -> tf.Tensor:
         if training:

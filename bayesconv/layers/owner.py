@@ -1,11 +1,12 @@
 """What every holder of random weights has: their variables, a KL in `losses`, and saving."""
 
+import weakref
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from bayesconv.interop import call_stack, decay
+from bayesconv.interop import decay, running
 from bayesconv.interop.internals import shared_config
 from bayesconv.ops.axes import Size
 from bayesconv.utils import checks, config, limits
@@ -89,28 +90,31 @@ class WeightOwner(keras.layers.Layer):
             base += tf.cast(replica.replica_id_in_sync_group, tf.int64) * 1_000_003
         place = place or self.place
         if not place and self.seed is not None:
-            place = str(call_stack.index_in_caller(self) or "")
+            place = str(running.index_of(self) or "")
         return tf.bitwise.bitwise_xor(base * 2**32 + count, hash_name(place))
 
     def skip_seed(self) -> None:
         """Moves on as `next_seed` does, so that later seeds are the same whether it was needed."""
         self.seed_generator.next()
 
-    def first_member(self, examples: Size, training: bool) -> Size:
-        """Which member gets a batch's first example, in a call outside any pass.
-
-        It changes from step to step, so that small batches reach every member.
-        """
-        if not training or (count := self.members or 1) == 1:
-            return 0
-        if (step := call_stack.training_step()) is not None:
-            return step % count
-        if isinstance(examples, int) and examples < count:
+    def check_direct_call(self, examples: Size, training: bool | None) -> None:
+        """For a call outside any pass, in which the examples are dealt to any members in turn."""
+        model, count = running.model(), self.members or 1
+        if model is not None and model.compiled:
+            self.kl_scale.model = weakref.ref(model)
+        if count > 1 and model is not None and (model.compiled if training else training is False):
+            raise ValueError(
+                f"Layer '{self.name}' has members={count}, but in Keras's own `fit`, `evaluate` "
+                "and `predict` each example would meet only one of them. Wrap the network in "
+                "`bayesconv.BayesianModel`, or get all the members' outputs from "
+                f"`bayesconv.sample_outputs`. Received: a call with training={training}"
+            )
+        if training and isinstance(examples, int) and 0 < examples < count:
             raise ValueError(
                 f"A batch must hold an example for each of the {count} members of '{self.name}', "
-                f"unless `fit` or `bayesconv.apply` runs them. Received: {examples} examples"
+                "unless a `bayesconv.BayesianModel` or `bayesconv.apply` runs them. Received: "
+                f"{examples} examples"
             )
-        return 0
 
     def variables_by_name(self) -> dict[str, keras.Variable]:
         """The variables that this layer saves."""
@@ -194,21 +198,20 @@ class Penalty(keras.regularizers.Regularizer):
                 "training data is known. Call `bayesconv.set_dataset_size(network, n)`, or train "
                 "through `bayesconv.BayesianModel`."
             )
+        if owner.kl_scale.elements_per_example is None and (model := owner.kl_scale.model()):
+            _require_one_element(model)
         kl = weight.kl(owner.next_seed(), weight.spec.name)
-        if owner.kl_scale.elements_per_example is None:
-            kl /= tf.cast(_elements_in_loss(), kl.dtype)
         return total + owner.kl_scale.warmed(owner.kl_scale.per_example(kl))
 
 
-def _elements_in_loss() -> Size:
-    if (found := call_stack.elements_in_loss()) is None:
+def _require_one_element(model: keras.Model) -> None:
+    if (found := running.elements_in_loss(model)) != 1:
         raise ValueError(
-            "`elements_per_example` must be given to `bayesconv.set_dataset_size` for these "
-            "outputs and losses: how many terms of one example the loss averages over, such as its "
-            "pixels. `bayesconv.BayesianModel` needs no such number. Received: "
-            "elements_per_example=None"
+            "`elements_per_example` must be given to `bayesconv.set_dataset_size` for the outputs "
+            f"and the loss of '{model.name}': how many terms of one example the loss averages "
+            f"over, {f'here {found}' if found else 'such as its pixels'}. "
+            "`bayesconv.BayesianModel` needs no such number. Received: elements_per_example=None"
         )
-    return found
 
 
 class _Ceiling(keras.constraints.Constraint):

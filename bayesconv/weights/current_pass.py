@@ -6,16 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv.interop.internals import is_inside_custom_gradient
 from bayesconv.ops.axes import Size
 from bayesconv.weights.random_weight import RandomWeight
-
-# These pass no gradient to a draw, and run the layer again once the draw is gone.
-RECOMPUTED = (
-    "A random weight must not be used inside `keras.remat`, `tf.recompute_grad` or "
-    "`tf.custom_gradient`, where gradients would be wrong: call its layer directly. "
-    "Received: a network that does so"
-)
 
 
 @dataclass
@@ -51,7 +43,7 @@ class Pass:
         outputs: If a list, the network's result is added to it, before any draws are unfolded.
         assigned: Filled with what one draw assigned to other variables, by their `id`.
         losses: Filled with what one draw's layers gave to `add_loss`.
-        recomputes: Set once a weight is read where a gradient would run its layer again.
+        reads: If a list, each read of a weight gets an op of its own, whose result is added to it.
         draws_seeds: Set once one draw has used a seed generator, as dropout does.
     """
 
@@ -68,7 +60,7 @@ class Pass:
     outputs: list[Any] | None = None
     assigned: dict[int, tf.Tensor] = field(default_factory=dict)
     losses: list[tf.Tensor] = field(default_factory=list)
-    recomputes: bool = False
+    reads: list[tf.Tensor] | None = None
     draws_seeds: bool = False
 
     def __post_init__(self) -> None:
@@ -79,11 +71,11 @@ class Pass:
 
     def read(self, weight: RandomWeight) -> tf.Tensor:
         """The value of `weight` in this pass."""
-        self.recomputes = self.recomputes or is_inside_custom_gradient()
-        if self.recomputes and self.needs_gradients:
-            raise ValueError(RECOMPUTED)
         self.used.add(weight)
-        return self.weights[weight]
+        if self.reads is None:
+            return self.weights[weight]
+        self.reads.append(tf.identity(self.weights[weight]))
+        return self.reads[-1]
 
 
 current_pass: ContextVar[Pass | None] = ContextVar("current_pass", default=None)

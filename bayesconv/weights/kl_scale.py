@@ -1,5 +1,6 @@
 """The factor between a KL divergence and a loss."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -20,6 +21,8 @@ class KLScale(SharedWithVariables):
         self._divisor: Any = None
         self.warmup: Any = None
         self._count = 0
+        # The compiled model that last ran the layer, against whose loss the scale is checked.
+        self.model: Callable[[], Any] = lambda: None
         with tf.init_scope():
             self.examples = tf.Variable(0.0, trainable=False)
 

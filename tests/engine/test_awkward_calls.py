@@ -101,21 +101,53 @@ def test_a_compiled_function_beside_the_layers_is_refused():
         bc.apply(net, X, bc.draw_weights(net, 3))
 
 
+class Around(keras.Model):
+    """`how(dense, x)` on the outputs of a first layer."""
+
+    def __init__(self, how, layers=bc.layers):
+        super().__init__()
+        self.first, self.dense, self.how = layers.Dense(4), layers.Dense(2), how
+        self.first.build((None, 4))
+        self.dense.build((None, 4))
+        self(X)
+
+    def call(self, x):
+        return self.how(self.dense, self.first(x))
+
+    def compute_output_shape(self, shape):
+        return (None, 2)
+
+
+def recomputed(dense, x):
+    return keras.remat(dense)(x)
+
+
 def test_remat_around_a_random_layer_is_refused_in_training_only():
-    class Recomputed(keras.Model):
-        def call(self, x):
-            return keras.remat(self.dense)(x)
-
-        def compute_output_shape(self, shape):
-            return (None, 2)
-
-    net = Recomputed()
-    net.dense = bc.layers.Dense(2)
-    net.dense.build((None, 4))
-    net(X)
+    net, y = Around(recomputed), normal(6, 2)
     assert_same(bc.sample_outputs(net, X, 3, seed=0).shape.as_list(), [3, 6, 2])
-    with pytest.raises(ValueError, match="inside `keras.remat`"):
-        compiled(net, "gaussian").fit(X, normal(6, 2), verbose=0)
+    converted = bc.convert(Around(recomputed, stock), include="all")
+    for train in (
+        lambda: compiled(net, "gaussian").fit(X, y, verbose=0),
+        lambda: bc.apply(net, X, bc.draw_weights(net, 3)),
+        lambda: converted(X, training=True),
+        lambda: bc.fit(
+            Around(recomputed, stock), normal(20, 4), normal(20, 2), likelihood="gaussian"
+        ),
+    ):
+        with pytest.raises(ValueError, match="inside `keras.remat`"):
+            train()
+
+
+def test_a_custom_gradient_between_random_layers_is_kept():
+    def gradient(factor):
+        scaled = tf.custom_gradient(lambda x: (tf.identity(x), lambda up: factor * up))
+        keras.utils.set_random_seed(0)
+        net = Around(lambda dense, x: dense(scaled(x)))
+        with tf.GradientTape() as tape:
+            y = bc.apply(net, X, bc.draw_weights(net, 3, seed=0))
+        return tape.gradient(y, net.first.trainable_weights[0])
+
+    assert_same(gradient(3.0), 3 * gradient(1.0))
 
 
 @pytest.mark.slow

@@ -106,7 +106,7 @@ def test_the_rows_of_a_group_do_not_vouch_for_one_another():
     assert_within_errors(bc.metrics.accuracy(apart.held_out, y), 0.5, 0.5 / 60**0.5, errors=3)
 
 
-def test_two_judges_tell_the_noise_of_all_the_members():
+def test_two_validators_tell_the_noise_of_all_the_members():
     """Members that err on their own by 0.5, about a truth whose noise is 1."""
     random, noise = np.random.default_rng(0), bc.likelihoods.Gaussian()
     means, y = 0.5 * random.normal(size=(10, 20_000)), random.normal(size=(20_000, 1, 1))

@@ -13,7 +13,7 @@ def dealt(members, labels, groups=None, counts=None):
 
 
 @pytest.mark.parametrize(("members", "n"), [(10, 36), (10, 1003), (5, 60_000), (3, 30)])
-def test_each_member_trains_on_all_that_it_does_not_judge_in_each_class_alike(members, n):
+def test_each_member_trains_on_all_that_it_does_not_validate_in_each_class_alike(members, n):
     labels = np.random.default_rng(1).choice(3, n, p=[0.5, 0.3, 0.2])
     found = dealt(members, labels)
     assert (found.validators[0] != found.validators[1]).all()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bayesconv.interop import call_stack, decay, epochs, internals, patching, workers
+from bayesconv.interop import decay, epochs, internals, patching, running, workers
 from bayesconv.interop.copying import Copier
 from bayesconv.interop.scope import Scope, is_seed_state
 from tests.helpers import assert_same, normal
@@ -48,17 +48,12 @@ def test_a_layer_remembers_its_remat_scope_and_asks_a_method_to_apply_it():
     assert_same(layer(X), np.ones(1))
 
 
-def test_remat_is_a_custom_gradient_which_marks_an_op():
-    seen = []
-
-    def noting(x):
-        seen.append(internals.is_inside_custom_gradient())
-        return 2 * x
-
-    for function, marks in [(noting, 0), (keras.remat(noting), 1)]:
-        graph = tf.function(function, autograph=False).get_concrete_function(tf.constant(X)).graph
-        assert sum(map(internals.has_custom_gradient, graph.as_graph_def().node)) == marks
-    assert seen == [False, True]
+def test_remat_is_a_custom_gradient_whose_op_takes_the_results_and_then_the_arguments():
+    traced = tf.function(keras.remat(lambda x: 2 * x), autograph=False)
+    graph = traced.get_concrete_function(tf.constant(X)).graph
+    (op,) = (op for op in graph.get_operations() if internals.has_custom_gradient(op.node_def))
+    assert op.inputs[-1] is graph.inputs[0]
+    assert [bool(each.consumers()) for each in op.outputs] == [True, False]
 
 
 def test_an_optimiser_numbers_its_variables_in_the_order_given():
@@ -172,28 +167,28 @@ def test_every_optimiser_decays_through_one_method(kind):
     assert list(map(float, variables)) == [1, 1, 0.5]
 
 
-def test_regularisers_run_inside_the_models_compute_loss_and_train_step():
-    seen = []
+def test_a_variable_that_is_made_symbolically_gets_its_contents_later():
+    with keras.StatelessScope():
+        variable = keras.Variable("ones", ())
+        decay.spare([variable])
+    assert decay.is_spared(variable.value)
 
-    class Noting(keras.regularizers.Regularizer):
-        def __call__(self, weights):
-            seen.append((call_stack.elements_in_loss(), call_stack.training_step() is not None))
-            return tf.zeros([])
 
-    model = dense(kernel_regularizer=Noting())
+def test_a_compiled_model_lists_its_losses():
+    model = dense()
     model.compile("sgd", "mse")
     model.train_on_batch(X, X[:, :2])
-    assert (2, True) in seen
-    assert (call_stack.elements_in_loss(), call_stack.training_step()) == (1, None)
+    assert running.elements_in_loss(model) == 2
 
 
-def test_a_layer_is_called_inside_its_models_call():
+def test_keras_notes_the_outermost_layer_of_a_call():
     seen = []
-    layer = L.Lambda(lambda x: seen.append(call_stack.index_in_caller(layer)) or x, (3,))
-    keras.Sequential([L.ReLU(), layer])(X)
+    layer = L.Lambda(lambda x: seen.append((running.model(), running.index_of(layer))) or x, (3,))
+    (model := keras.Sequential([L.ReLU(), layer]))(X)
     layer(X)
-    assert seen[-2] > 0
-    assert seen[-1] is None
+    assert seen[-2][0] is model
+    assert seen[-2][1] > 0
+    assert seen[-1] == (None, None)
 
 
 def test_a_train_function_takes_one_step_on_a_python_iterator_of_one_batch():

@@ -15,6 +15,15 @@ def pixels(layers, outputs=1, **options):
     return keras.Sequential([keras.Input((None, None, 1)), layers.Conv2D(outputs, 1, **options)])
 
 
+class Holder(keras.Model):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def call(self, x):
+        return self.layer(x)
+
+
 def settled(model, x, y, loss=None):
     model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.1, 200)), loss)
     model.fit(tf.data.Dataset.from_tensors((x, y)).repeat(200), shuffle=False, verbose=0)
@@ -41,13 +50,20 @@ def test_a_regulariser_weighs_as_in_plain_keras(likelihood):
         (keras.losses.SparseCategoricalCrossentropy(from_logits=True), np.zeros((4, 5, 6)), 30),
     ],
 )
-def test_plain_fit_counts_the_elements_of_an_example(loss, y, elements):
-    net, x = pixels(bc.layers, 3, kernel_initializer="zeros"), np.zeros((4, 5, 6, 1), "float32")
+@pytest.mark.parametrize("subclassed", [False, True])
+def test_the_kl_is_the_same_wherever_it_is_read(loss, y, elements, subclassed):
+    layer, x = bc.layers.Conv2D(3, 1, kernel_initializer="zeros"), np.zeros((4, 5, 6, 1), "float32")
+    net = Holder(layer) if subclassed else keras.Sequential([keras.Input((5, 6, 1)), layer])
+    net(x)
     bc.set_dataset_size(net, 2)
     net.compile("sgd", loss)
+    assert net.predict(x, verbose=0).shape == (4, 5, 6, 3)
+    with pytest.raises(ValueError, match=f"`elements_per_example` must be given.* here {elements}"):
+        net.evaluate(x, y, verbose=0)
+    bc.set_dataset_size(net, 2, elements)
     of_data = keras.losses.get(loss)(y, tf.zeros((4, 5, 6, 3))).numpy().mean()
-    expected = of_data + bc.kl_divergence(net) / (2 * elements)
-    assert_same(net.evaluate(x, y, verbose=0), expected, 2e-3)
+    assert_same(sum(net.losses), kl := bc.kl_divergence(net) / (2 * elements))
+    assert_same(net.evaluate(x, y, verbose=0), of_data + kl, 2e-3)
 
 
 def test_plain_fit_refuses_a_loss_whose_elements_it_cannot_count():
@@ -69,17 +85,19 @@ def members(kind):
 
 
 @pytest.mark.parametrize("kind", ["layers", "variables"])
-def test_plain_fit_trains_every_member_on_small_batches_and_predicts_their_mean(kind):
-    net, x = members(kind), normal(64, 2)
-    bc.set_dataset_size(net, 10**6)
-    net.compile(keras.optimizers.SGD(0.3), "mse")
-    net.fit(x, x @ [[1.0], [-2.0]], batch_size=2, epochs=3, verbose=0)
-    (kernels,) = bc.draw_weights(net, 3).values()
-    assert_same(kernels, np.tile([[1.0], [-2.0]], (3, 1, 1)), 0.02)
+def test_members_are_refused_where_each_example_would_meet_only_one(kind):
+    net, x = members(kind), np.ones((6, 2), "float32")
+    bc.set_dataset_size(net, 100)
     net.trainable_weights[0].assign(normal(3, 2, 1))
-    assert_same(net.predict(np.ones((4, 2)), verbose=0), np.full((4, 1), normal(3, 2).sum() / 3))
+    assert_same(net(x, training=True), np.tile(normal(3, 2, 1).sum(1), (2, 1)))
     with pytest.raises(ValueError, match="an example for each of the 3 members"):
         net(x[:2], training=True)
+    net.compile("sgd", "mse")
+    for call in (net.fit, net.evaluate, lambda x, y, **options: net.predict(x, **options)):
+        with pytest.raises(ValueError, match="members=3.*`bayesconv.BayesianModel`"):
+            call(x, x[:, :1], verbose=0)
+    mean = bc.BayesianModel(net, "gaussian").predict(x)
+    assert_same(mean, np.full((6, 1), normal(3, 2).sum() / 3))
 
 
 def test_layers_with_one_seed_are_independent_in_a_model():
@@ -120,6 +138,13 @@ def test_weight_decay_cannot_reach_a_scale(train):
 
     pairs = zip(trained(0.0), trained(10.0), strict=True)
     assert {a.name for a, b in pairs if not np.allclose(a, b, atol=1e-6)} == {"kernel_mean"}
+
+
+def test_a_users_variable_decays_whatever_its_name():
+    cnn()
+    variable = tf.Variable(1.0, name="kernel_raw_scale")
+    keras.optimizers.SGD(1.0, weight_decay=0.5).apply([tf.zeros([])], [variable])
+    assert float(variable) == 0.5
 
 
 def test_a_warm_up_counts_batches_where_gradients_accumulate():

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bayesconv.engine import tracing
+from bayesconv.engine import computation
 from bayesconv.utils.types import Tensors
 
 # They count as stateful, but only read.
@@ -40,8 +40,8 @@ def hoist(
         return None
     count = len(keras.tree.flatten(shared))
     common, own = whole.inputs[:count], whole.inputs[count : len(specs)]
-    varying = tracing.reached(whole.graph, own)
-    fixed = tracing.reached(whole.graph, common) - varying
+    varying = computation.reached(whole.graph, own)
+    fixed = computation.reached(whole.graph, common) - varying
     read = [t for op in operations if op in varying for t in op.inputs] + whole.outputs
     # `prune` cannot cut some outputs of an op and keep others.
     border = [t for op in dict.fromkeys(t.op for t in read if t.op in fixed) for t in op.outputs]
