@@ -298,7 +298,7 @@ def _grey(image: ArrayLike, index: int, shape: tuple[int, ...], axis: int) -> np
 
 
 def _glow() -> Colormap:
-    """From clear through red to yellow."""
+    """A colour map from clear through red to yellow."""
     from matplotlib.colors import LinearSegmentedColormap
 
     return LinearSegmentedColormap.from_list("glow", [(1, 0, 0, 0), (1, 0, 0, 0.75), (1, 1, 0, 1)])

@@ -97,7 +97,7 @@ def _members_and_plain(task, x, y, steps):
     options = job.Options(None, task.ordered, rivals.MEMBERS, task.batch_size, None, False, None, 0)
     given = examples.read(x, y, None, None, np.inf)
     ready = job.Job(net, given, task.likelihood, options).task(Setup(False, (True,)))
-    ensemble = trainer.Trainer(rules.Adam(ready), gradients := Gradients(ready), is_first=True)
+    ensemble = trainer.Trainer(rules.AdamRule(ready), gradients := Gradients(ready), is_first=True)
     state = ensemble.start(trainer.first_draws(gradients))
     labels = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     loss = labels if task.likelihood == "categorical" else "mse"

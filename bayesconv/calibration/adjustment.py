@@ -36,7 +36,7 @@ class Adjustment(NamedTuple):
     shift: tuple[float, ...] = ()
 
     def get_config(self) -> dict[str, Any]:
-        """Under the names that files have."""
+        """The fields, under the names that saved files give them."""
         own = self._asdict()
         own["breadth"] = own.pop("temperature")
         return own
@@ -59,7 +59,7 @@ class Adjustments(NamedTuple):
         return any(one.spread != 1 or one.temperature != 1 or one.shift for one in self.each)
 
     def under(self, each: list[Adjustment]) -> tuple["Adjustments", dict[str, float]]:
-        """The same under other adjustments, and their figures by name."""
+        """A copy with other adjustments, and their figures by name."""
         likelihoods, kept, figures = [], [], []
         for old, one in zip(self.outputs.likelihoods, each, strict=True):
             likelihoods.append(new := old.calibrated(one.temperature))
@@ -70,7 +70,7 @@ class Adjustments(NamedTuple):
         return Adjustments(outputs, kept), outputs.named(figures)
 
     def at(self, temperature: float) -> "Adjustments":
-        """The same, with any logits divided by `temperature` too."""
+        """A copy that also divides any logits by `temperature`."""
         if checks.positive(temperature, "temperature") == 1:
             return self
         if not any(logits := [one.has_classes for one in self.outputs.likelihoods]):

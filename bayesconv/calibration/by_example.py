@@ -34,19 +34,19 @@ class Picked(NamedTuple):
         return fit_parameters(likelihood, params, self.values, self.weights, is_free, least)
 
     def joined(self, others: Sequence["Picked"]) -> "Picked":
-        """With the draws of the others too."""
+        """These targets under their own draws and those of `others`."""
         return self._replace(params=np.concatenate([each.params for each in (self, *others)], 3))
 
 
 def standard_error(first: np.ndarray, second: np.ndarray) -> float:
-    """That of the difference between the means of two losses on the same examples."""
+    """The standard error of the mean difference between two losses on the same examples."""
     return float(np.std(first - second) / math.sqrt(len(first)))
 
 
 def pick(
     likelihood: Likelihood, params: Any, observed: Observed, rows: np.ndarray, total: int
 ) -> Picked:
-    """From parameters `[draws, n, ...]` of the examples with these numbers, of `total` in all.
+    """Picks targets from the examples `rows`, of `total` in all. `params` is `[draws, n, ...]`.
 
     Channels count as positions, unless each has a noise scale of its own.
     """

@@ -45,7 +45,7 @@ class Logits(structure.Transparent):
 
 
 def _inverse(link: str, probs: tf.Tensor) -> tf.Tensor:
-    """In a graph, the link's own input is at hand, which keeps the digits that `probs` has lost."""
+    """The logits of `probs`. A graph still has the link's input, whose digits `probs` has lost."""
     if tf.is_symbolic_tensor(probs) and (op := source_of(probs, IN_PLACE).op).type == link:
         logits = op.inputs[0]
         return tf.cast(tf.nn.log_softmax(logits) if link == "Softmax" else logits, probs.dtype)

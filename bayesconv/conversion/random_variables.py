@@ -102,7 +102,7 @@ class RandomVariables(WeightOwner, structure.Transparent):
 
     @property
     def layers(self) -> list[keras.Layer]:
-        """Those of `base`, so that `get_layer` and `summary` show them."""
+        """The layers of `base`, so that `get_layer` and `summary` show them."""
         return getattr(self.base, "layers", [self.base])
 
     def call(self, inputs: Tensors, training: bool | None = None) -> Tensors:

@@ -14,7 +14,7 @@ from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import graph, structure
 from bayesconv.ops import execution
 from bayesconv.utils import config, data
-from bayesconv.utils.standardization import Moments, Standardization
+from bayesconv.utils.standardization import ChannelStatistics, Standardization
 from bayesconv.utils.types import Arrays, Network, Tensors
 
 # Ops that only move values about, or pick among them.
@@ -61,7 +61,7 @@ def _is_lookup(op: tf.Operation) -> bool:
 
 
 def _have_gradients(program: Program, x: Arrays) -> list[np.ndarray]:
-    """For each value of an example, whether the outputs change with it, as with no index do."""
+    """Whether the outputs have a gradient by each value of an example. An index has none."""
     random = np.random.default_rng(0)
 
     def probe(a: np.ndarray) -> tf.Tensor:
@@ -138,7 +138,7 @@ def of_inputs(
             continue
         is_quantity = np.array([True])
         if is_looked_up:
-            is_quantity = Moments.of(gradients[index], np.ones(()), axis).mean > 0
+            is_quantity = ChannelStatistics.of(gradients[index], np.ones(()), axis).mean > 0
         found.append(
             Input(Standardization.of(values, counts, axis, targets), is_quantity, is_direct)
         )
@@ -170,16 +170,16 @@ def _as_arrays(likelihood: Likelihood, seen: Observed) -> Observed:
     return Observed(np.asarray(values), np.asarray(seen.weights, "float32"), None)
 
 
-def _of_targets(likelihood: Likelihood, observed: Observed) -> Moments:
-    """Those of a regression's targets. A constant one gets a deviation of its own size."""
+def _of_targets(likelihood: Likelihood, observed: Observed) -> ChannelStatistics:
+    """The mean and deviation of a regression's targets. A constant's deviation is its own size."""
     values, axis = observed.values, likelihood.axis
     has_channels = values.ndim == 2 or (values.ndim > 2 and values.shape[axis] <= _MOST_CHANNELS)
-    found = Moments.of(values, observed.weights, axis if has_channels else None)
+    found = ChannelStatistics.of(values, observed.weights, axis if has_channels else None)
     stand_in = np.where(found.mean != 0, np.abs(found.mean), 1)
     return found._replace(deviation=np.where(found.deviation > 0, found.deviation, stand_in))
 
 
-def _of_output(likelihood: Likelihood, targets: Moments, last_op: str) -> Network | None:
+def _of_output(likelihood: Likelihood, targets: ChannelStatistics, last_op: str) -> Network | None:
     """The layer that takes standardised outputs to the targets' units, if there is one."""
     mean, deviation = targets.mean, targets.deviation
     if last_op in _POSITIVE:

@@ -88,7 +88,7 @@ class Executor:
         return fusion.guarded(lambda: linearized(function, state.centre, draw.weights))
 
     def _after_trunk(self, x: Tensors, state: State) -> tuple[passes.Callee, Tensors]:
-        """For a network that can be folded: the part that a draw changes, and its inputs."""
+        """Runs the trunk of a foldable network. Returns the rest of the network, and its inputs."""
         if self._split is None:
             return self.program.net, x
         trunk = self._split.trunk
@@ -135,7 +135,7 @@ class Executor:
         return keras.tree.map_structure(laid_out, outputs)
 
     def recorded(self, x: Arrays, state: State, draw: Chunk, *fields: str) -> Any:
-        """These fields of one draw's `Result`. What they do not need is left out of the graph."""
+        """The named fields of one draw's result, from a graph that computes nothing else."""
         trace, values, pick = self.trace(x), self._values(state, *draw), attrgetter(*fields)
         options = x, [trace.batch_size], lambda: [values], trace.identity
         function = self.program.compiled(fields, lambda *a: pick(self._recorder(*a)), *options)

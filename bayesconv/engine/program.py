@@ -99,7 +99,7 @@ class Program(Shared):
         return self._safe and splitting.split(self._safe.graph)
 
     def recorder(self, weights: Table | None = None) -> Recorder:
-        """That of the network under a draw of `weights`; by default of its own table."""
+        """The recorder of the network under a draw of `weights`; by default of its own table."""
         entries = self.own if weights is None else weights
         if (key := tuple(entries)) not in self._recorders:
             self._recorders[key] = Recorder(self.net, entries, self.net)

@@ -65,7 +65,7 @@ class Runner:
         return 0
 
     def portable(self, unrolls: bool) -> Portable:
-        """With `unrolls` the graph has a branch for each draw, and else one loop over them."""
+        """The draws as a graph to export: with a branch for each if it `unrolls`, else a loop."""
         raise NotImplementedError
 
     def masks(self, x: Arrays) -> Arrays | None:

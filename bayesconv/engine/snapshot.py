@@ -94,7 +94,7 @@ class Snapshot(Runner):
             return self.take(program, WeightSource.at_means(self.executor.table))
 
     def freeze(self) -> None:
-        """From now on it also keeps what the network's own code computes, whatever that reads."""
+        """Fixes what the network's own code computes, whatever that code reads."""
         self.program.freeze(self.executor.table)
         if self.program.dropout:
             self.plain.program.like = self.program.like
@@ -141,7 +141,7 @@ class Snapshot(Runner):
     def under(
         self, start: int, count: int, own_inputs: bool = False
     ) -> Callable[[Arrays], Tensors]:
-        """With `own_inputs`, the function takes `[draws, n, ...]`."""
+        """The network under these draws. With `own_inputs`, it takes `[draws, n, ...]`."""
         if self.program.states:
             stateful.refuse(self.program.net, "tiles and rollouts")
         return partial(self.executor, self.state, self._chunk(start, count), own_inputs)

@@ -17,7 +17,7 @@ _MOST_STEPS, _MOST_WORK = 12_000, 1.5e11
 
 
 class Chains(Method):
-    """Their step sizes are tuned all along, since it is the score that ends their run."""
+    """An MCMC chain for each member. Its step is tuned all along, since the score ends the run."""
 
     name, draws, first_steps, least_steps, patience = "chains", 12, 400, 3000, 4
 

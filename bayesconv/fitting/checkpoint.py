@@ -42,7 +42,7 @@ def _described(part: Any) -> str:
 
 
 def _network_digest(gradients: Gradients) -> str:
-    """Of all that shapes a run beside the network's code: its given weights, and their settings."""
+    """A digest of the given weights, initialisers, regularisers and constraints."""
     task = gradients.task
     settings = [
         _described(part)
@@ -61,7 +61,7 @@ def _behaviour(gradients: Gradients, sample: Any) -> list[float]:
 
 
 def _score_of_version_6(score: Score, members: int) -> float:
-    """Those files hold scores that were extrapolated from two members to all."""
+    """The score as format 6 held it: extrapolated from two members to all."""
     return score.nll - (1 - 2 / members) * (score.alone - score.nll)
 
 

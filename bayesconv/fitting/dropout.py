@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.fitting.rules import Adam
+from bayesconv.fitting.rules import AdamRule
 from bayesconv.weights.noise import Noise
 
 # The share of a layer's inputs that are dropped, if it has at least so many.
 _RATE, _LEAST_INPUTS = 0.1, 8
 
 
-class Dropout(Adam):
+class Dropout(AdamRule):
     """A dropped input of a layer is a row of zeros in its kernel.
 
     So dropout needs no change to the network, and a draw is just weights.

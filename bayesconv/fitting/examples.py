@@ -112,7 +112,7 @@ def _is_labelled(first: list[Any]) -> bool:
 
 
 def refuse_shuffling(x: Data) -> None:
-    """For examples that are to be in order. A dataset that shuffles does so anew on each pass."""
+    """Refuses a dataset whose order changes between passes, for `ordered` examples."""
     if isinstance(x, tf.data.Dataset):
         first, again = (keras.tree.flatten(next(data.labelled(x))) for _ in range(2))
         if not all(map(np.array_equal, first, again)):

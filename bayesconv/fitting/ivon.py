@@ -21,7 +21,7 @@ _PLAIN_BATCH = 16
 
 
 class IVONRule(Rule):
-    """Its state is the running means of `ivon_update`, and each weight's precision."""
+    """IVON. Its state is the running means of `ivon_update`, and each weight's precision."""
 
     name, draws = "ivon", 2
 

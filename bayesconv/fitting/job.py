@@ -154,7 +154,7 @@ class Job:
         return groups
 
     def _dealt(self, members: int, x: Any) -> Folds:
-        """They are stratified by the mean target of the first output."""
+        """The folds, stratified by the mean target of the first output."""
         random, gap = np.random.default_rng([self.options.seed, 0]), 0
         together = self._groups()
         if self.has_validation:

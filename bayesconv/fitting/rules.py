@@ -77,7 +77,7 @@ class Rule:
         raise NotImplementedError(f"{type(self).__name__} must implement `update`.")
 
 
-class Adam(Rule):
+class AdamRule(Rule):
     """The plain ensemble: ordinary networks, trained by Adam (Kingma and Ba 2015)."""
 
     name = "ensemble"

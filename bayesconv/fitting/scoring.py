@@ -55,7 +55,7 @@ class Score(NamedTuple):
         return standard_error(self.losses, other.losses)
 
 
-class Result(NamedTuple):
+class HeldOutScore(NamedTuple):
     """A sample's held-out prediction, and how good that is.
 
     Attributes:
@@ -126,7 +126,7 @@ class Scorer:
         left = [1.0 if one.learns_scale or one.has_given_scale else float(b) for one, b in pairs]
         return sample._replace(states=sample.states + added), left
 
-    def result(self, sample: MemberDraws, score: Score) -> Result:
+    def result(self, sample: MemberDraws, score: Score) -> HeldOutScore:
         """Predicts all the held-out examples, calibrated for their number of validators."""
         folds, held = self._task.folds, self._task.target.data
         held.outputs.name_columns(self._task.schema.targets)
@@ -144,7 +144,7 @@ class Scorer:
                 own[:, part] = both.reshape(2, count, -1).sum(2)
         nll = np.sum(sums[:, 0].sum(1) / sums[:, 1].sum(1))
         fair = sums[:, :, folds.fair - rows[0]]
-        return Result(held_out, float(nll), np.sum(fair[:, 0] / fair[:, 1:].mean(2), 0))
+        return HeldOutScore(held_out, float(nll), np.sum(fair[:, 0] / fair[:, 1:].mean(2), 0))
 
     def draws(self, sample: MemberDraws, score: Score) -> Draws:
         """All the members, calibrated."""

@@ -15,7 +15,7 @@ from bayesconv.fitting.ivon import IVONRule
 from bayesconv.fitting.method import Method
 from bayesconv.fitting.rules import Rule
 from bayesconv.fitting.run import Run
-from bayesconv.fitting.scoring import Result
+from bayesconv.fitting.scoring import HeldOutScore
 from bayesconv.fitting.trainer import Trainer
 from bayesconv.inference.input_views import MOST_VIEWS
 from bayesconv.predictors.diagnostics import Diagnostics
@@ -192,7 +192,7 @@ class Selection:
         return draws
 
 
-def _row(entry: Entry, best: Result) -> dict[str, Any]:
+def _row(entry: Entry, best: HeldOutScore) -> dict[str, Any]:
     result = entry.result
     return {
         "method": entry.method,

@@ -17,7 +17,7 @@ import numpy as np
 from bayesconv.calibration.by_example import standard_error
 from bayesconv.fitting.gradients import Gradients
 from bayesconv.fitting.job import LARGE_SIZE, Job
-from bayesconv.fitting.rules import Adam
+from bayesconv.fitting.rules import AdamRule
 from bayesconv.fitting.run import Run
 from bayesconv.fitting.scoring import Score, Scorer
 from bayesconv.fitting.task import Setup, Task
@@ -49,7 +49,7 @@ def _standardizations(job: Job, is_pretrained: bool) -> list[tuple[bool, ...]]:
 
 def _begun(task: Task) -> Run:
     gradients = Gradients(task)
-    ensemble, start = Trainer(Adam(task), gradients, is_first=True), first_draws(gradients)
+    ensemble, start = Trainer(AdamRule(task), gradients, is_first=True), first_draws(gradients)
     return Run(ensemble, Scorer(task, gradients), start, ensemble.most_steps)
 
 

@@ -127,7 +127,7 @@ def laplace(
                 summand.add(examples)
             bar.update(data.count(examples.x))
     factor = (dataset_size or training.count) / training.count
-    gaussian = _Gaussian(program, summands, factor, is_linear, seed)
+    gaussian = _LaplacePosterior(program, summands, factor, is_linear, seed)
 
     if _is_determined(program, outputs, training, factor):
         # The approximation is good here, so the marginal likelihood can be trusted.
@@ -257,7 +257,7 @@ def _summands(
     return [PerExample(program, outputs, free, seed, full)], is_output
 
 
-class _Gaussian:
+class _LaplacePosterior:
     """The approximate posterior, under a prior of any precision."""
 
     def __init__(

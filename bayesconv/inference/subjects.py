@@ -100,7 +100,7 @@ def with_normalizations(model: Network) -> list[Network]:
 
 
 def unfrozen(model: Network) -> list[Network]:
-    """Those of them that training changes. The others are stored, and where possible run, once."""
+    """The layers that training changes. Frozen ones are stored, and where possible run, once."""
     layers = with_normalizations(model)
     return [layer for layer in layers if layer.trainable]
 

@@ -81,7 +81,7 @@ class TrainingSet:
         return max((index for index, place in called if key.startswith(place)), default=0)
 
     def inputs(self, rows: Array | None) -> Tensors:
-        """Those of the network; with `skips_trunk`, those of the part after the frozen layers."""
+        """The network's inputs for these rows; with `skips_trunk`, the frozen layers' outputs."""
         return _taken(self._inputs, rows)
 
     def run(self, weights: Params, rows: Array | None) -> Tensors:
@@ -89,7 +89,7 @@ class TrainingSet:
         return self.run_on(weights, self.inputs(rows), rows is not None and len(rows.shape) > 1)
 
     def run_on(self, weights: Params, x: Tensors, are_own: bool = False) -> Tensors:
-        """The same, on what `inputs` gave."""
+        """`run`, on what `inputs` gave."""
         draws, program = shape_of(next(iter(weights.values())))[0], self.program
         if not self.skips_trunk or program.split is None:
             return live.run(program, program.table_for(weights), x, weights, draws, are_own)

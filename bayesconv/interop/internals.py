@@ -44,7 +44,7 @@ def is_rematerialized(layer: Network) -> bool:
 
 
 def variable_index(optimizer: keras.Optimizer, variable: Any) -> int:
-    """Its place among the optimiser's variables, also in the form that `update_step` is given."""
+    """A variable's index in the optimiser, also in the form that `update_step` is given."""
     return optimizer._get_variable_index(variable)
 
 
@@ -69,7 +69,7 @@ def run_if(condition: tf.Tensor, work: Callable[[], None]) -> None:
 
 
 def flex_ops(model: bytes) -> list[str]:
-    """Those of TensorFlow's ops that a TFLite file has taken over."""
+    """The TensorFlow ops for which a TFLite file needs the Flex delegate."""
     from tensorflow.lite.python import schema_py_generated as schema
 
     root = schema.Model.GetRootAs(model)

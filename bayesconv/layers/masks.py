@@ -17,7 +17,7 @@ class _Reader(keras.Layer):
         _last_read.set(mask)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
-        """It has no output to mask."""
+        """None: the layer has no output to mask."""
 
 
 class _Marker(keras.Layer):

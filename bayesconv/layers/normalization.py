@@ -181,7 +181,7 @@ class BatchNormalization(RandomLayer):
 
 
 def weight_names(layer: keras.Layer) -> list[str]:
-    """Those of a batch normalisation, ours or Keras's."""
+    """The names of the weights of a batch normalisation, ours or Keras's."""
     return ["gamma"] * layer.scale + ["beta"] * layer.center + list(STATISTICS)
 
 

@@ -98,7 +98,7 @@ class WeightOwner(keras.layers.Layer):
         self.seed_generator.next()
 
     def check_direct_call(self, examples: Size, training: bool | None) -> None:
-        """For a call outside any pass, in which the examples are dealt to any members in turn."""
+        """Refuses a call outside any pass that would not serve each member."""
         model, count = running.model(), self.members or 1
         if model is not None and model.compiled:
             self.kl_scale.model = weakref.ref(model)
@@ -123,7 +123,7 @@ class WeightOwner(keras.layers.Layer):
         return {variable.name: variable for variable in own} | shared
 
     def _units(self) -> dict[str, Units]:
-        """By the names under which they are saved."""
+        """Each weight's units, by the name under which they are saved."""
         weights = ((k, w) for k, w in self.random_weights.items() if w.prior is not None)
         return {f"{key.replace('/', '.')}_units": weight.units for key, weight in weights}
 

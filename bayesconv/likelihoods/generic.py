@@ -14,7 +14,7 @@ _POINTS, _WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
 
 
 def categories(distribution: Distribution) -> tf.Tensor | None:
-    """For one over 0 to `k - 1`, as an ordinal one is, `[..., k]` probabilities; else None."""
+    """The probabilities `[..., k]` of a distribution over 0 to `k - 1`; None for any other."""
     if isinstance(distribution, lazy.tfd().Categorical):
         return distribution.probs_parameter()
     return getattr(distribution, "categorical_probs", lambda: None)()
@@ -27,7 +27,7 @@ def is_discrete(distribution: Distribution) -> bool:
 
 
 def expectation(distribution: Distribution, name: str) -> tf.Tensor:
-    """Its `"mean"` or `"variance"`: its own, a sum over its categories, or a quadrature."""
+    """The `"mean"` or `"variance"`: in closed form, as a sum over categories, or by quadrature."""
     with contextlib.suppress(NotImplementedError):
         return getattr(distribution, name)()
     if (weights := categories(distribution)) is not None:

@@ -26,7 +26,7 @@ def log_mean_exp(terms: np.ndarray) -> np.ndarray:
 
 
 class Mixture:
-    """It asks a likelihood for each draw's probabilities, and so serves any.
+    """The mixture over draws of any likelihood, from each draw's probabilities.
 
     Each method takes and returns one float64 for each element.
 
@@ -145,7 +145,7 @@ class Mixture:
         return total
 
     def _integrated(self, y: np.ndarray) -> np.ndarray:
-        """By Gauss-Legendre quadrature, between knots that are densest at the mean."""
+        """The CRPS by Gauss-Legendre quadrature, between knots that are densest at the mean."""
         knots = self._mean + self._deviation * np.sinh(np.linspace(-6, 6, 64))[:, None]
         total, rule = np.zeros_like(y), np.transpose(np.polynomial.legendre.leggauss(4))
         for low, high in itertools.pairwise(np.sort([*knots, y], 0)):

@@ -75,7 +75,7 @@ class Outputs:
         )
 
     def targets(self, y: Any, sample_weight: Any) -> tuple[list[Any], list[Any]]:
-        """Both in the order of `likelihoods`."""
+        """The targets and their weights, each in the order of `likelihoods`."""
         return self.flat(y, "the targets `y`"), self.flat(sample_weight, "sample_weight")
 
     def like_outputs(self, values: list[Any]) -> Any:

@@ -15,7 +15,7 @@ _LEFT_OUT = 1e-9
 
 
 class Poissons(Mixture):
-    """Its parameters are the logarithms of the rates."""
+    """A mixture of Poisson distributions, whose parameters are the logarithms of the rates."""
 
     @cached_property
     def _table(self) -> np.ndarray | None:

@@ -11,7 +11,7 @@ from bayesconv.likelihoods.mixture import Mixture
 _MOST_SERIES_DF = 30
 
 
-class _LocationScale(Mixture):
+class _Symmetric(Mixture):
     """A subclass describes the standard member of its family, in terms of `z = (y - loc) / scale`.
 
     Attributes:
@@ -81,7 +81,7 @@ class _LocationScale(Mixture):
         return total * width * end / (2 * nodes)
 
 
-class Gaussians(_LocationScale):
+class Gaussians(_Symmetric):
     """TensorFlow's error functions are several times as fast as SciPy's."""
 
     _reach = 5.5
@@ -117,8 +117,8 @@ class Gaussians(_LocationScale):
         return total / len(offsets) ** 2
 
 
-class StudentTs(_LocationScale):
-    """Of the likelihood's degrees of freedom."""
+class StudentTs(_Symmetric):
+    """A mixture of Student's t distributions, with the likelihood's degrees of freedom."""
 
     @property
     def _reach(self) -> float:  # type: ignore[override]

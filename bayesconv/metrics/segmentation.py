@@ -18,7 +18,7 @@ def _foreground(p: Prediction, values: np.ndarray) -> np.ndarray:
 
 
 def _of_foreground(p: Prediction, *each: np.ndarray) -> list[np.ndarray]:
-    """The same for arrays of `elements + [classes]`."""
+    """`_foreground` of each array, of shape `elements + [classes]`."""
     return [_foreground(p, channels.of_classes(p, values)) for values in each]
 
 

@@ -31,7 +31,7 @@ def source_of(tensor: tf.Tensor, passing: Collection[str] = _PASS_THROUGH) -> tf
 
 
 def _sources(tensor: tf.Tensor) -> list[tf.Operation]:
-    """The same, looking past those too that pick, average or join values."""
+    """The ops that make `tensor`, looking past any that only pick, average or join values."""
     op = source_of(tensor).op
     parts = {"Pack": op.inputs, "ConcatV2": op.inputs[:-1]}.get(op.type)
     parts = op.inputs[:1] if op.type in _PICKING else parts

@@ -45,7 +45,7 @@ class Tap(NamedTuple):
 
 
 def _mask(calls: list[Call], values: tf.Tensor) -> tf.Tensor | None:
-    """Its own; or since a convolution drops its mask, that of another with the same positions."""
+    """The mask of `values`; or since a convolution drops masks, that of a tensor of like shape."""
     outputs = (each for call in calls for each in keras.tree.flatten(call.outputs))
     like = (
         each

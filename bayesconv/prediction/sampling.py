@@ -28,7 +28,7 @@ class Sampling(NamedTuple):
 
     @classmethod
     def of_chains(cls, draws: int, chains: int) -> "Sampling":
-        """For draws laid out as `[draws, chains]`: the method of batch means."""
+        """Groups draws `[draws, chains]` for the method of batch means."""
         stretches = 1 if chains >= _ENOUGH_CHAINS else min(math.ceil(_MOST_GROUPS / chains), draws)
         stretch = np.arange(draws)[:, None] * stretches // draws
         groups = np.arange(chains) % _MOST_GROUPS * stretches + stretch
@@ -36,7 +36,7 @@ class Sampling(NamedTuple):
 
     @classmethod
     def of_pairs(cls, draws: int) -> "Sampling":
-        """For draws in opposite pairs, of which an odd number ends in a set of three."""
+        """Groups draws in opposite pairs, of which an odd number ends in a set of three."""
         pairs = np.minimum(np.arange(draws) // 2, max(draws // 2 - 1, 0))
         return cls(False, (pairs % _MOST_GROUPS).tolist())
 
@@ -57,7 +57,7 @@ class GroupMeans:
             self._sums[group, rows] += means[groups == group].sum(0, float)
 
     def squared_error(self) -> np.ndarray:
-        """That of the mean over all the draws. NaN for one group."""
+        """The squared standard error of the mean over all the draws. NaN for one group."""
         mean = self._sums.sum(0, float) / (draws := len(self._groups))
         pairs = zip(self._sizes, self._sums, strict=True)
         squares = sum(size * np.square(total / size - mean) for size, total in pairs)

@@ -12,7 +12,7 @@ from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.training import tuning, units
 from bayesconv.training.noise import NoiseTracker
 from bayesconv.training.noise_limit import Record
-from bayesconv.training.sample import Sample
+from bayesconv.training.sample import TrainingSample
 from bayesconv.utils.types import Strategy
 
 # The units of the data are measured on one batch, within these sizes.
@@ -39,13 +39,13 @@ class Adaptation:
         return int(self._record.get("examples", 0))
 
     def nll_of_guess(self) -> float:
-        """That of one target under a Gaussian fitted to them all; minus infinity if unknown."""
+        """The NLL of a target under a Gaussian fitted to them all; minus infinity if unknown."""
         if "deviation" not in self._record or not self._outputs.single:
             return -math.inf
         return math.log(self._record["deviation"][0] * math.sqrt(2 * math.pi * math.e))
 
     def begin(
-        self, program: Program, sample: Sample, strategy: Strategy
+        self, program: Program, sample: TrainingSample, strategy: Strategy
     ) -> list[keras.callbacks.Callback]:
         """Does what comes before the first step, and returns the callbacks for the rest."""
         if program.states:  # A sample has no order, which a stateful layer needs.

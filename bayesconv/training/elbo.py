@@ -28,7 +28,7 @@ from bayesconv.training import guard, update
 from bayesconv.training.class_weights import ClassWeights
 from bayesconv.training.noise import NoiseTracker
 from bayesconv.training.scoring import NO_LOSS, KerasScores
-from bayesconv.training.views import View, completed
+from bayesconv.training.views import KerasView, completed
 from bayesconv.utils import arrays, checks, data, limits
 from bayesconv.utils.context import setting
 from bayesconv.utils.data import Batch
@@ -55,7 +55,7 @@ class _Terms(NamedTuple):
     nll: tf.Tensor
     kl: tf.Tensor
     x: Tensors
-    views: list[View]
+    views: list[KerasView]
     passed: dict[str, tf.Tensor]
     params: list[tf.Tensor]
     observed: list[Observed]
@@ -129,7 +129,7 @@ class ElboSteps(KerasScores):
         self.build(x if x is None else keras.tree.map_structure(lambda a: (None, *a.shape[1:]), x))
 
     def _present_program(self) -> Program:
-        """That of the network as it is now."""
+        """The program of the network as it is now."""
         if (program := self._seen.program) is None or not program.serves(self.network):
             program = self._seen.program = Program(self.network)
         return program
@@ -237,7 +237,7 @@ class ElboSteps(KerasScores):
             # The KL says nothing of held-out data. With it, `val_loss` would fall in a collapse.
             kl_weight = tf.where(self._fitting.is_on, tf.zeros_like(kl_weight), kl_weight)
         given = outputs.flat(y), self._means(params), outputs.flat(sample_weight, "sample_weight")
-        each = map(View, outputs.likelihoods, *given), outputs.flat(masks), observed
+        each = map(KerasView, outputs.likelihoods, *given), outputs.flat(masks), observed
         views = [completed(*parts, class_weights) for parts in zip(*each, strict=True)]
         replicas = self.distribute_strategy.num_replicas_in_sync
         with setting(_called, program.live(x, program.own)):
@@ -279,7 +279,7 @@ class ElboSteps(KerasScores):
         statistics = guard.read(_moving(self.network))
         with tf.GradientTape() as tape, execution.kernel_allowed(_is_private.get()):
             terms = self._terms(program, batch, training=True)
-        step = update.Step(tape, terms.loss, program.owners, terms.kl_factor)
+        step = update.TapedStep(tape, terms.loss, program.owners, terms.kl_factor)
         variables = self.trainable_weights
         gradients = update.rule_of(self.optimizer).gradients(step, self.optimizer, variables)
         gradients = self._noise.damped(gradients, variables)

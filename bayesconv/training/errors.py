@@ -21,7 +21,7 @@ _ROUNDS = 30
 
 
 class Errors(NamedTuple):
-    """For each output. Those whose likelihood has no location have errors of 1, and no noise.
+    """Each output's errors. A likelihood without a location has errors of 1, and no noise.
 
     Attributes:
         squared: The mean squared error of a member's mean.
@@ -43,7 +43,7 @@ def _parts(params: tf.Tensor, seen: Observed) -> tuple[float, float]:
 
 
 def measure(program: Program, outputs: Outputs, batch: Batch, strategy: Strategy) -> Errors:
-    """Under the same draws each time, so that two measurements can be compared."""
+    """The errors on `batch`, always under the same draws, so that measurements can be compared."""
     members = table.members(program.owners) or 1
     snapshot = Snapshot.of_posterior(program, max(_DRAWS // members, 2) * members, seed=0)
     params = outputs.parameters(snapshot(batch.x))

@@ -9,7 +9,7 @@ import tensorflow as tf
 from bayesconv.interop.internals import variable_index
 from bayesconv.network.table import entries
 from bayesconv.training.ivon_update import MAX_RENEWAL, Momenta, natural_move, precision_growth
-from bayesconv.training.update import Step, UpdateRule
+from bayesconv.training.update import TapedStep, UpdateRule
 from bayesconv.utils import checks, config
 from bayesconv.weights.posteriors import MeanField, Point
 
@@ -122,7 +122,7 @@ class IVON(UpdateRule, keras.optimizers.Optimizer):
             raise checks.refuse("steps", "be given to IVON where `fit` cannot tell it", None)
 
     def gradients(
-        self, step: Step, optimizer: keras.Optimizer, variables: list[keras.Variable]
+        self, step: TapedStep, optimizer: keras.Optimizer, variables: list[keras.Variable]
     ) -> list[tf.Tensor | None]:
         """The loss's own gradients; for a scale, in units in which they compare two curvatures.
 
@@ -202,7 +202,7 @@ class _Roles:
         self.scales: dict[int, Any] = {}
 
 
-def _served(step: Step) -> dict[int, Any]:
+def _served(step: TapedStep) -> dict[int, Any]:
     """The mean-field weights by the `id`s of their means and scales. Refuses other random ones."""
     for _, owner in step.owners:
         if (estimator := getattr(owner, "estimator", None)) not in (None, "reparameterization"):

@@ -35,7 +35,7 @@ class LinearHead:
     def find(
         cls, program: Program, outputs: Outputs, free: Table, x: Arrays, targets: float
     ) -> "LinearHead | None":
-        """It needs Gaussian priors, and fewer weights than there are `targets`."""
+        """The head, if it is linear, has Gaussian priors, and has fewer weights than `targets`."""
         head, (likelihood, *others) = cls(program, outputs, free), outputs.likelihoods
         most = _MOST_WEIGHTS if program.can_fold(program.own) else _MOST_UNFOLDED
         is_plain = all(w.prior and w.prior.precision() is not None for w in free.values())
@@ -55,7 +55,7 @@ class LinearHead:
         return linearity.beside_means(self._program, self._apart(rows))
 
     def set_scales(self, x: Arrays, weights: np.ndarray, strategy: Strategy) -> None:
-        """From inputs `x`, and the weight that each of their outputs has in the whole loss."""
+        """Sets the exact scales, from inputs `x` and each output's weight in the whole loss."""
         size, (likelihood,) = self.size, self._outputs.likelihoods
         (origin,) = self._outputs.flat(self._at(np.zeros([1, size]))(x))
         fisher = np.asarray(likelihood.fisher(tf.cast(origin[0], tf.float64))[0], float) * weights

@@ -32,7 +32,7 @@ Record = dict[str, np.ndarray]
 
 
 def first_record(deviation: np.ndarray, errors: Errors, growth: float) -> Record:
-    """For targets of this `deviation`, and kernels that have to grow by a factor."""
+    """The record of a first `fit`, whose kernels have to grow by the factor `growth`."""
     first = np.sqrt(errors.squared)
     is_untrained = first > _UNTRAINED * deviation
     # Adam's steps do not grow with the weights, and it is slow too where large terms must cancel.
@@ -57,12 +57,12 @@ def _narrow(bounded: Table, allowed: np.ndarray, errors: Errors) -> float:
 
 
 def narrow_converted(bounded: Table, errors: Errors) -> None:
-    """For the weights of a trained plain network, whose first scales know nothing of the data."""
+    """Narrows a converted network's first scales, which know nothing of the data."""
     _narrow(bounded, _MOST_SHARE * errors.squared, errors)
 
 
 def _share_of_bound(weight: Any, examples: int) -> float:
-    """Its largest scale, over the bound that it would have for data of size 1."""
+    """The weight's largest scale, over the bound that it would have for data of size 1."""
     posterior, params = weight.posterior, weight.params()
     ratios = tf.sqrt(posterior.variance(params)) / posterior.largest_scale(params, examples)
     return float(tf.reduce_max(ratios)) * weight.units.read()[1]

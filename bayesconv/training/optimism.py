@@ -31,7 +31,7 @@ _POWER = 1.35
 
 
 def _kernel(program: Program, outputs: Outputs, x: Arrays) -> np.ndarray:
-    """That of the sum of each example's outputs."""
+    """The empirical tangent kernel `[n, n]` of the summed outputs."""
     free = table.trainable(program.whole)
     columns = np.random.default_rng(0).permutation(table.size(free))[:_COLUMNS]
 
@@ -71,7 +71,7 @@ def _factor(kernel: np.ndarray, targets: np.ndarray, misses: np.ndarray) -> floa
 
 
 def is_served(program: Program, outputs: Outputs, rows: data.Batch, examples: int) -> bool:
-    """It takes one learned noise scale, and all the `examples` in `rows`: each shapes the fit."""
+    """Whether the estimate applies: one learned noise scale, and all the `examples` in `rows`."""
     has_scale = outputs.single and outputs.likelihoods[0].learns_scale
     is_small = data.numbers(rows.y) <= _MOST_OUTPUTS and examples <= data.count(rows.x)
     return has_scale and is_small and not table.members(program.owners)

@@ -15,7 +15,7 @@ from bayesconv.utils.data import Batch
 _NUMBERS = 2**21
 
 
-class Sample(NamedTuple):
+class TrainingSample(NamedTuple):
     """Examples as arrays, in random order; and how many a training step takes."""
 
     rows: Batch
@@ -29,16 +29,16 @@ def _shuffled(rows: Batch, total: int, count: int) -> Batch:
     return data.take(rows, np.random.default_rng(0).permutation(total)[:count])
 
 
-def of_arrays(given: Batch, total: int, batch_size: int, most: int) -> Sample:
+def of_arrays(given: Batch, total: int, batch_size: int, most: int) -> TrainingSample:
     """Up to `most` of the first `total` examples, which are those that training sees."""
     rest = (None if a is None else arrays.map_arrays(arrays.lazily, a) for a in given[1:])
     rows = Batch(arrays.each_input(arrays.lazily, given.x), *rest)
     count = min(most, max(batch_size, _NUMBERS // data.numbers(rows.x)))
-    return Sample(_shuffled(rows, total, count), min(batch_size, total))
+    return TrainingSample(_shuffled(rows, total, count), min(batch_size, total))
 
 
-def of_stream(x: Any, most: int) -> tuple[Sample | None, Any]:
-    """Of its first batches, those of one shape; and a stream that still yields them.
+def of_stream(x: Any, most: int) -> tuple[TrainingSample | None, Any]:
+    """A sample of a stream's first batches of one shape; and a stream that still yields them.
 
     What is wrong with a batch is left for training to report, once it gets there.
     """
@@ -61,7 +61,7 @@ def of_stream(x: Any, most: int) -> tuple[Sample | None, Any]:
     if not kept:
         return None, x
     total = data.count((rows := data.concatenate(kept)).x)
-    return Sample(_shuffled(rows, total, total), data.count(kept[0].x)), x
+    return TrainingSample(_shuffled(rows, total, total), data.count(kept[0].x)), x
 
 
 def _shapes(rows: Batch) -> str:

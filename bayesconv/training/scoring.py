@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import structure
-from bayesconv.training.views import View, channels_last, showing, warn_of_gaps
+from bayesconv.training.views import KerasView, channels_last, showing, warn_of_gaps
 from bayesconv.utils import arrays
 from bayesconv.utils.context import setting
 from bayesconv.utils.types import Tensors
@@ -18,7 +18,7 @@ from bayesconv.utils.types import Tensors
 # The `loss` of a model that is compiled without one. Keras's scikit-learn wrappers want some value.
 NO_LOSS = "nll"
 # What the metrics are to be shown, while a step updates them.
-_views: ContextVar[Sequence[View]] = ContextVar("views", default=())
+_views: ContextVar[Sequence[KerasView]] = ContextVar("views", default=())
 
 
 def for_probabilities(given: Any) -> Any:
@@ -94,15 +94,15 @@ class KerasScores(structure.NetworkWrapper):
     def _compiled_metrics(self) -> list[keras.Metric]:
         return [metric for group in self.metrics for metric in getattr(group, "metrics", [])]
 
-    def _arguments(self, x: Tensors, views: list[View]) -> list[Any]:
+    def _arguments(self, x: Tensors, views: list[KerasView]) -> list[Any]:
         fields = ([getattr(view, name) for view in views] for name in ("y", "mean", "weights"))
         return [arrays.for_network(x), *map(self._outputs.pack, fields)]
 
-    def _keras_loss(self, x: Tensors, views: list[View], training: bool) -> tf.Tensor:
+    def _keras_loss(self, x: Tensors, views: list[KerasView], training: bool) -> tf.Tensor:
         if self.loss != NO_LOSS and any(view.has_gaps for view in views):
             warn_of_gaps("The `loss` of `compile`")
         return self.compute_loss(*self._arguments(x, views) + [training])
 
-    def _keras_metrics(self, x: Tensors, views: list[View]) -> dict[str, Any]:
+    def _keras_metrics(self, x: Tensors, views: list[KerasView]) -> dict[str, Any]:
         with setting(_views, views):
             return self.compute_metrics(*self._arguments(x, views))

@@ -14,7 +14,7 @@ from bayesconv.training import errors, noise_limit, optimism, units
 from bayesconv.training.linear import LinearHead
 from bayesconv.training.noise import NoiseTracker
 from bayesconv.training.noise_limit import Record
-from bayesconv.training.sample import Sample
+from bayesconv.training.sample import TrainingSample
 from bayesconv.training.tail_average import TailAverage
 from bayesconv.utils import data
 from bayesconv.weights.posteriors import MeanField
@@ -41,7 +41,7 @@ class Tuning(keras.callbacks.Callback):
         outputs: Outputs,
         noise: NoiseTracker,
         record: Record,
-        sample: Sample,
+        sample: TrainingSample,
         growth: float,
     ) -> None:
         super().__init__()

@@ -30,7 +30,7 @@ class Size(NamedTuple):
 
 
 def size_of(values: np.ndarray, weights: np.ndarray, axis: int) -> Size:
-    """That of values `[n, ...]` with their channels on `axis`."""
+    """The size of values `[n, ...]` with their channels on `axis`."""
     values, weights = np.asarray(values, float), np.broadcast_to(weights, np.shape(values)) + 1e-30
     others = tuple(a for a in range(values.ndim) if a == 0 or a != axis % values.ndim)
     centre = np.average(values, others, weights, keepdims=True)

@@ -9,7 +9,7 @@ from bayesconv.network.table import Owners
 
 
 @dataclass(frozen=True)
-class Step:
+class TapedStep:
     """One batch's forward pass, on a tape that can be differentiated once.
 
     Attributes:
@@ -40,7 +40,7 @@ class UpdateRule:
         """Refuses a step that is taken without those callbacks, if it needs them."""
 
     def gradients(
-        self, step: Step, optimizer: keras.Optimizer, variables: list[keras.Variable]
+        self, step: TapedStep, optimizer: keras.Optimizer, variables: list[keras.Variable]
     ) -> list[tf.Tensor | None]:
         """What `optimizer.apply` is to get for each of `variables`."""
         with step.tape:

@@ -20,7 +20,7 @@ from bayesconv.likelihoods.base import Observed
 from bayesconv.utils.arrays import widen
 
 
-class View(NamedTuple):
+class KerasView(NamedTuple):
     """One output.
 
     Attributes:
@@ -62,7 +62,9 @@ def _per_position(likelihood: Likelihood, elements: tf.Tensor) -> tf.Tensor:
     return reduce(elements, likelihood.axis) if _has_channels(likelihood, elements) else elements
 
 
-def completed(given: View, mask: tf.Tensor | None, seen: Observed, class_weights: Any) -> View:
+def completed(
+    given: KerasView, mask: tf.Tensor | None, seen: Observed, class_weights: Any
+) -> KerasView:
     """`given`, which holds what the user gave, under any mask, ignored labels and class weights."""
     likelihood, y, elements = given.likelihood, given.y, seen.weights
     if has_class_weights := class_weights is not None:
@@ -78,7 +80,7 @@ def completed(given: View, mask: tf.Tensor | None, seen: Observed, class_weights
         present = tf.cast(masks.applied(tf.ones_like(elements), mask), tf.int32)
         unweighted = elements if ignores else present
     weights = _per_position(likelihood, elements) if ignores or has_class_weights else given.weights
-    return View(likelihood, y, masks.marked(given.mean, mask), weights, elements, unweighted)
+    return KerasView(likelihood, y, masks.marked(given.mean, mask), weights, elements, unweighted)
 
 
 def channels_last(likelihood: Likelihood, values: tf.Tensor, rank: int) -> tf.Tensor:
@@ -108,7 +110,7 @@ def _is_ordinary(metric: keras.Metric) -> bool:
 def _update(
     metric: keras.Metric,
     update: Callable[..., None],
-    views: list[View],
+    views: list[KerasView],
     y: tf.Tensor,
     mean: tf.Tensor,
     sample_weight: tf.Tensor | None = None,
@@ -143,7 +145,7 @@ def _update(
 
 
 @contextlib.contextmanager
-def showing(views: Sequence[View], metrics: list[keras.Metric]) -> Iterator[None]:
+def showing(views: Sequence[KerasView], metrics: list[keras.Metric]) -> Iterator[None]:
     """Inside the block, each metric is shown what suits it of the output that Keras gives it."""
     special = [each for each in views if not each.is_plain]
     with contextlib.ExitStack() as stack:

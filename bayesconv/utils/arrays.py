@@ -168,7 +168,7 @@ def widen(x: tf.Tensor) -> tf.Tensor:
 
 
 def inverse_softplus(x: tf.Tensor) -> tf.Tensor:
-    """With all its digits, and in ops that TFLite has."""
+    """The inverse of softplus, accurate at any size, in ops that TFLite has."""
     t = tf.tanh((x := tf.maximum(x, 1e-30)) / 2)
     return x + tf.math.log(2 * t / (1 + t))
 

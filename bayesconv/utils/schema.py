@@ -60,7 +60,7 @@ class Schema:
         return cls(*(None if a is None else arrays.map_arrays(Field.of, a) for a in (x, y)))
 
     def or_of(self, x: Any, y: Any = None) -> "Schema":
-        """This one, where it has seen any inputs; else that of this data."""
+        """This schema if it has seen any inputs; else the schema of `x` and `y`."""
         return self if self.inputs is not None else self.of(x, y)
 
     def arranged_set(self, given: Any) -> Any:

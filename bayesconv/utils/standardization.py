@@ -30,7 +30,7 @@ def _pieces(values: np.ndarray) -> list[slice]:
     return [slice(start, start + count) for start, count in spans]
 
 
-class Moments(NamedTuple):
+class ChannelStatistics(NamedTuple):
     """The mean and the standard deviation of each channel on `axis`, or of all the values."""
 
     mean: np.ndarray
@@ -40,7 +40,7 @@ class Moments(NamedTuple):
     @classmethod
     def of(
         cls, values: np.ndarray, weights: np.ndarray, axis: int | None, limits: Any = None
-    ) -> "Moments":
+    ) -> "ChannelStatistics":
         """Any `limits` are a low and a high end for each channel, to which the values are cut."""
         weights = np.broadcast_to(weights, values.shape)
 
@@ -90,7 +90,7 @@ class Standardization(NamedTuple):
         is_wild: Which examples hold a value that is far from all the others.
     """
 
-    moments: Moments
+    moments: ChannelStatistics
     low: np.ndarray
     high: np.ndarray
     is_wild: np.ndarray
@@ -134,7 +134,9 @@ class Standardization(NamedTuple):
         is_held = is_sparse | is_faint
         low[is_held], high[is_held] = least[is_held], most[is_held]
 
-        found = Moments.of(values, counts.reshape(-1, *[1] * (values.ndim - 1)), axis, (low, high))
+        found = ChannelStatistics.of(
+            values, counts.reshape(-1, *[1] * (values.ndim - 1)), axis, (low, high)
+        )
         # A quarter of its range keeps a sparse channel within the size of ordinary values.
         deviation = np.maximum(found.deviation, is_sparse * (most - least) / 4)
         is_float32 = (least.astype("float32") == least) & (most.astype("float32") == most)

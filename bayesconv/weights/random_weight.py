@@ -114,7 +114,7 @@ class RandomWeight(SharedWithVariables):
         return new
 
     def all_variables(self) -> list[keras.Variable]:
-        """Those of the posterior, then those of the prior."""
+        """The posterior's variables, then the prior's."""
         return [variable for _, _, variables in self._parts() for variable in variables.values()]
 
     def own_variables(self) -> list[keras.Variable]:

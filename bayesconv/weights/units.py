@@ -28,7 +28,7 @@ class Units(SharedWithVariables):
         return tf.cast(tf.unstack(self._both)[1], dtype)
 
     def read(self) -> np.ndarray:
-        """Both, the prior's first."""
+        """The factor on the prior's scale, and the factor on the bound."""
         return self._both.numpy()
 
     def set(self, prior: float | None = None, bound: float | None = None) -> None:

@@ -91,7 +91,7 @@ def test_rates_that_span_many_orders_of_magnitude_agree_too():
 def test_a_variance_that_grows_with_the_mean_is_found_and_none_is_made_up(slope):
     mean, noise = normal(16, 50, 2), normal(2, 8, 16, 50, 2, seed=1)
     pairs = mean + noise * np.sqrt(1 + slope * np.maximum(mean, 0))
-    sample = readouts.Sample(pairs, Moments(mean, np.ones_like(mean)), None)
+    sample = readouts.OutputRows(pairs, Moments(mean, np.ones_like(mean)), None)
     made = readouts.fit(bc.likelihoods.Gaussian(1.0), tf.TensorSpec([None, 2]), sample, 0)
     found = np.var(made(Moments(tf.constant([[-2.0, 2.0]]), tf.ones([1, 2])), -1), 0)
     # 6,400 squares for each channel give a fitted end a standard error of about 6%.

@@ -48,7 +48,7 @@ def _is_relu(step: Any) -> bool:
 
 
 def window_of(step: Any) -> tuple[int, ...] | None:
-    """That of a pooling which the compiled op can do."""
+    """The window of a pooling that the compiled op can do; None for any other step."""
     if type(step) not in _POOLINGS or (step.padding, step.data_format) != (
         "valid",
         "channels_last",

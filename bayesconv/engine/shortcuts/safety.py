@@ -98,7 +98,7 @@ def is_not_pinned(step: Step) -> bool:
 
 
 def trains_per_example(step: Step) -> bool:
-    """In training, too, nothing is pooled over the batch or shared across it."""
+    """Whether the step keeps the examples apart in training too."""
     operation = step.operation
     pools = type(operation) is keras.layers.BatchNormalization and operation.trainable
     shared_noise = (getattr(operation, "noise_shape", None) or [None])[0] is not None

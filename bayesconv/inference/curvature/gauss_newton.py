@@ -26,7 +26,7 @@ _MAX_FULL = 10_000
 _MAX_PROBES, _PROBE_BUDGET = 64, 2**15
 
 
-class Examples(NamedTuple):
+class WeightedInputs(NamedTuple):
     """Some inputs, and for each likelihood the weight of every number in its outputs."""
 
     x: Tensors
@@ -46,7 +46,7 @@ class Summand(Protocol):
 
     keys: list[str]
 
-    def add(self, examples: Examples) -> None: ...
+    def add(self, examples: WeightedInputs) -> None: ...
 
     def finish(self) -> dict[str, Block]:
         """The blocks, under names that address their noise."""
@@ -65,7 +65,7 @@ class Probes:
         self._random, self._used = np.random.default_rng(seed), 0
         self._exact, self._many = exact, many
 
-    def units(self, examples: Examples) -> Iterator[list[np.ndarray]]:
+    def units(self, examples: WeightedInputs) -> Iterator[list[np.ndarray]]:
         n, sizes = data.count(examples.x), [each[0].size for each in examples.weights]
         has_budget = self._used < _PROBE_BUDGET
         is_exact = self._exact and has_budget and sum(sizes) <= _MAX_PROBES
@@ -133,7 +133,7 @@ class PerExample:
             return [tf.reduce_sum(tf.square(gradient), 0) for gradient in gradients]
         return [tf.concat([tf.cast(tf.reshape(g, [n, -1]), tf.float64) for g in gradients], 1)]
 
-    def add(self, examples: Examples) -> None:
+    def add(self, examples: WeightedInputs) -> None:
         for start, count in data.spans(data.count(examples.x), self._size):
             part = data.take(examples, slice(start, start + count))
             units = self._probes.units(part)

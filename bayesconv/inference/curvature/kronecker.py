@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from bayesconv.engine.program import Program
 from bayesconv.inference.curvature import gauss_newton
-from bayesconv.inference.curvature.gauss_newton import Block, Examples, Probes, Totals
+from bayesconv.inference.curvature.gauss_newton import Block, Probes, Totals, WeightedInputs
 from bayesconv.inference.curvature.linear_views import LinearView
 from bayesconv.interop.patching import patched
 from bayesconv.likelihoods import Likelihood, targets
@@ -114,7 +114,7 @@ class Layers:
             for view, (gradient,) in zip(self._views, gradients, strict=True)
         ]
 
-    def add(self, examples: Examples) -> None:
+    def add(self, examples: WeightedInputs) -> None:
         self._totals[0].add(self._program.call(self._patch_terms, *examples))
         for units in self._probes.units(examples):
             self._totals[1].add(self._program.call(self._gradient_terms, examples.x, units))
@@ -163,7 +163,7 @@ class OutputLayer:
         blocks = tf.einsum("mi,mjk->kij", seen, seen[:, :, None] * d[:, None])
         return [blocks, tf.matmul(spread, spread, transpose_a=True)]
 
-    def add(self, examples: Examples) -> None:
+    def add(self, examples: WeightedInputs) -> None:
         self._totals.add(self._program.call(self._products, *examples))
 
     def finish(self) -> dict[str, Block]:

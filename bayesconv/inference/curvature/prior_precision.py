@@ -33,7 +33,7 @@ def of_most_evidence(eigenvalues: Collection[np.ndarray], squared_norm: float) -
     from scipy.optimize import brentq
 
     def slope(log_precision: float) -> float:
-        """That of the log marginal likelihood, which is concave in `log_precision`."""
+        """The slope of the log marginal likelihood, which is concave in `log_precision`."""
         precision = math.exp(log_precision)
         return sum((v / (v + precision)).sum() for v in eigenvalues) - precision * squared_norm
 

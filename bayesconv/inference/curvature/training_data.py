@@ -9,7 +9,7 @@ import tensorflow as tf
 from bayesconv.engine import tracing
 from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
-from bayesconv.inference.curvature.gauss_newton import Examples
+from bayesconv.inference.curvature.gauss_newton import WeightedInputs
 from bayesconv.likelihoods import Likelihood, targets
 from bayesconv.likelihoods.outputs import Outputs, check_sample_weight, checked
 from bayesconv.ops import execution
@@ -44,7 +44,7 @@ class TrainingData:
             found = self._unread = list(found)
         return found
 
-    def examples(self, program: Program, outputs: Outputs, size: int) -> Iterator[Examples]:
+    def examples(self, program: Program, outputs: Outputs, size: int) -> Iterator[WeightedInputs]:
         """Batches of at most `size`, weighted as training weights them."""
         first, plain = self.first, Snapshot.at_means(program)
         each = outputs.likelihoods
@@ -70,7 +70,7 @@ class TrainingData:
                 labels = outputs.targets(batch.y, given)
                 parts = zip(each, shapes, *labels, strict=True)
                 weights = [_weights(one, (n, *shape), y, w) for one, shape, y, w in parts]
-                yield Examples(batch.x, weights)
+                yield WeightedInputs(batch.x, weights)
                 self.count, self.targets = self.count + n, self.targets + sum(map(np.sum, weights))
 
 

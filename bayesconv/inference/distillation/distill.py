@@ -27,7 +27,7 @@ from bayesconv.predictors.views import viewed
 from bayesconv.utils import checks, data
 from bayesconv.utils.progress import progress
 from bayesconv.utils.reservoir import Reservoir
-from bayesconv.utils.standardization import Moments
+from bayesconv.utils.standardization import ChannelStatistics
 from bayesconv.utils.types import Arrays, Data, Network
 from bayesconv.weights.noise import as_seed
 
@@ -76,7 +76,7 @@ def _given_student(
 
 
 def _units_of(likelihood: Likelihood, target: np.ndarray) -> Network:
-    means = Moments.of(np.split(target, 2, -1)[0], np.ones(()), -1)
+    means = ChannelStatistics.of(np.split(target, 2, -1)[0], np.ones(()), -1)
     return ToRawUnits(
         means.mean.tolist(), means.deviation.tolist(), likelihood.axis, dtype=means.dtype
     )

@@ -37,7 +37,7 @@ def _features(steps: list[graph.Step], output: keras.KerasTensor, axis: int) -> 
 def _head(
     features: Any, first: np.ndarray, likelihood: Likelihood, units: int, seed: int, name: str
 ) -> Any:
-    """It starts out at the values `first`, one for each channel."""
+    """An output layer that starts at the values `first`, one for each channel."""
     axis = likelihood.axis
     x, order = features, [*range(2, len(features.shape)), 1]
     if axis == 1:

@@ -78,7 +78,7 @@ def _divergence(wanted: tf.Tensor, found: tf.Tensor) -> tf.Tensor:
 def loss_for(
     likelihood: Likelihood, some: np.ndarray
 ) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
-    """That of a student's output against its soft target, of which `some` are examples."""
+    """The loss of a student's output against soft targets like `some`."""
     width = some.shape[-1]
     answers = width - 1 if likelihood.has_classes and likelihood.joins_channels else width // 2
     # An error of a regression's mean counts against the draws' deviation there, and a typical one.

@@ -91,5 +91,5 @@ class Inventor:
         return keras.tree.pack_sequence_as(x, list(leaves))
 
     def __call__(self, count: int, random: np.random.Generator) -> Arrays:
-        """At least so many new inputs."""
+        """Makes `count` new inputs, or a few more."""
         return data.concatenate([self._block(random) for _ in data.spans(count, _BLOCK)])

@@ -21,7 +21,7 @@ def usual_scale(spec: WeightSpec) -> float:
 
 
 class Coordinates:
-    """Those in which a chain moves: one for each entry of a state, then one for each learned scale.
+    """A chain's coordinates: one for each entry of a state, then one for each learned scale.
 
     A tensor with a learned scale is `usual * exp(λ) * v`, where `v` and `λ` are standard normal.
 

@@ -46,7 +46,7 @@ def times(values: tf.Tensor, root: tf.Tensor) -> tf.Tensor:
 
 
 class Curvature:
-    """That of one target, at whatever states it is asked about."""
+    """The curvature of a log posterior, at any states."""
 
     def __init__(self, target: LogPosterior, seed: tf.Tensor) -> None:
         self._target, self._random = target, np.random.default_rng(int(seed))
@@ -111,7 +111,7 @@ class Curvature:
         return np.concatenate([*found, 2 * target.noise.targets])
 
     def metric(self, states: tf.Tensor) -> Metric:
-        """For chains at the states `[chains, size]`."""
+        """The metric for chains at the states `[chains, size]`."""
         target = self._target
         is_dense = target.is_linear and target.size <= _MOST_DENSE
         rounds = max(_LINEAR_ROUNDS * target.is_linear, target.size // 2 * is_dense, 1)

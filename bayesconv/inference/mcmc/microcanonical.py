@@ -107,7 +107,7 @@ class Microcanonical(Sampler):
         self._energy = execution.current().graph(self._energy_and_gradient)
 
     def _log_likelihood(self, states: tf.Tensor) -> list[tf.Tensor]:
-        """Its sum over each chain's examples, in float64, and the gradient; piece by piece."""
+        """Each chain's log-likelihood in float64, and its gradient, summed over the pieces."""
 
         @execution.with_kernel
         def add(index: tf.Tensor, total: tf.Tensor, gradient: tf.Tensor) -> list[tf.Tensor]:

@@ -18,7 +18,7 @@ _ROUNDS = 30
 
 
 def _deviation(likelihood: Likelihood, y: Arrays) -> float:
-    """That of the targets which count; of equal ones, their size."""
+    """The deviation of the targets that count; or their size, if all are equal."""
     values = np.asarray(y, float)
     values = values[np.isfinite(values) & ~np.asarray(likelihood.is_ignored(tf.constant(values)))]
     return (values.size and (values.std() or abs(values[0]))) or 1.0
@@ -82,7 +82,7 @@ class SampledNoise:
         return values
 
     def likelihoods(self, values: np.ndarray) -> Likelihoods:
-        """Those of draws that have the vectors `[..., size]`."""
+        """The likelihoods of draws whose log noise scales are `values`, `[..., size]`."""
         rows = tf.constant(np.exp(values.reshape(math.prod(values.shape[:-1]), self.size)))
         found = {i: self._own[i].sampled(each.numpy()) for i, each in self._apart(rows).items()}
         return self._outputs.pack(

@@ -94,7 +94,7 @@ class _Stochastic(Sampler):
         return positions, (velocity, self._root(positions))
 
     def _gradient(self, positions: tf.Tensor, rows: tf.Tensor | None) -> tf.Tensor:
-        """For a linear model, less the minibatch's error at the mode (Baker et al. 2019)."""
+        """A minibatch's gradient. A linear model's has a control variate (Baker et al. 2019)."""
         states = positions if self._anchor is None else tf.concat([positions, self._anchor[0]], 0)
         with tf.GradientTape() as tape:
             tape.watch(states)

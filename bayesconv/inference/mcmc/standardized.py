@@ -47,7 +47,7 @@ def posterior(
     needs_start: bool = False,
     learns_priors: bool = False,
 ) -> LogPosterior:
-    """That of the model; or for data of sizes far from 1, that of the model on standardised data.
+    """The model's log posterior; on standardised data, if the data's sizes are far from 1.
 
     The model stays in the data's own units if it has a prior of the user's. So does a trained one,
     if it is Bayesian or the sampler `needs_start` from its weights. Frozen layers keep their

@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.inference.propagation.readouts import Sample
+from bayesconv.inference.propagation.readouts import OutputRows
 from bayesconv.likelihoods import targets
 from bayesconv.ops import execution
 from bayesconv.predictors.moments.nodes import Corrected, Node
@@ -42,14 +42,14 @@ def _rows(values: tf.Tensor, axis: int, groups: int = 1) -> tf.Tensor:
 
 
 def _some(rows: tf.Tensor) -> tf.Tensor:
-    """Of `_rows`, the same few in each group."""
+    """A few of the rows `[groups, rows, channels]`, the same in each group."""
     _, count, channels = rows.shape
     chosen = np.random.default_rng(0).permutation(count)[: math.ceil(_KEPT_NUMBERS / channels)]
     return tf.gather(rows, chosen, axis=1)
 
 
 def _outer_sum(rows: tf.Tensor) -> tf.Tensor:
-    """That of `[rows, channels]`; empty where there are too many channels."""
+    """The summed outer products of `[rows, channels]`; empty for too many channels."""
     rows = rows if rows.shape[-1] <= _MAX_CHANNELS else rows[:, :0]
     return tf.matmul(rows, rows, transpose_a=True)
 
@@ -101,7 +101,7 @@ def _shrunk(errors: np.ndarray) -> np.ndarray:
     return kept + (each - common) * real / (real + uncertainty + 1e-30)
 
 
-def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[Sample | None]:
+def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[OutputRows | None]:
     """Sets the corrections, and returns a sample of each output that a random weight reaches."""
     size = math.ceil(data.count(x) / _BATCHES)
     batches = data.count(x) // size
@@ -158,7 +158,7 @@ def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[Sampl
         # From [turns, batches, mirror images, the two draws, ...].
         pairs = np.reshape([each[index] for each in kept], [-1, batches, *kept[0][index].shape])
         pairs = pairs.transpose(3, 0, 2, 1, 4, 5).reshape(2, -1, *moments.mean.shape)
-        found[node.outputs[0]] = Sample(pairs, moments, correlation)
+        found[node.outputs[0]] = OutputRows(pairs, moments, correlation)
     return [found.get(number) for number in outputs]
 
 

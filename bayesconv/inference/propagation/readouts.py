@@ -13,7 +13,7 @@ from bayesconv.weights.spec import Moments
 _FOLDS = 4
 
 
-class Sample(NamedTuple):
+class OutputRows(NamedTuple):
     """Some rows of one output, where a row is an example or a position.
 
     Attributes:
@@ -27,7 +27,9 @@ class Sample(NamedTuple):
     correlation: np.ndarray | None
 
 
-def fit(likelihood: Likelihood, spec: tf.TensorSpec, sample: Sample | None, seed: int) -> Readout:
+def fit(
+    likelihood: Likelihood, spec: tf.TensorSpec, sample: OutputRows | None, seed: int
+) -> Readout:
     """`sample` is None for an output that no random weight reaches."""
     channels = spec.shape[likelihood.axis]
     points = _points(_count(likelihood, spec), channels, sample and sample.correlation, seed)
@@ -72,7 +74,7 @@ def _is_clearly_positive(values: np.ndarray) -> bool:
     return len(values) > 1 and values.mean() > 2 * values.std(ddof=1) / math.sqrt(len(values))
 
 
-def _slopes(sample: Sample, flat: np.ndarray) -> np.ndarray:
+def _slopes(sample: OutputRows, flat: np.ndarray) -> np.ndarray:
     """Slopes of the variance, if they clearly beat `flat` on batches that it was not fitted to.
 
     Deep in a network the noise that positions share grows with the signal. The rules miss that, so
@@ -108,7 +110,7 @@ def _slopes(sample: Sample, flat: np.ndarray) -> np.ndarray:
     return np.stack([centre, deviation, np.maximum(factor, 0.1), up, down])
 
 
-def _factor(likelihood: Likelihood, readout: Readout, sample: Sample) -> float:
+def _factor(likelihood: Likelihood, readout: Readout, sample: OutputRows) -> float:
     """The factor on the logits' variance under which the probabilities vary as much as they should.
 
     One correlation serves all examples, and underrates the rivalry of each one's likeliest classes.

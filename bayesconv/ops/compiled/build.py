@@ -18,7 +18,7 @@ def compiler() -> list[str]:
 
 
 def binary() -> Path:
-    """Its name holds a hash of the sources, so that a binary of older ones is never loaded."""
+    """The binary's path. It holds a hash of the sources, so that a stale binary is never loaded."""
     texts = b"".join(path.read_bytes() for path in sorted(SOURCES.glob("[a-z]*")))
     return FOLDER / f"kernel-{hashlib.sha256(texts).hexdigest()[:12]}.so"
 

@@ -86,7 +86,7 @@ def gradients(
     upstream: tf.Tensor,
     skipped: Collection[int] = (),
 ) -> list[tf.Tensor | None]:
-    """Those of an op without a ReLU or a pooling, by its two operands."""
+    """The gradients of an op without a ReLU or a pooling, by its two operands."""
     operands = list(inputs)
     operands[role] = tf.convert_to_tensor(upstream)
     wanted = (other != role and other not in skipped for other in range(3))
@@ -110,7 +110,7 @@ def _through_pooling(spec: Spec, inputs: list[tf.Tensor], upstream: tf.Tensor) -
 def _through_factor(
     spec: Spec, inputs: Sequence[tf.Tensor], upstream: tf.Tensor, skipped: Collection[int]
 ) -> list[Any]:
-    """Those by the input, a lone kernel and a factor, which is the same as one on the kernel."""
+    """The gradients by the input, a lone kernel, and a factor that acts as one on the kernel."""
     x, kernel, bias, factor, _ = inputs
     skipped = set(skipped) - (set() if _FACTOR in skipped else {KERNEL})
     by_x, by_scaled, _ = gradients(

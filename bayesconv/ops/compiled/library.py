@@ -34,7 +34,7 @@ class _Loaded(NamedTuple):
 
 @functools.cache
 def loaded() -> _Loaded:
-    """It needs no lock: TensorFlow loads a library once, however many threads ask."""
+    """Loads the binary. TensorFlow does so once, however many threads ask, so no lock is needed."""
     if not (path := build.binary()).exists():
         why = build.FAILURE.read_text() if build.FAILURE.exists() else "it has no binary."
         return _Loaded(
@@ -75,7 +75,7 @@ def kernel_status() -> KernelStatus:
 
 
 def threads() -> int:
-    """As many as TensorFlow gives one op."""
+    """The number of threads that TensorFlow gives one op."""
     given = tf.config.threading.get_intra_op_parallelism_threads()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(given or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0) or cores or 1, 1)

@@ -54,7 +54,7 @@ def _probes(net: Network, signature: Tensors, open_size: int) -> Arrays:
 
 
 def _as_signed(x: Arrays, signature: Tensors) -> Arrays:
-    """In the signature's structure and types, and with any number of examples that it fixes."""
+    """`x` in the signature's structure and types, with any number of examples that it fixes."""
 
     def signed(a: np.ndarray, spec: tf.TensorSpec) -> np.ndarray:
         rest = a.shape[1 : spec.shape.rank] + (1,) * (spec.shape.rank - a.ndim)
@@ -83,7 +83,7 @@ def answers(
 
 
 def _errors(p: Prediction, name: str, found: np.ndarray) -> np.ndarray:
-    """For classes, in probabilities or nats; else as a share of how much the targets vary."""
+    """A file's errors: for classes in probabilities or nats, else relative to the spread."""
     expected, unit = np.asarray(getattr(p, name), float), 1.0
     if found.shape != expected.shape:
         return np.array([np.inf])
@@ -98,7 +98,7 @@ def _errors(p: Prediction, name: str, found: np.ndarray) -> np.ndarray:
 def disagreement(
     served: Callable[[], Served], x: Arrays, expected: dict[str, Prediction], is_coarse: bool
 ) -> str | None:
-    """In what the file fails, if it does."""
+    """How the file's answers differ from the expected ones; None if they agree."""
     try:
         found = served()(x)
     except Exception as error:  # Each runtime has errors of its own, with no common base.

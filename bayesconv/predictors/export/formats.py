@@ -60,6 +60,6 @@ class SavedModel(Format):
 
 
 def input_names(module: tf.Module) -> list[str]:
-    """Those under which a converted file takes the arrays of `x`, in their order."""
+    """The names under which a converted file takes the arrays of `x`, in their order."""
     specs = module.serve.get_concrete_function().structured_input_signature
     return [spec.name for spec in keras.tree.flatten(specs)]

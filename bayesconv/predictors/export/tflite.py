@@ -49,7 +49,7 @@ def _despite_deprecation() -> Iterator[None]:
 
 
 class TFLite(Format):
-    """It quantises and accelerates only constant weights, so each draw gets a branch."""
+    """TFLite quantises and accelerates only constant weights, so each draw gets a branch."""
 
     name, unrolls, needs_float32 = "tflite", True, True
 

@@ -27,7 +27,7 @@ def _erf(x: tf.Tensor) -> tf.Tensor:
 
 
 def rectified(x: Moments, slope: float | tf.Tensor = 0.0) -> Moments:
-    """Of `x` above zero and `slope * x` below.
+    """The moments of a leaky ReLU: `x` above zero and `slope * x` below.
 
     For a deviation `s` and `z = mean / s`, a ReLU has the mean `s a`, where `a = z Φ(z) + φ(z)`,
     and the variance `s² (Φ(z) + a (z - a))`. That form loses no digits to a large mean.
@@ -48,7 +48,7 @@ def rectified(x: Moments, slope: float | tf.Tensor = 0.0) -> Moments:
 
 
 def by_quadrature(function: Callable[[tf.Tensor], tf.Tensor], x: Moments) -> Moments:
-    """Of any function of single entries, by Gauss-Hermite quadrature."""
+    """The moments of any elementwise function, by Gauss-Hermite quadrature."""
     deviation, weights = tf.sqrt(x.variance), (_WEIGHTS / _WEIGHTS.sum()).tolist()
     centre = function(x.mean)
     # Taken about the centre, so that a large value does not drown a small variance.
@@ -63,7 +63,7 @@ def by_quadrature(function: Callable[[tf.Tensor], tf.Tensor], x: Moments) -> Mom
 
 
 def product(a: Moments, b: Moments) -> Moments:
-    """Of independent factors."""
+    """The moments of a product of independent factors."""
     terms = []
     if a.variance is not None:
         terms.append(a.variance * (tf.square(b.mean) + (0 if b.variance is None else b.variance)))

@@ -12,7 +12,7 @@ from bayesconv.layers import masks
 from bayesconv.layers.linear import LinearLayer
 from bayesconv.likelihoods import targets
 from bayesconv.ops.ending import Ending
-from bayesconv.predictors.moments.rules import Call, Rule
+from bayesconv.predictors.moments.rules import OpCall, Rule
 from bayesconv.weights.spec import Moments
 
 # Gives the standard normal numbers of a weight, in a shape. A shared weight gets the same again.
@@ -37,7 +37,7 @@ class Node:
 class Fixed(Node):
     """Any operation that no random weight reaches."""
 
-    call: Call
+    call: OpCall
 
     def moments(self, inputs: list[Moments]) -> list[Moments]:
         args, kwargs = self.call.fill([each.mean for each in inputs])
@@ -65,7 +65,7 @@ class Widen(Node):
 class Ruled(Node):
     """An operation on random inputs that has no random weight."""
 
-    call: Call
+    call: OpCall
     rule: Rule
 
     def drawn(self, inputs: list[tf.Tensor], normal: Normal) -> list[tf.Tensor]:

@@ -19,7 +19,7 @@ from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import graph, structure, table
 from bayesconv.predictors.moments import rules
 from bayesconv.predictors.moments.nodes import Corrected, Fixed, Linear, Node, Ruled, Scale, Widen
-from bayesconv.predictors.moments.rules import Call, Input
+from bayesconv.predictors.moments.rules import OpCall, Slot
 from bayesconv.utils import arrays, checks
 from bayesconv.utils.types import Network, Tensors
 from bayesconv.weights.random_weight import RandomWeight
@@ -85,14 +85,14 @@ class Plan:
         if step.pinned:
             raise rules.missing(f"'{operation.name}' with `training=True`")
         arguments = keras.tree.map_structure(
-            lambda a: Input if isinstance(a, keras.KerasTensor) else a, step.arguments
+            lambda a: Slot if isinstance(a, keras.KerasTensor) else a, step.arguments
         )
         has_noise = isinstance(operation, keras.Layer) and (
             table.owners(operation) or any(id(each) in self._drawn for each in operation.weights)
         )
         if not has_noise and self.random.isdisjoint(inputs):
             outputs = [self.new() for _ in step.outputs]
-            self.nodes.append(Fixed(inputs, outputs, Call(operation, arguments)))
+            self.nodes.append(Fixed(inputs, outputs, OpCall(operation, arguments)))
             return outputs
         if structure.is_graph(operation):
             return keras.tree.flatten(self._inline(operation, inputs))
@@ -108,7 +108,7 @@ class Plan:
         if type(operation) is keras.layers.Activation:
             return [self._activation(operation.activation, inputs[0])]
         kwargs = {k: v for k, v in arguments[1].items() if k not in ("training", "mask")}
-        return [self._ruled(Call(operation, (arguments[0], kwargs)), inputs)]
+        return [self._ruled(OpCall(operation, (arguments[0], kwargs)), inputs)]
 
     def _add(self, kind: Callable[..., Node], inputs: list[int], *settings: Any) -> int:
         """Appends a node with one output, and returns that."""
@@ -121,7 +121,7 @@ class Plan:
     def _widened(self, number: int) -> int:
         return number if number in self.random else self._add(Widen, [number], self.dtype)
 
-    def _ruled(self, call: Call, inputs: list[int]) -> int:
+    def _ruled(self, call: OpCall, inputs: list[int]) -> int:
         if rules.is_idle(call.operation):
             return inputs[0]
         if self.random.isdisjoint(inputs):
@@ -129,7 +129,7 @@ class Plan:
         return self._add(Ruled, inputs, call, rules.rule_for(call.operation))
 
     def _activation(self, function: Callable[..., Any], number: int) -> int:
-        return self._ruled(Call(function, ((Input,), {})), [number])
+        return self._ruled(OpCall(function, ((Slot,), {})), [number])
 
     def _weight(self, layer: Network, name: str) -> Moments:
         """The moments of a weight of our layer's or of an ordinary one's, as arrays."""

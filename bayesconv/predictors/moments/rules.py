@@ -21,11 +21,11 @@ from bayesconv.utils.types import Tensors
 from bayesconv.weights.spec import Moments
 
 
-class Call(NamedTuple):
+class OpCall(NamedTuple):
     """One use of a layer, of an operation of `keras.ops`, or of an activation.
 
     Attributes:
-        arguments: The positional and keyword ones, with an `Input` for each tensor.
+        arguments: The positional and keyword ones, with an `Slot` for each tensor.
     """
 
     operation: Any
@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
     def fill(self, tensors: list[Any]) -> Any:
         given = iter(tensors)
-        return keras.tree.map_structure(lambda a: next(given) if a is Input else a, self.arguments)
+        return keras.tree.map_structure(lambda a: next(given) if a is Slot else a, self.arguments)
 
     def __call__(self, tensors: list[tf.Tensor]) -> tf.Tensor:
         """The result on these tensors, in their own precision."""
@@ -41,11 +41,11 @@ class Call(NamedTuple):
         return getattr(self.operation, "call", self.operation)(*args, **kwargs)
 
 
-class Input:
-    """Marks the place of a tensor among the arguments of a `Call`."""
+class Slot:
+    """Marks the place of a tensor among the arguments of an `OpCall`."""
 
 
-Rule = Callable[[Call, list[Moments]], Moments]
+Rule = Callable[[OpCall, list[Moments]], Moments]
 UserRule = Callable[[Any, Tensors, Tensors], tuple[tf.Tensor, tf.Tensor]]
 
 
@@ -57,18 +57,18 @@ def _variances(inputs: list[Moments]) -> list[tf.Tensor]:
     return [tf.zeros_like(mean) if variance is None else variance for mean, variance in inputs]
 
 
-def _rearranged(call: Call, inputs: list[Moments]) -> Moments:
+def _rearranged(call: OpCall, inputs: list[Moments]) -> Moments:
     return Moments(call(_means(inputs)), call(_variances(inputs)))
 
 
-def _interpolated(call: Call, inputs: list[Moments]) -> Moments:
+def _interpolated(call: OpCall, inputs: list[Moments]) -> Moments:
     """Neighbours share their kernels' noise, so a blend of them has about their own variance."""
     mean, variance = _rearranged(call, inputs)
     is_copy = getattr(call.operation, "interpolation", "nearest") == "nearest"
     return Moments(mean, variance if is_copy else tf.nn.relu(variance))
 
 
-def _averaged(call: Call, inputs: list[Moments]) -> Moments:
+def _averaged(call: OpCall, inputs: list[Moments]) -> Moments:
     mean, variance = _rearranged(call, inputs)
     if hasattr(call.operation, "pool_size"):
         return Moments(mean, variance / math.prod(call.operation.pool_size))
@@ -76,7 +76,7 @@ def _averaged(call: Call, inputs: list[Moments]) -> Moments:
     return Moments(mean, variance * tf.cast(share, mean.dtype))
 
 
-def _largest(call: Call, inputs: list[Moments]) -> Moments:
+def _largest(call: OpCall, inputs: list[Moments]) -> Moments:
     """Neighbours share their kernels' noise, so the largest tends to stay the largest.
 
     What else the maximum gains is left to the corrections.
@@ -84,15 +84,15 @@ def _largest(call: Call, inputs: list[Moments]) -> Moments:
     return _rearranged(call, inputs)
 
 
-def _operands(call: Call, inputs: list[Moments]) -> list[Moments]:
-    """Those of an arithmetic operation, constants included."""
+def _operands(call: OpCall, inputs: list[Moments]) -> list[Moments]:
+    """The operands of an arithmetic operation, constants included."""
     args, _ = call.fill([functools.partial(Moments, *each) for each in inputs])
     flat = args[0] if isinstance(call.operation, keras.Layer) else args
     dtype = next(each.mean.dtype for each in inputs if each.variance is not None)
     return [each() if callable(each) else Moments(tf.cast(each, dtype)) for each in flat]
 
 
-def _summed(call: Call, inputs: list[Moments]) -> Moments:
+def _summed(call: OpCall, inputs: list[Moments]) -> Moments:
     mean = call(_means(inputs))
     first, *rest = (variance for _, variance in inputs if variance is not None)
     total = sum(rest, first)
@@ -101,19 +101,19 @@ def _summed(call: Call, inputs: list[Moments]) -> Moments:
     return Moments(mean, total if total.shape[1:] == mean.shape[1:] else total + 0 * mean)
 
 
-def _multiplied(call: Call, inputs: list[Moments]) -> Moments:
+def _multiplied(call: OpCall, inputs: list[Moments]) -> Moments:
     return functools.reduce(gaussian.product, _operands(call, inputs))
 
 
-def _divided(call: Call, inputs: list[Moments]) -> Moments:
+def _divided(call: OpCall, inputs: list[Moments]) -> Moments:
     above, below = _operands(call, inputs)
     if below.variance is not None:
         raise missing(f"a division by a random value in '{call.operation.name}'")
     return gaussian.product(above, Moments(1 / below.mean))
 
 
-def _scaled(call: Call, inputs: list[Moments]) -> Moments:
-    """For an operation that multiplies each entry by a constant, and adds another."""
+def _scaled(call: OpCall, inputs: list[Moments]) -> Moments:
+    """The moments after an operation that multiplies each entry by a constant, and adds another."""
     ((mean, variance),) = inputs
     # Far apart, so that the added constant takes no digits from the difference.
     far = tf.fill([1, *tf.unstack(tf.shape(mean))[1:]], tf.constant(2.0**20, mean.dtype))
@@ -121,11 +121,11 @@ def _scaled(call: Call, inputs: list[Moments]) -> Moments:
     return Moments(call([mean]), variance * tf.square(tf.cast(slope, mean.dtype)))
 
 
-def _by_quadrature(call: Call, inputs: list[Moments]) -> Moments:
+def _by_quadrature(call: OpCall, inputs: list[Moments]) -> Moments:
     return gaussian.by_quadrature(lambda x: call([x]), inputs[0])
 
 
-def _rectified(call: Call, inputs: list[Moments]) -> Moments:
+def _rectified(call: OpCall, inputs: list[Moments]) -> Moments:
     operation, (x,) = call.operation, inputs
     cap, threshold = getattr(operation, "max_value", None), getattr(operation, "threshold", 0)
     if cap is not None or threshold:
@@ -234,7 +234,7 @@ def register_moments(kind: type | Callable[..., Any], rule: UserRule) -> None:
         if not callable(value) or isinstance(value, keras.Layer):
             raise checks.refuse(name, "be a class or a function", value)
 
-    def adapted(call: Call, inputs: list[Moments]) -> Moments:
+    def adapted(call: OpCall, inputs: list[Moments]) -> Moments:
         given = (
             each[0] if len(each) == 1 else each for each in (_means(inputs), _variances(inputs))
         )

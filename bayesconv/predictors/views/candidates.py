@@ -49,7 +49,7 @@ def _shifts(sizes: Sequence[int]) -> list[Group]:
 
 
 def candidates(sizes: Sequence[int], outputs: Sequence[Sequence[int]]) -> list[Group]:
-    """For inputs of these spatial sizes, and those of each output that has positions.
+    """The views to try, given the spatial sizes of the inputs and of each output with positions.
 
     Such outputs could not be mapped back exactly from a zoom, nor from a shift if they are of
     another size.

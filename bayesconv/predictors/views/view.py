@@ -41,7 +41,7 @@ def _transposed(a: tf.Tensor, first: int, order: Any) -> tf.Tensor:
 
 
 class View(NamedTuple):
-    """Its steps apply in the order of the fields. Spatial axes count from 0.
+    """A transformation of the input. Its fields apply in order, and spatial axes count from 0.
 
     Attributes:
         order: A permutation of the spatial axes.

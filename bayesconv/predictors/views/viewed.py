@@ -25,7 +25,7 @@ Run = Callable[[Tensors], Tensors]
 
 
 def channel_axis(net: Network) -> int:
-    """That of the network's inputs: 1 or -1."""
+    """The channel axis of the network's inputs: 1 or -1."""
     layouts = (getattr(layer, "data_format", None) for layer in structure.walk(net))
     return 1 if "channels_first" in layouts or _moves_channels_last(net) else -1
 
