@@ -6,7 +6,7 @@ Such a gradient passes nothing to a draw, and runs the layer again once the draw
 import tensorflow as tf
 
 from bayesconv.engine.computation import reached
-from bayesconv.interop.internals import has_custom_gradient
+from bayesconv.interop.internals import custom_gradient_arguments, has_custom_gradient
 
 RECOMPUTED = (
     "A random weight must not be used inside `keras.remat`, `tf.recompute_grad` or "
@@ -16,14 +16,7 @@ RECOMPUTED = (
 
 
 def is_inside_custom_gradient(read: tf.Tensor) -> bool:
-    """Whether `read` reaches the results of such a function, though none of its arguments.
-
-    The function leaves one op in the graph. Its inputs are the results and then the arguments, and
-    only the outputs for the results are used.
-    """
+    """Whether `read` reaches the results of such a function, though none of its arguments."""
     later = reached(read.graph, [read])
-    for op in (op for op in later if has_custom_gradient(op.node_def)):
-        results = 1 + max((out.value_index for out in op.outputs if out.consumers()), default=-1)
-        if not any(argument.op in later for argument in op.inputs[results:]):
-            return True
-    return False
+    functions = (op for op in later if op.type == "IdentityN" and has_custom_gradient(op.node_def))
+    return any(all(a.op not in later for a in custom_gradient_arguments(op)) for op in functions)

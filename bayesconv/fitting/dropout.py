@@ -17,7 +17,8 @@ _RATE, _LEAST_INPUTS = 0.1, 8
 class Dropout(AdamRule):
     """A dropped input of a layer is a row of zeros in its kernel.
 
-    So dropout needs no change to the network, and a draw is just weights.
+    So dropout needs no change to the network, and a draw is just weights. The gradient at the
+    thinned weights is applied to all of them, as in a straight-through estimator.
     """
 
     name, draws = "dropout", 2

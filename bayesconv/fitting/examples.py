@@ -111,11 +111,15 @@ def _is_labelled(first: list[Any]) -> bool:
     return bool(first) and isinstance(data.as_tuple(first[0]), tuple)
 
 
+def _are_equal(first: Any, second: Any) -> bool:
+    return np.array_equal(first, second, equal_nan=np.asarray(first).dtype.kind == "f")
+
+
 def refuse_shuffling(x: Data) -> None:
     """Refuses a dataset whose order changes between passes, for `ordered` examples."""
     if isinstance(x, tf.data.Dataset):
         first, again = (keras.tree.flatten(next(data.labelled(x))) for _ in range(2))
-        if not all(map(np.array_equal, first, again)):
+        if not all(map(_are_equal, first, again)):
             rule = "keep its order from pass to pass, for examples that are `ordered`"
             raise checks.refuse("x", rule, "a dataset that shuffles")
 
@@ -126,9 +130,8 @@ def as_declared(x: Arrays, network: Network) -> Arrays:
     if specs is None:
         return x
     names = [tensor.name for tensor in network.inputs]
-    is_named = isinstance(x, Mapping) and not isinstance(specs, Mapping) and set(names) == set(x)
-    leaves: Any = [x[name] for name in names] if is_named else keras.tree.flatten(x)  # type: ignore[call-overload]
-    is_misnamed = isinstance(x, Mapping) and not is_named and len(names) > 1
+    leaves = keras.tree.flatten(x := structure.by_position(network, x))
+    is_misnamed = isinstance(x, Mapping) and len(names) > 1
     if len(leaves) != len(names) or (is_misnamed and set(x) != set(map(str, specs))):
         wanted = list(specs) if isinstance(specs, Mapping) else names
         given = list(x) if isinstance(x, Mapping) else f"{len(leaves)} arrays"

@@ -19,8 +19,18 @@ from bayesconv.utils.types import Arrays, Data, FilePath, Network
 from bayesconv.weights.noise import as_seed
 
 
-def _is_rule(method: object) -> bool:
-    return isinstance(method, type) and issubclass(method, Rule)
+def _checked(methods: Collection[str | type[Rule]]) -> list[str | type[Rule]]:
+    """A rule needs a name of its own, since that is also the name of its checkpoint."""
+    checked, taken = list[str | type[Rule]](), set(METHODS)
+    for method in [methods] if isinstance(methods, str) else methods:
+        if not (isinstance(method, type) and issubclass(method, Rule)):
+            checked.append(checks.one_of(method, "methods", METHODS))
+        elif (name := getattr(method, "name", None)) and name not in taken:
+            checked.append(method)
+            taken.add(name)
+        else:
+            raise checks.refuse("methods", "hold only rules with a `name` of their own", name)
+    return checked
 
 
 def fit(
@@ -72,6 +82,7 @@ def fit(
         checkpoint: A folder in which to keep the progress. The same call goes on from there.
         methods: Which to try beside the ensemble, whatever they cost: any of `"chains"`, `"ivon"`,
             `"dropout"`, `"mixture"` and `"views"`. By default all that the size of the job allows.
+            It also takes subclasses of `bayesconv.fitting.rules.Rule`.
         members: By default 10, or 5 for large data or a large network; at most one for each group.
         batch_size: Each member's. By default about the root of the number of examples.
         pretrained: Whether to start from the network's weights. By default any that were trained
@@ -109,9 +120,7 @@ def fit(
     """
     began = time.monotonic()
     deadline = math.inf if budget is None else began + checks.positive(budget, "budget")
-    if methods is not None:
-        methods = [methods] if isinstance(methods, str) else methods
-        methods = [m if _is_rule(m) else checks.one_of(m, "methods", METHODS) for m in methods]
+    methods = None if methods is None else _checked(methods)
     if groups is not None and (ordered or validation_data is not None):
         raise checks.refuse("groups", "be None beside `ordered` or `validation_data`", type(groups))
     if groups is not None and data.is_stream(x):

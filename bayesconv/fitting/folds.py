@@ -30,13 +30,13 @@ class Folds(NamedTuple):
         validators: `[2, n]`: two members that never see each row. The second may be `NOBODY`. With
             validation data, `[members, n]`: all of them, and `NOBODY` for the training rows.
         scored: The rows that stop a run and fit its temperature. All have as many validators.
-        fair: The rows on which methods are compared: all that have a validator and can be scored.
+        compared: The rows that rank the methods: all that have a validator and can be scored.
     """
 
     trained: list[np.ndarray]
     validators: np.ndarray
     scored: np.ndarray
-    fair: np.ndarray
+    compared: np.ndarray
 
     @property
     def held_out(self) -> np.ndarray:

@@ -35,7 +35,7 @@ class Gradients:
         program.require_gradients(self._data.x, self._table)
         size = task.members * task.batch_size * self._data.trace.activation_bytes
         is_small = size <= execution.current().training_fold_bytes
-        self._folds = is_small and program.can_fold(self._table, training=True)
+        self._batches_members = is_small and program.can_fold(self._table, training=True)
         self._traced = execution.current().traced(self._of_all, kernel=True)
 
     def _statistics(self) -> Params:
@@ -114,7 +114,7 @@ class Gradients:
     def _of_all(
         self, own: tuple[tf.Tensor, Params, tf.Tensor, tf.Tensor], shared: tf.Tensor
     ) -> list:
-        if self._folds:
+        if self._batches_members:
             return self._of_some(own, shared)
 
         def one(each: tuple) -> list:

@@ -92,34 +92,34 @@ class Job:
     """The checked arguments of `fit`, from which a `Task` is made for each `Setup`.
 
     Attributes:
-        given: The variables of the user's network that were trained or assigned.
+        given_weights: The variables of the user's network that were trained or assigned.
         is_frozen: Whether it has frozen layers.
         inputs: How it uses each of its inputs.
     """
 
     def __init__(
-        self, network: Network, given: Examples, likelihood: LikelihoodArgument, options: Options
+        self, network: Network, read: Examples, likelihood: LikelihoodArgument, options: Options
     ) -> None:
-        self.options, self._examples, self._likelihood = options, given, likelihood
-        self._ordinary = ordinary = _ordinary(structure.unwrap(network), given.batch.x)
-        x, self._size = examples.as_declared(given.batch.x, ordinary), data.count(given.batch.x)
-        self._unused = [_private(ordinary, likelihood, x)]
-        program, outputs, _ = self._unused[0]
-        outputs, self._batch = examples.numbered(outputs, given.batch._replace(x=x))
+        self.options, self._examples, self._likelihood = options, read, likelihood
+        self._ordinary = ordinary = _ordinary(structure.unwrap(network), read.batch.x)
+        x, self._size = examples.as_declared(read.batch.x, ordinary), data.count(read.batch.x)
+        self._spare_copies = [_private(ordinary, likelihood, x)]
+        program, outputs, _ = self._spare_copies[0]
+        outputs, self._batch = examples.numbered(outputs, read.batch._replace(x=x))
         self._likelihoods = outputs.pack(outputs.likelihoods)
         self._observed = scaling.observed(program, outputs, self._batch)
         self._weights = np.sum([self._by_row(seen.weights).sum(1) for seen in self._observed], 0)
-        self._counts = self._weights > 0
-        self._require_enough(self._counts[: given.training], "x")
+        self._has_target = self._weights > 0
+        self._require_enough(self._has_target[: read.training], "x")
         if self.has_validation:
-            self._require_enough(self._counts[given.training :], "validation_data")
+            self._require_enough(self._has_target[read.training :], "validation_data")
         first = self._observed[0]
         self._means = np.average(self._by_row(first.values), 1, self._by_row(first.weights) + 1e-30)
         self._has_classes = outputs.likelihoods[0].has_classes
         self.inputs = scaling.of_inputs(
-            program, x, self._counts, None if self._has_classes else self._means
+            program, x, self._has_target, None if self._has_classes else self._means
         )
-        self.given, self.is_frozen = (
+        self.given_weights, self.is_frozen = (
             starts.given_weights(ordinary),
             starts.has_frozen_layers(ordinary),
         )
@@ -172,7 +172,7 @@ class Job:
         is_wild = np.any([np.zeros(self._size, bool), *wild], 0)
         is_wild &= is_wild.sum() <= max(_MOST_WILD * self._size, 1)
         # Far out, one wrong value would bend a regression. For classes it may mark a rare one.
-        counts = self._counts & (self._has_classes | ~is_wild)
+        counts = self._has_target & (self._has_classes | ~is_wild)
         return folds.from_validators(validators, counts, ~is_wild, labels, together, gap, random)
 
     def _in_raw_units(self, outputs: Outputs, setup: Setup) -> tuple[Network, Any]:
@@ -188,13 +188,13 @@ class Job:
     def task(self, setup: Setup) -> Task:
         """Makes a private network that takes the data raw."""
         options, (x, y, weights) = self.options, self._batch
-        private = self._unused.pop() if self._unused else None
+        private = self._spare_copies.pop() if self._spare_copies else None
         program, own, by_id = private or _private(self._ordinary, self._likelihood, x)
         outputs = Outputs(own.net, Copier()(self._likelihoods)).of(program.trace(x).heads)
 
         # A bias that was set by hand stays in any case. One that was trained goes with its kernel.
-        keeps = setup.keeps_weights or not any(origin.is_kernel for origin in self.given)
-        given = {id(origin.variable) for origin in self.given}
+        keeps = setup.keeps_weights or not any(origin.is_kernel for origin in self.given_weights)
+        given = {id(origin.variable) for origin in self.given_weights}
         random = np.random.default_rng(options.seed)
         for weight in program.whole.values():
             if not keeps and id((origin := by_id[id(weight.home)]).variable) in given:
@@ -202,10 +202,10 @@ class Job:
         net, likelihoods = self._in_raw_units(outputs, setup)
 
         targets = (
-            sum(np.count_nonzero(seen.weights) for seen in self._observed) / self._counts.sum()
+            sum(np.count_nonzero(seen.weights) for seen in self._observed) / self._has_target.sum()
         )
         if weights is not None:
-            unit = self._weights[self._counts].mean() / targets
+            unit = self._weights[self._has_target].mean() / targets
             weights = keras.tree.map_structure(lambda w: w / unit, weights)
         target = LogPosterior(net, x, y, likelihood=likelihoods, sample_weight=weights)
         # A frozen layer needs no gradient of its own, and a frozen trunk does not run again at all.

@@ -19,7 +19,7 @@ _LEARNED_SHARE = 0.1
 
 
 class Rule:
-    """A way to train, as pure functions in TensorFlow's ops. A subclass needs only `update`.
+    """A way to train, as pure TensorFlow functions. A subclass needs a `name` and `update`.
 
     The weights are one tensor `[members, size]`: each member's trainable variables, flattened, and
     then the logarithms of any noise scales. A rule's own state is any structure of tensors.

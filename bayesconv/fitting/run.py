@@ -11,7 +11,7 @@ from bayesconv.fitting.method import MemberDraws, Method
 from bayesconv.fitting.scoring import Score, Scorer
 from bayesconv.utils import data
 
-# Each round makes the run so many times as long; on large data, where steps are dear, the second.
+# The factor by which a round lengthens the run, by whether the data is large and steps are dear.
 _GROWTH = {False: 1.5, True: 1.25}
 # A round gains if it lowers the best score by more than these nats and standard errors.
 _LEAST_GAIN, _GAIN_ERRORS = 0.002, 0.5

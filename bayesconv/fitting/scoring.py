@@ -116,7 +116,7 @@ class Scorer:
         fits = (p._replace(params=p.params[order]).fit(k, not k.has_given_scale) for k, p in pairs)
         return np.sum([fit.losses for fit in fits], 0)
 
-    def with_noise(
+    def with_calibrated_scales(
         self, sample: MemberDraws, temperatures: list[Any]
     ) -> tuple[MemberDraws, list[float]]:
         """The sample with these factors in its learned noise scales; and the factors left over."""
@@ -132,7 +132,7 @@ class Scorer:
         held.outputs.name_columns(self._task.schema.targets)
         is_alone = len(folds.validators_of(rows := folds.held_out)) == 1
         wanted = [each.one if is_alone else each.validators for each in score.temperatures]
-        few, temperatures = self.with_noise(sample, wanted)
+        few, temperatures = self.with_calibrated_scales(sample, wanted)
         held_out = self.held_out.prediction(few, score.views, temperatures)
         sums = np.zeros((len(self._likelihoods), 2, len(rows)))
         for start, count in data.spans(len(rows), int(_TARGETS // self._task.targets) + 1):
@@ -143,13 +143,15 @@ class Scorer:
                 both = np.stack([-p[part].log_prob(y, mask=mask) * weights, weights])
                 own[:, part] = both.reshape(2, count, -1).sum(2)
         nll = np.sum(sums[:, 0].sum(1) / sums[:, 1].sum(1))
-        fair = sums[:, :, folds.fair - rows[0]]
+        fair = sums[:, :, folds.compared - rows[0]]
         return HeldOutScore(held_out, float(nll), np.sum(fair[:, 0] / fair[:, 1:].mean(2), 0))
 
     def draws(self, sample: MemberDraws, score: Score) -> Draws:
         """All the members, calibrated."""
         target = self._task.target
-        sample, temperatures = self.with_noise(sample, [each.all for each in score.temperatures])
+        sample, temperatures = self.with_calibrated_scales(
+            sample, [each.all for each in score.temperatures]
+        )
         likelihood = target.noise.likelihoods(np.asarray(target.split(sample.states)[-1]))
         weights = target.unflatten(sample.states) | sample.statistics
         # The network holds the first draw, so that it is a trained one for `Novelty` and the like.

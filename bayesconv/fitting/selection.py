@@ -85,7 +85,7 @@ class Selection:
                 self._entries[index] = each._replace(result=each.result._replace(held_out=None))
 
     def _time_left(self, draws: int) -> float:
-        """Before a last score and the held-out prediction of so many draws have to begin."""
+        """The seconds left, less those for a last score and prediction with so many draws."""
         folds = self._task.folds
         passes = sum(folds.validators_of(rows).size for rows in (folds.scored, folds.held_out))
         return self._deadline - time.monotonic() - passes * draws * self._scorer.held_out.pace
@@ -135,7 +135,7 @@ class Selection:
         if self._time_left(sum(len(entry.sample.states) for entry in parts)) <= 0:
             return Entry("mixture", "not tried: out of time")
         noise = ([each.validators for each in entry.score.temperatures] for entry in parts)
-        each = map(self._scorer.with_noise, (entry.sample for entry in parts), noise)
+        each = map(self._scorer.with_calibrated_scales, (entry.sample for entry in parts), noise)
         sample = data.concatenate([sample for sample, _ in each])
         outcome = "of " + ", ".join(entry.method for entry in parts)
         score = self._scorer.score(sample)

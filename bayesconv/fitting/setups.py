@@ -64,7 +64,7 @@ def _is_clearly_under(losses: np.ndarray, others: np.ndarray) -> bool:
     return others.mean() - losses.mean() > _ERRORS * standard_error(losses, others)
 
 
-def _knowledge(run: Run) -> Score | None:
+def _score_if_above_chance(run: Run) -> Score | None:
     """How the members do before their first step, if that is better than chance."""
     if _has_new_head(run.method.task) or not (score := run.scorer.score(run.best)):
         return None
@@ -82,9 +82,10 @@ class _Trials:
 
     def add(self, run: Run) -> None:
         deadline = time.monotonic() + self._seconds
-        while not run.progress.outcome and run.progress.steps < _TRIAL_STEPS:
-            run.proceed(self.score)
-            if time.monotonic() > deadline:
+        while not run.progress.outcome:
+            # Only a round's end does not depend on the clock.
+            is_done = run.proceed(self.score) and run.progress.steps >= _TRIAL_STEPS
+            if is_done or time.monotonic() > deadline:
                 break
         score = run.best_so_far()
         self.scores[str(run.method.task.setup)] = score and score.nll
@@ -95,7 +96,7 @@ class _Trials:
 def choose(job: Job, deadline: float, known: Setup | None) -> tuple[Run, dict[str, float | None]]:
     """The ensemble's run under the best setup, unless that is `known`; and each trial's score."""
     options = job.options
-    size = sum(math.prod(origin.variable.shape) for origin in job.given if origin.is_kernel)
+    size = sum(math.prod(origin.variable.shape) for origin in job.given_weights if origin.is_kernel)
     given, fresh = (
         [Setup(keeps, each) for each in _standardizations(job, keeps or job.is_frozen)]
         for keeps in (True, False)
@@ -109,7 +110,7 @@ def choose(job: Job, deadline: float, known: Setup | None) -> tuple[Run, dict[st
 
     runs = [_begun(job.task(setup)) for setup in given]
     is_trusted = options.unseen or job.has_validation or known in given
-    suspects = [] if is_trusted else list(filter(None, map(_knowledge, runs)))
+    suspects = [] if is_trusted else list(filter(None, map(_score_if_above_chance, runs)))
     if suspects and not fresh:
         raise ValueError(
             "`network` must not have been trained on the examples that are held out, and it "

@@ -23,7 +23,7 @@ class Source:
         raise NotImplementedError
 
     def batch(self, step: Tensors) -> Batch:
-        """The examples `[members, batch, ...]` that some members' part of one step stands for."""
+        """Gathers the examples `[members, batch, ...]` of one step, for some or all members."""
         raise NotImplementedError
 
 

@@ -40,7 +40,7 @@ class Task:
         learned: Those of them that were trained, and so move slowly.
         work: The multiply-adds of one pass of one example.
         targets: How many an example has, on average.
-        copies: As how many rows a held-out example is there, on average.
+        copies: The mean number of rows for each distinct held-out example.
     """
 
     setup: Setup
@@ -68,8 +68,7 @@ class Task:
         return is_large_data(self.target.examples, self.work, self.targets)
 
     @property
-    def epoch(self) -> float:
-        """The number of steps in one."""
+    def steps_per_epoch(self) -> float:
         return max(map(len, self.folds.trained)) / self.batch_size
 
 

@@ -22,7 +22,7 @@ from bayesconv.utils import data
 from bayesconv.utils.types import Params, Tensors
 from bayesconv.weights.noise import Noise, hash_name
 
-# The average reaches back over about one part in so many of the run.
+# The running average covers about the last eighth of the run.
 _PARTS = 8.0
 # A draw has this share of the noise of a step. All of it would need many more draws to average out.
 _SPREAD = 0.5
@@ -76,7 +76,7 @@ class Trainer(Method):
         self._rule, self.gradients, self._is_first = rule, gradients, is_first
         self.name, self.draws = rule.name, rule.draws
         self.first_steps = Method.first_steps if is_first else _FIRST_STEPS_ONWARD
-        self.most_steps = max(_MOST_STEPS, round(_MOST_EPOCHS * task.epoch))
+        self.most_steps = max(_MOST_STEPS, round(_MOST_EPOCHS * task.steps_per_epoch))
         self.step_work = task.members * task.batch_size * task.work
         self._seed = tf.constant(task.seed ^ hash_name(self.name), tf.int64)
         is_fused, here = task.members * task.target.size >= _FUSED_NUMBERS, execution.current()

@@ -1,6 +1,7 @@
 """Reads what Keras and TensorFlow know, and have no public way to tell."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -55,6 +56,15 @@ def shared_config(config: dict[str, Any], source: Any) -> dict[str, Any]:
 
 def has_custom_gradient(node: tf.compat.v1.NodeDef) -> bool:
     return "_gradient_op_type" in node.attr
+
+
+def custom_gradient_arguments(op: tf.Operation) -> list[tf.Tensor]:
+    """The arguments of a `tf.custom_gradient`, which follow its results among the op's inputs."""
+    from tensorflow.python.framework.ops import get_gradient_function
+
+    registered = get_gradient_function(op)
+    inner = inspect.getclosurevars(registered).nonlocals["tape_grad_fn"]
+    return list(op.inputs[inspect.getclosurevars(inner).nonlocals["flat_result_len"] :])
 
 
 def run_if(condition: tf.Tensor, work: Callable[[], None]) -> None:

@@ -168,6 +168,15 @@ def _with_axis(a: Any) -> Any:
     return tf.TensorSpec([*a.shape, 1], a.dtype) if isinstance(a, tf.TensorSpec) else a[..., None]
 
 
+def by_position(net: Network, x: Any) -> Any:
+    """A dict of inputs as a list, where a graph model declares them as a list with those names."""
+    net = innermost(net)
+    if not isinstance(x, Mapping) or not is_graph(net) or isinstance(input_specs(net), Mapping):
+        return x
+    names = [tensor.name for tensor in getattr(net, "inputs", None) or []]
+    return [x[name] for name in names] if set(names) == set(x) else x
+
+
 def with_channel(net: Network, x: Tensors) -> Tensors:
     """`x` with any last axis of size 1 that it lacks, as a graph model would add it."""
     specs, given = keras.tree.flatten(input_specs(net) or []), keras.tree.flatten(x)

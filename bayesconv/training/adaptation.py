@@ -3,16 +3,16 @@
 import math
 from typing import Any
 
-import keras
 import numpy as np
 
 from bayesconv.engine.program import Program
 from bayesconv.interop import workers
 from bayesconv.likelihoods.outputs import Outputs
-from bayesconv.training import tuning, units
+from bayesconv.training import tuning, units, unseen
 from bayesconv.training.noise import NoiseTracker
 from bayesconv.training.noise_limit import Record
 from bayesconv.training.sample import TrainingSample
+from bayesconv.utils import data
 from bayesconv.utils.types import Strategy
 
 # The units of the data are measured on one batch, within these sizes.
@@ -22,8 +22,9 @@ _UNIT_EXAMPLES = (8, 32)
 class Adaptation:
     """A first `fit` sets the priors' units, and each one tunes a regression's noise."""
 
-    def __init__(self, outputs: Outputs, noise: NoiseTracker) -> None:
+    def __init__(self, outputs: Outputs, noise: NoiseTracker, kept_back: unseen.KeptBack) -> None:
         self._outputs, self._noise, self._record = outputs, noise, Record()
+        self._kept_back = kept_back
         self._is_regression = any(each.has_location for each in outputs.likelihoods)
 
     @property
@@ -32,6 +33,11 @@ class Adaptation:
         if self._is_regression:
             return tuning.LAST_TARGETS
         return 0 if self._record else _UNIT_EXAMPLES[1]
+
+    @property
+    def validation_size(self) -> int:
+        """How many validation examples it needs, to fit a noise scale to."""
+        return tuning.LAST_TARGETS * any(each.learns_scale for each in self._outputs.likelihoods)
 
     @property
     def examples(self) -> int:
@@ -45,8 +51,12 @@ class Adaptation:
         return math.log(self._record["deviation"][0] * math.sqrt(2 * math.pi * math.e))
 
     def begin(
-        self, program: Program, sample: TrainingSample, strategy: Strategy
-    ) -> list[keras.callbacks.Callback]:
+        self,
+        program: Program,
+        sample: TrainingSample,
+        validation: TrainingSample | None,
+        strategy: Strategy,
+    ) -> list[tuning.Tuning]:
         """Does what comes before the first step, and returns the callbacks for the rest."""
         if program.states:  # A sample has no order, which a stateful layer needs.
             return []
@@ -57,9 +67,10 @@ class Adaptation:
             growth, offset = workers.mean(strategy, found)
             units.widen(program, growth, offset)
         if self._is_regression:
-            return [
-                tuning.Tuning(program, self._outputs, self._noise, self._record, sample, growth)
-            ]
+            is_enough = validation and data.count(validation.rows.x) >= unseen.LEAST_ROWS
+            parts = self._outputs, self._noise, self._record, self._kept_back
+            held = validation.rows if validation and is_enough else None
+            return [tuning.Tuning(program, *parts, sample, held, growth)]
         self._record["passes"] = np.zeros(())
         return []
 

@@ -28,6 +28,7 @@ from bayesconv.training import guard, update
 from bayesconv.training.class_weights import ClassWeights
 from bayesconv.training.noise import NoiseTracker
 from bayesconv.training.scoring import NO_LOSS, KerasScores
+from bayesconv.training.unseen import KeptBack
 from bayesconv.training.views import KerasView, completed
 from bayesconv.utils import arrays, checks, data, limits
 from bayesconv.utils.context import setting
@@ -108,6 +109,7 @@ class ElboSteps(KerasScores):
         self.kl_scale = KLScale()
         self._guard = guard.Guard()
         self._noise = NoiseTracker(self._outputs.likelihoods)
+        self._kept_back = KeptBack(self._outputs)
         self._fitting = _Switch()
         self._class_weights = ClassWeights()
         # The `loss_weights` that weigh the likelihoods, out of reach of Keras's tracking.
@@ -278,7 +280,7 @@ class ElboSteps(KerasScores):
         self._bound_scales()
         statistics = guard.read(_moving(self.network))
         with tf.GradientTape() as tape, execution.kernel_allowed(_is_private.get()):
-            terms = self._terms(program, batch, training=True)
+            terms = self._terms(program, self._kept_back.weighted(batch), training=True)
         step = update.TapedStep(tape, terms.loss, program.owners, terms.kl_factor)
         variables = self.trainable_weights
         gradients = update.rule_of(self.optimizer).gradients(step, self.optimizer, variables)

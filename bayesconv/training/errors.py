@@ -13,6 +13,7 @@ from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import table
 from bayesconv.utils.data import Batch
 from bayesconv.utils.types import Strategy
+from bayesconv.weights.random_weight import Table
 
 # About so many draws are taken, and at least two of each member.
 _DRAWS = 8
@@ -55,6 +56,15 @@ def measure(program: Program, outputs: Outputs, batch: Batch, strategy: Strategy
         found = [_parts(p, seen) if one.has_location else (1, 0) for one, p, seen in each]
     squared, added = workers.mean(strategy, found).T
     return Errors(squared, added, params, observed)
+
+
+def narrow(bounded: Table, allowed: np.ndarray, errors: Errors) -> float:
+    """Keeps the variance that the weights add within `allowed`. Returns the scales' leeway."""
+    with np.errstate(divide="ignore"):
+        factor = float(np.min(allowed / errors.added)) ** 0.5
+    for weight in bounded.values() if factor < 1 else ():
+        weight.narrow(factor)
+    return factor
 
 
 def fit_noise(outputs: Outputs, errors: Errors, shrink: float, strategy: Strategy) -> None:

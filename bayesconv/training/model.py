@@ -106,7 +106,7 @@ class BayesianModel(ElboSteps, SafeSaving):
         self._other_step: tuple[bool, Any] = (False, None)
         # False under weights from before format 6, which go on predicting what they did.
         self._corrects_information = True
-        self._adaptation = Adaptation(self._outputs, self._noise)
+        self._adaptation = Adaptation(self._outputs, self._noise, self._kept_back)
         self._inferred_size: int | None
         self.set_dataset_size(dataset_size)
         if dataset_size is None and inferred is not None:
@@ -254,6 +254,10 @@ class BayesianModel(ElboSteps, SafeSaving):
         The first call also fits the default priors and bounds to the units of the data. To learn
         from new examples without the old ones, use `update`.
 
+        A regression with fewer than four targets for each weight has its noise scale fitted to the
+        validation data. Without any, a fifth of the rows, and at most about 200, are kept from
+        training for that.
+
         Args:
             x: The inputs: arrays `[n, ...]`, or a batched dataset that yields the targets too. A
                 dataset needs a `dataset_size`.
@@ -271,9 +275,10 @@ class BayesianModel(ElboSteps, SafeSaving):
         schema = self.schema.or_of(x, y)
         x, y = schema.arranged(x, y)
         wanted, self._corrects_information = self._adaptation.sample_size, True
+        batch_size, validation = options.get("batch_size") or 32, None
         if data.is_stream(x):
             self._require_size(self._given_size)
-            found, x = sample.of_stream(x, wanted) if wanted else (None, x)
+            seen, x = sample.of_stream(x, wanted) if wanted else (None, x)
         else:
             if y is None:
                 raise ValueError("`y` must hold the targets of the arrays `x`. Received: y=None")
@@ -282,34 +287,55 @@ class BayesianModel(ElboSteps, SafeSaving):
             split = 0 if options.get("validation_data") else options.get("validation_split")
             total = max(1, math.floor(data.length(x) * (1.0 - (split or 0))))
             self._require_size(self._given_size or self._inferred(total))
-            found = (
-                sample.of_arrays(given, total, options.get("batch_size") or 32, wanted)
-                if wanted
-                else None
-            )
+            seen = sample.of_arrays(given, range(total), batch_size, wanted) if wanted else None
+            if (rest := range(total, data.length(x))) and (
+                most := self._adaptation.validation_size
+            ):
+                validation = sample.of_arrays(given, rest, batch_size, most)
         self.schema = schema
-        if isinstance(held := options.get("validation_data"), tuple | list):
-            options["validation_data"] = _for_keras(*schema.arranged_set(held))
+        if (held := options.get("validation_data")) is not None:
+            validation, options["validation_data"] = self._validation(held, batch_size)
         if options.get("validation_data") is not None or options.get("validation_split"):
             self._drop_stale_test_step()
         ours = [
             CollapseWarning(self._adaptation.nll_of_guess),
             *update.rule_of(getattr(self, "optimizer", None)).callbacks(),
         ]
-        if found and self.compiled:
+        tunings = []
+        if seen and self.compiled:
             with self.distribute_strategy.scope():
-                program = self._program(found.rows.x)
-            ours += self._adaptation.begin(program, found, self.distribute_strategy)
+                program = self._program(seen.rows.x)
+            tunings = self._adaptation.begin(program, seen, validation, self.distribute_strategy)
+        ours += tunings
         options |= {"x": x, "y": y, "callbacks": _joined(ours, options.get("callbacks"))}
-        _minimise_ours(getattr(options["callbacks"], "callbacks", options["callbacks"]))
+        _minimise_ours(theirs := getattr(options["callbacks"], "callbacks", options["callbacks"]))
         # Several steps at once, or several replicas, would read past the end of an epoch.
         at_once = self.steps_per_execution * self.distribute_strategy.num_replicas_in_sync
         if not data.is_stream(x):
             options = epochs.as_dataset(
                 options, at_once == 1 and not options.get("steps_per_epoch")
             )
-        with self._weighting(options.pop("class_weight", None)), self._fitting.on():
-            return super().fit(**options)
+        try:
+            with self._weighting(options.pop("class_weight", None)), self._fitting.on():
+                history = super().fit(**options)
+        finally:
+            self._kept_back.release()
+        # Early stopping restores earlier weights, and their scale, after our callbacks are done.
+        if any(getattr(each, "restore_best_weights", False) for each in theirs):
+            for tuning in tunings:
+                tuning.fit_noise_scale()
+        return history
+
+    def _validation(self, held: Any, batch_size: int) -> tuple[sample.TrainingSample | None, Any]:
+        """Any sample that is needed of the `validation_data`, and all of it for Keras."""
+        most = self._adaptation.validation_size
+        if not isinstance(held, tuple | list):
+            return sample.of_stream(held, most) if most else (None, held)
+        held = _for_keras(*self.schema.arranged_set(held))
+        if not most or len(held) not in (2, 3):
+            return None, held
+        self._check_arrays(*(given := data.Batch(*held)))
+        return sample.of_arrays(given, range(data.length(given.x)), batch_size, most), held
 
     def _inferred(self, examples: int) -> int:
         if 2 * examples < (self._inferred_size or 0):

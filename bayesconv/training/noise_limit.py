@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.training import units
-from bayesconv.training.errors import Errors
+from bayesconv.training.errors import Errors, narrow
 from bayesconv.weights.random_weight import Table
 
 # The weights' noise may add this share to the squared errors with each pass over the data, up to
@@ -47,18 +47,9 @@ def first_record(deviation: np.ndarray, errors: Errors, growth: float) -> Record
     }
 
 
-def _narrow(bounded: Table, allowed: np.ndarray, errors: Errors) -> float:
-    """Keeps the variance that the weights add within `allowed`. Returns the scales' leeway."""
-    with np.errstate(divide="ignore"):
-        factor = float(np.min(allowed / errors.added)) ** 0.5
-    for weight in bounded.values() if factor < 1 else ():
-        weight.narrow(factor)
-    return factor
-
-
 def narrow_converted(bounded: Table, errors: Errors) -> None:
     """Narrows a converted network's first scales, which know nothing of the data."""
-    _narrow(bounded, _MOST_SHARE * errors.squared, errors)
+    narrow(bounded, _MOST_SHARE * errors.squared, errors)
 
 
 def _share_of_bound(weight: Any, examples: int) -> float:
@@ -81,7 +72,7 @@ def apply(
     share = np.minimum(share, _SHARE_PER_PASS * (1 + progress))
     reference = np.minimum(honest, found * np.maximum(unexplained / _LITTLE_LEFT, 1) ** 2)
     used = max(_share_of_bound(weight, examples) for weight in bounded.values())
-    leeway = _narrow(bounded, share * reference**2, errors)
+    leeway = narrow(bounded, share * reference**2, errors)
     for weight in bounded.values():
         weight.units.set(bound=min(leeway * used, float(record["room"])))
     return min(leeway, 1.0)

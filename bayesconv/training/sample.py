@@ -25,16 +25,16 @@ class TrainingSample(NamedTuple):
         return data.take(self.rows, slice(count))
 
 
-def _shuffled(rows: Batch, total: int, count: int) -> Batch:
-    return data.take(rows, np.random.default_rng(0).permutation(total)[:count])
+def _shuffled(rows: Batch, span: range, count: int) -> Batch:
+    return data.take(rows, span.start + np.random.default_rng(0).permutation(len(span))[:count])
 
 
-def of_arrays(given: Batch, total: int, batch_size: int, most: int) -> TrainingSample:
-    """Up to `most` of the first `total` examples, which are those that training sees."""
+def of_arrays(given: Batch, span: range, batch_size: int, most: int) -> TrainingSample:
+    """Up to `most` of the examples in `span`."""
     rest = (None if a is None else arrays.map_arrays(arrays.lazily, a) for a in given[1:])
     rows = Batch(arrays.each_input(arrays.lazily, given.x), *rest)
     count = min(most, max(batch_size, _NUMBERS // data.numbers(rows.x)))
-    return TrainingSample(_shuffled(rows, total, count), min(batch_size, total))
+    return TrainingSample(_shuffled(rows, span, count), min(batch_size, len(span)))
 
 
 def of_stream(x: Any, most: int) -> tuple[TrainingSample | None, Any]:
@@ -61,7 +61,7 @@ def of_stream(x: Any, most: int) -> tuple[TrainingSample | None, Any]:
     if not kept:
         return None, x
     total = data.count((rows := data.concatenate(kept)).x)
-    return TrainingSample(_shuffled(rows, total, total), data.count(kept[0].x)), x
+    return TrainingSample(_shuffled(rows, range(total), total), data.count(kept[0].x)), x
 
 
 def _shapes(rows: Batch) -> str:

@@ -10,7 +10,7 @@ from bayesconv.engine.program import Program
 from bayesconv.interop import workers
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import table
-from bayesconv.training import errors, noise_limit, optimism, units
+from bayesconv.training import errors, noise_limit, units, unseen
 from bayesconv.training.linear import LinearHead
 from bayesconv.training.noise import NoiseTracker
 from bayesconv.training.noise_limit import Record
@@ -32,7 +32,8 @@ _SAFE_TARGETS = 4
 class Tuning(keras.callbacks.Callback):
     """Serves one `fit` of a `BayesianModel`, whose parts the arguments are.
 
-    `growth` is the factor by which `units.measure` expects the kernels to grow.
+    `growth` is the factor by which `units.measure` expects the kernels to grow. `validation` holds
+    some of the user's validation examples, if there are any.
     """
 
     def __init__(
@@ -41,7 +42,9 @@ class Tuning(keras.callbacks.Callback):
         outputs: Outputs,
         noise: NoiseTracker,
         record: Record,
+        kept_back: unseen.KeptBack,
         sample: TrainingSample,
+        validation: data.Batch | None,
         growth: float,
     ) -> None:
         super().__init__()
@@ -60,7 +63,7 @@ class Tuning(keras.callbacks.Callback):
         )
         self._elements = data.numbers(sample.rows.y)
         self._head: LinearHead | None = None
-        self._first_misses: np.ndarray | None = None
+        self._kept_back, self._unseen = kept_back, validation
         self._steps = self._measured_at = self._epoch = 0
 
     @property
@@ -68,10 +71,8 @@ class Tuning(keras.callbacks.Callback):
         return self.model.dataset_size * self._elements / max(self._weights, 1)
 
     @property
-    def _allows_for_overfitting(self) -> bool:
-        is_exposed = self._bounded and not self._head and self._targets_per_weight < _SAFE_TARGETS
-        job = self._program, self._outputs, self._sample.rows, self.model.dataset_size
-        return bool(is_exposed) and optimism.is_served(*job)
+    def _can_overfit(self) -> bool:
+        return bool(self._bounded) and not self._head and self._targets_per_weight < _SAFE_TARGETS
 
     def _rows(self, targets: int) -> data.Batch:
         """Neighbouring elements tell much the same, so it takes several examples in any case."""
@@ -94,9 +95,9 @@ class Tuning(keras.callbacks.Callback):
             self._head = LinearHead.find(self._program, self._outputs, self._bounded, x, targets)
         for weight in self._bounded.values() if self._head else ():
             weight.units.set(bound=_UNBOUNDED)
-        if self._allows_for_overfitting and np.isinf(self._record["honest_errors"]).any():
-            job = self._program, self._outputs, self._sample.rows, self.model.distribute_strategy
-            self._first_misses = optimism.misses_of(errors.measure(*job))
+        if self._can_overfit and self._unseen is None:
+            seen, self._unseen = self._kept_back.split(self._sample.rows, self.model.dataset_size)
+            self._sample = self._sample._replace(rows=seen)
         self._refresh(_TARGETS)
 
     def _first_sight(self, found: errors.Errors) -> None:
@@ -164,9 +165,10 @@ class Tuning(keras.callbacks.Callback):
             return
         self._average.adopt_if_better(lambda: self._errors(LAST_TARGETS).squared.prod())
         self._refresh(LAST_TARGETS)
-        if (
-            self._allows_for_overfitting
-            and self._record.get("passes", 0) > noise_limit.HONEST_PASSES
-        ):
-            job = self._program, self._outputs, self._sample.rows, self.model.dataset_size
-            optimism.widen_noise(*job, self.model.distribute_strategy, self._first_misses)
+        self.fit_noise_scale()
+
+    def fit_noise_scale(self) -> None:
+        """Fits it to the present weights, on unseen examples if the network can overfit."""
+        if self._steps and self._can_overfit and self._unseen is not None:
+            job = self._program, self._outputs, self._bounded, self._unseen
+            unseen.fit_noise_scale(*job, self.model.distribute_strategy)

@@ -119,7 +119,8 @@ class Around(keras.Model):
 
 
 def recomputed(dense, x):
-    return keras.remat(dense)(x)
+    used, _ = keras.remat(lambda x: (2 * (y := dense(x)), y))(x)
+    return used
 
 
 def test_remat_around_a_random_layer_is_refused_in_training_only():

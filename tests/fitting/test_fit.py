@@ -13,6 +13,7 @@ from bayesconv.calibration.by_example import Picked
 from bayesconv.calibration.fitting import fit_parameters
 from bayesconv.conversion import starts
 from bayesconv.fitting import run, scoring
+from bayesconv.fitting.rules import AdamRule, Rule
 from tests.fitting.cases import blobs, fit, mlp, table
 from tests.helpers import assert_same, assert_within_errors, normal, served
 
@@ -194,3 +195,9 @@ def test_a_member_whose_relus_are_dead_starts_afresh(monkeypatch):
     x, y = table(200)
     outputs = fit(mlp(), x, y, "gaussian")(x).numpy()[..., 0]
     assert np.mean(np.square(outputs - y), 1).max() < y.var() / 2
+
+
+@pytest.mark.parametrize("base", [Rule, AdamRule])
+def test_a_rule_needs_a_name_of_its_own(base):
+    with pytest.raises(ValueError, match="`methods` must hold only rules with a `name`"):
+        fit(mlp(), *table(40), "gaussian", methods=[type("Mine", (base,), {})])

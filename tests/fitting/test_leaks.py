@@ -169,3 +169,10 @@ def test_the_printed_nll_is_that_of_held_out(members):
     scores = {row["method"]: row["nll"] for row in draws.diagnostics["candidates"] if row["nll"]}
     assert scores[draws.diagnostics["method"]] == min(scores.values())
     assert min(scores.values()) == pytest.approx(bc.metrics.nll(draws.held_out, y, mask=weights))
+
+
+def test_missing_targets_are_no_sign_of_shuffling():
+    x, y = normal(40, 3), np.where(np.arange(40) % 8, normal(40), np.nan)
+    batches = tf.data.Dataset.from_tensor_slices((x, y)).batch(10)
+    likelihood = bc.likelihoods.Gaussian(ignore_label=np.nan)
+    assert len(fit(mlp(3, 1), batches, None, likelihood, ordered=True).held_out.mean) == 40

@@ -22,7 +22,9 @@ class Lion(Rule):
 
 def test_a_rule_trains_the_members_on(monkeypatch):
     """The ensemble's rule is made to stand still, so only the new one can have learned."""
-    monkeypatch.setattr("bayesconv.fitting.rules.Adam.update", lambda _, w, state, *__: (w, state))
+    monkeypatch.setattr(
+        "bayesconv.fitting.rules.AdamRule.update", lambda _, w, state, *__: (w, state)
+    )
     x, y = table(400)
     draws = fit(mlp(hidden=32), x, y, "gaussian", methods=[Lion])
     assert draws.diagnostics["method"] == "lion"

@@ -49,11 +49,12 @@ def test_a_layer_remembers_its_remat_scope_and_asks_a_method_to_apply_it():
 
 
 def test_remat_is_a_custom_gradient_whose_op_takes_the_results_and_then_the_arguments():
-    traced = tf.function(keras.remat(lambda x: 2 * x), autograph=False)
+    traced = tf.function(keras.remat(lambda x: (2 * x, 3 * x)), autograph=False)
     graph = traced.get_concrete_function(tf.constant(X)).graph
     (op,) = (op for op in graph.get_operations() if internals.has_custom_gradient(op.node_def))
-    assert op.inputs[-1] is graph.inputs[0]
-    assert [bool(each.consumers()) for each in op.outputs] == [True, False]
+    assert [each.ref() for each in internals.custom_gradient_arguments(op)] == [
+        graph.inputs[0].ref()
+    ]
 
 
 def test_an_optimiser_numbers_its_variables_in_the_order_given():

@@ -186,3 +186,27 @@ except ImportError as error:
     print(error)
 """
     assert "`tf.lite`" in python(code)
+
+
+def test_named_inputs_are_matched_by_name(tmp_path):
+    inputs = [keras.Input((4,), name="signal"), keras.Input((4,), name="age")]
+    scaled = L.Concatenate()([inputs[0], L.Rescaling(1e-3)(inputs[1])])
+    draws = bc.BayesianModel(keras.Model(inputs, bc.layers.Dense(3)(scaled))).draw(2, seed=0)
+    x = {"age": 1e3 * normal(64, 4), "signal": normal(64, 4, seed=1)}
+    draws.export(path := tmp_path / "model.tflite", int8=x)
+    run = tf.lite.Interpreter(str(path)).get_signature_runner()
+    given = dict(zip(sorted(run.get_input_details()), (x["signal"], x["age"]), strict=True))
+    assert np.abs(run(**given)["mean"] - draws.predict_distribution(x).mean).max() < 0.05
+
+
+@pytest.mark.parametrize("suffix", ["tflite", "onnx", *slow("saved_model")])
+@pytest.mark.parametrize("form", ["list", "dict", "named"])
+def test_several_inputs_pass_the_check(form, suffix, tmp_path):
+    inputs = {"Signal": keras.Input((4,), name="Signal"), "age": keras.Input((1,), name="age")}
+    y = bc.layers.Dense(3)(L.Concatenate()(list(inputs.values())))
+    net = keras.Model(inputs if form == "dict" else list(inputs.values()), y)
+    named = [tf.TensorSpec(a.shape, name=name) for name, a in inputs.items()]
+    path, signature = tmp_path / f"model.{suffix}", named if form == "named" else None
+    x = {"age": normal(5, 1), "Signal": normal(5, 4)}
+    bc.BayesianModel(net).draw(2, seed=0).export(path, input_signature=signature, check=x)
+    assert path.exists()

@@ -7,7 +7,6 @@ import tensorflow as tf
 from scipy import ndimage
 
 import bayesconv as bc
-from bayesconv.training import optimism
 from tests.helpers import assert_same, compiled, normal
 
 pytestmark = pytest.mark.slow
@@ -165,7 +164,8 @@ def test_intervals_allow_for_the_noise_that_a_network_has_fitted():
     _, model = twins(wide, x[:400], y[:400], 1500, rate=0.002)
     seen, new = (model.predict_distribution(part, seed=0) for part in (x[:400], x[400:]))
     assert rmse(new.mean, y[400:]) > 1.3 * rmse(seen.mean, y[:400])
-    assert 0.85 < bc.metrics.coverage(new, y[400:]) < 0.96
+    # The scale comes from about 80 rows, which leaves the coverage a standard error of 0.03.
+    assert 0.81 < bc.metrics.coverage(new, y[400:]) < 0.96
 
 
 def test_intervals_are_wide_where_a_network_has_memorised_its_targets():
@@ -177,23 +177,58 @@ def test_intervals_are_wide_where_a_network_has_memorised_its_targets():
     y = x[:, :1] - x[:, 1:2] + 0.4 * normal(1100, 1, seed=1)
     _, model = twins(wide, x[:100], y[:100], 1000, rate=0.002)
     seen, new = (model.predict_distribution(part, seed=0) for part in (x[:100], x[100:]))
-    assert rmse(new.mean, y[100:]) > 5 * rmse(seen.mean, y[:100])
+    assert np.median(abs(new.mean - y[100:])) > 5 * np.median(abs(seen.mean - y[:100]))
     assert bc.metrics.coverage(new, y[100:]) > 0.8
 
 
-def test_a_trained_network_is_not_charged_for_what_it_knew(monkeypatch):
+def test_a_trained_network_is_not_charged_for_what_it_knew():
     x = normal(3100, 3)
     y = np.sin(3 * x[:, :1]) + np.abs(x[:, 1:2] * x[:, 2:]) + 0.1 * normal(3100, 1, seed=1)
     hidden = [keras.layers.Dense(48, activation="relu") for _ in range(2)]
     plain = keras.Sequential([keras.Input((3,)), *hidden, keras.layers.Dense(1)])
     plain.compile(keras.optimizers.Adam(0.005), "mse", steps_per_execution=20)
     plain.fit(x[:2000], y[:2000], epochs=40, verbose=0)
+    model = compiled(bc.convert(plain), "gaussian", rate=1e-4)
+    model.fit(x[2000:2100], y[2000:2100], epochs=15, verbose=0)
+    # Twenty rows give a scale with a standard error of 16%.
+    assert 0.5 < model.likelihood.scale / rmse(model.predict(x[2100:]), y[2100:]) < 1.5
 
-    def noise_scale():
-        model = compiled(bc.convert(plain), "gaussian", rate=1e-4)
-        model.fit(x[2000:2100], y[2000:2100], epochs=15, verbose=0)
-        return float(model.likelihood.scale)
 
-    found = noise_scale()
-    monkeypatch.setattr(optimism, "widen_noise", lambda *_: None)
-    assert found < 1.2 * noise_scale()
+def by_heart():
+    """Each of 300 rows has an input of its own, so only training on it can teach its target."""
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(8, "tanh", use_bias=False), bc.layers.Dense(8), bc.layers.Dense(1)]
+    model = bc.BayesianModel(keras.Sequential([keras.Input((300,)), *layers]), "gaussian", 100)
+    model.compile(keras.optimizers.Adam(0.01), steps_per_execution=4)
+    return model, np.eye(300, dtype="float32"), np.sign(normal(300, 1))
+
+
+def unlearned(model, x, y):
+    return np.flatnonzero(np.abs(model.predict(x[:100], seed=0) - y[:100]) > 0.3)
+
+
+def test_the_same_fifth_of_the_rows_stays_unseen_in_arrays_and_in_a_shuffled_stream():
+    model, x, y = by_heart()
+    model.fit(x[:100].astype(float), y[:100], epochs=50, verbose=0)
+    first = unlearned(model, x, y)
+    assert 8 <= len(first) <= 32
+    rows = tf.data.Dataset.from_tensor_slices((x[:100], y[:100])).shuffle(100, 0).repeat()
+    model.fit(rows.batch(32), steps_per_epoch=200, shuffle=False, verbose=0)
+    assert len(np.intersect1d(first, unlearned(model, x, y))) > 0.8 * len(first)
+    assert 0.8 < model.likelihood.scale < 1.5
+
+
+@pytest.mark.parametrize("how", ["arrays", "split", "stream", "stopping"])
+def test_with_validation_data_every_row_is_trained_on(how):
+    model, x, y = by_heart()
+    held, count = (x[100:200], y[100:200]), 200 if how == "split" else 100
+    stopping = keras.callbacks.EarlyStopping("nll", patience=30, restore_best_weights=True)
+    options = {
+        "arrays": {"validation_data": held},
+        "split": {"validation_split": 0.5},
+        "stream": {"validation_data": tf.data.Dataset.from_tensor_slices(held).batch(50)},
+        "stopping": {"validation_data": held, "callbacks": [stopping]},
+    }[how]
+    model.fit(x[:count], y[:count], epochs=50, validation_freq=25, verbose=0, **options)
+    assert len(unlearned(model, x, y)) == 0
+    assert 0.8 < model.likelihood.scale / rmse(model.predict(x[200:]), y[200:]) < 1.2

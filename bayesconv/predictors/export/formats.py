@@ -61,5 +61,5 @@ class SavedModel(Format):
 
 def input_names(module: tf.Module) -> list[str]:
     """The names under which a converted file takes the arrays of `x`, in their order."""
-    specs = module.serve.get_concrete_function().structured_input_signature
-    return [spec.name for spec in keras.tree.flatten(specs)]
+    count = len(keras.tree.flatten(module.serve.input_signature))
+    return [tensor.op.name for tensor in module.serve.get_concrete_function().inputs[:count]]

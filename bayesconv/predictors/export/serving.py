@@ -1,6 +1,7 @@
 """Makes the function that an export serves, and has it written and checked."""
 
 import json
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -137,6 +138,8 @@ def export(
     if novelty is not None and not isinstance(novelty, Novelty):
         raise checks.refuse("novelty", "be None or a `bayesconv.Novelty`", novelty)
     net = runner.program.net
+    if not isinstance(signature, Mapping):
+        kind.typical, real = (structure.by_position(net, x) for x in (kind.typical, real))
     is_coarse = kind.typical is not None or any(
         "16" in x.compute_dtype for x in structure.walk(net)
     )
