@@ -84,10 +84,10 @@ class AdaptiveIntervals:
         """The present half-width of each element's interval, in standard deviations."""
         held = np.minimum(self._seen, len(self._scores))
         ranks = np.clip(np.ceil(self._levels * (held + 1) - 1e-9), 0, held).astype(int)
-        found = np.sort(self._scores, 0)[ranks - 1, np.arange(len(held))]
+        quantiles = np.sort(self._scores, 0)[ranks - 1, np.arange(len(held))]
         # Past the largest score the method asks for an endless interval. Doubling gets as far.
         excess = np.maximum(self._levels - held / (held + 1), 0)
-        return np.where(ranks, found * 2 ** (excess / self.rate), 0).reshape(self._shape)
+        return np.where(ranks, quantiles * 2 ** (excess / self.rate), 0).reshape(self._shape)
 
     def _require_like(self, p: Prediction) -> None:
         require(p, classes=False)

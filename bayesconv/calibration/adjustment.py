@@ -119,9 +119,9 @@ class Adjustments(NamedTuple):
 
         def centre(about_plain: bool) -> Tensors:
             flat = keras.tree.map_structure(fold, x) if own_inputs else x
-            found = _centre(runner, lambda each, _: each.pieces(flat), about_plain)
+            central = _centre(runner, lambda each, _: each.pieces(flat), about_plain)
             draws = keras.tree.flatten(x)[0].shape[0] if own_inputs else 1
-            return keras.tree.map_structure(lambda a: unfold(a, draws), found)
+            return keras.tree.map_structure(lambda a: unfold(a, draws), central)
 
         return self.apply(y, centre)
 

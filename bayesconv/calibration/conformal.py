@@ -307,11 +307,11 @@ class ConformalIntervals:
             return
         self.threshold = _of_each(groups, partial(_threshold, p), level, "targets")
         if p.mean.ndim == 3:
-            found = np.zeros(p.mean.shape[1:]) + channels.along(p, self.threshold)
-            for step in np.ndindex(found.shape):
+            thresholds = np.zeros(p.mean.shape[1:]) + channels.along(p, self.threshold)
+            for step in np.ndindex(thresholds.shape):
                 if (own := _Scores.of(*(a[:, *step] for a in both))).size >= least_count(level):
-                    found[step] = _threshold(p, own, level)
-            self.step_thresholds = found
+                    thresholds[step] = _threshold(p, own, level)
+            self.step_thresholds = thresholds
 
     def __call__(self, p: Prediction) -> tuple[np.ndarray, np.ndarray]:
         """Gives each element's interval.
@@ -323,10 +323,10 @@ class ConformalIntervals:
             The lower and the upper ends, each shaped as `p.mean`.
         """
         _require_like(p, len(self.threshold) if np.ndim(self.threshold) else None, classes=False)
-        found = self.step_thresholds
-        if found is None or found.shape != p.mean.shape[1:]:
-            found = channels.along(p, self.threshold)
-        return ends(p, found.astype(p.mean.dtype))
+        thresholds = self.step_thresholds
+        if thresholds is None or thresholds.shape != p.mean.shape[1:]:
+            thresholds = channels.along(p, self.threshold)
+        return ends(p, thresholds.astype(p.mean.dtype))
 
 
 def _risk_threshold(pixels: _Scores, level: float) -> float:

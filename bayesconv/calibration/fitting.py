@@ -104,9 +104,9 @@ def collect(
     draws, samples = sum(each.size for each in runners), [Reservoir() for _ in outputs.likelihoods]
 
     def add(batch: data.Batch, bar: Bar) -> None:
-        found = data.concatenate([each(batch.x, None, bar) for each in runners])
+        predicted = data.concatenate([each(batch.x, None, bar) for each in runners])
         weights = outputs.under_masks(batch.sample_weight, runners[0].masks(batch.x))
-        each = outputs.likelihoods, outputs.flat(found), *outputs.targets(batch.y, weights)
+        each = outputs.likelihoods, outputs.flat(predicted), *outputs.targets(batch.y, weights)
         for sample, *parts in zip(samples, *each, strict=True):
             if len((rows := _as_rows(*parts))[0]):
                 sample.add(rows, max(_NUMBERS // rows[0][0].size, _LEAST_ROWS))
@@ -188,9 +188,9 @@ def _fit_each_output(
         if not (own := weights[..., index]).any():
             raise ValueError(f"`y` must hold a target of each output. Received: none of {index}")
         limits = is_free, np.broadcast_to(least, len(likelihoods))[index]
-        found = fit_parameters(alone, params[..., index, :], targets[..., index], own, *limits)
-        losses += found.losses * own.sum() / weights.sum()
-        factors.append(found.adjustment.temperature)
+        fitted = fit_parameters(alone, params[..., index, :], targets[..., index], own, *limits)
+        losses += fitted.losses * own.sum() / weights.sum()
+        factors.append(fitted.adjustment.temperature)
     return Fit(float(losses.mean()), Adjustment(temperature=tuple(factors)), losses)
 
 
@@ -202,11 +202,11 @@ def _spreads(rows: Rows, centre: np.ndarray, about_plain: bool) -> list[Fit]:
 
     def score(spread: float) -> float:
         outputs = centre + float(spread) * deviations if spread else centre
-        found = best_temperature(rows._replace(outputs=outputs))
+        tempered = best_temperature(rows._replace(outputs=outputs))
         is_plain = about_plain and bool(spread != 1)
-        made = found.adjustment._replace(spread=float(spread), about_plain=is_plain)
-        fits.append(replace(found, adjustment=made))
-        return found.score
+        made = tempered.adjustment._replace(spread=float(spread), about_plain=is_plain)
+        fits.append(replace(tempered, adjustment=made))
+        return tempered.score
 
     without = score(0)
     for spread in _SPREADS:
@@ -243,8 +243,8 @@ def _best_shift(rows: Rows) -> np.ndarray:
     def shifted(by: np.ndarray) -> Fit:
         return best_temperature(rows._replace(outputs=rows.outputs + by.astype(rows.outputs.dtype)))
 
-    found = minimize(loss, np.zeros(len(known) + 1), jac=True, method="L-BFGS-B").x
-    fitted = (known + found[1:]) * math.exp(found[0])
+    optimum = minimize(loss, np.zeros(len(known) + 1), jac=True, method="L-BFGS-B").x
+    fitted = (known + optimum[1:]) * math.exp(optimum[0])
     # Each free number gains half a nat by chance alone.
     free = replace(free := shifted(fitted), score=free.score + len(known) / (2 * count))
     return fitted if is_clearly_better([free], [shifted(known)]) else known

@@ -31,8 +31,8 @@ def digest(graph: tf.compat.v1.GraphDef) -> bytes:
     def setting(value: Any) -> Any:
         called = [value.func] if value.HasField("func") else value.list.func
         bodies = (functions[each.name] for each in called)
-        found = [nameless(body.node_def, body.signature.input_arg) for body in bodies]
-        return found or value.SerializeToString(deterministic=True)
+        listings = [nameless(body.node_def, body.signature.input_arg) for body in bodies]
+        return listings or value.SerializeToString(deterministic=True)
 
     # Later versions of the format would also record which equal values are one object.
     return hashlib.blake2b(marshal.dumps(nameless(graph.node), 2)).digest()
@@ -40,8 +40,10 @@ def digest(graph: tf.compat.v1.GraphDef) -> bytes:
 
 def reached(graph: tf.Graph, sources: Iterable[tf.Tensor]) -> set[tf.Operation]:
     """The ops that make `sources`, and all that depend on them."""
-    found = {tensor.op for tensor in sources}
+    dependents = {tensor.op for tensor in sources}
     for op in graph.get_operations():
-        if any(t.op in found for t in op.inputs) or any(c in found for c in op.control_inputs):
-            found.add(op)
-    return found
+        if any(t.op in dependents for t in op.inputs) or any(
+            c in dependents for c in op.control_inputs
+        ):
+            dependents.add(op)
+    return dependents

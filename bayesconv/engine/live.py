@@ -82,10 +82,10 @@ def chained(
     for index in (i for i in order if stacked[i].dtype.is_floating):
 
         def gradient(upstream: tf.Tensor, index: int = index, earlier: Any = (*zeros,)) -> Any:
-            found = tape.gradient(stacked[index], [parts[i] for i in earlier], upstream)
+            gradients = tape.gradient(stacked[index], [parts[i] for i in earlier], upstream)
             return upstream, *(
                 None if each[0] is None else tf.reshape(tf.concat(each, 0), tf.shape(stacked[i]))
-                for i, each in zip(earlier, found, strict=True)
+                for i, each in zip(earlier, gradients, strict=True)
             )
 
         link = tf.custom_gradient(lambda value, *_, back=gradient: (tf.identity(value), back))

@@ -112,10 +112,10 @@ class Program(Shared):
 
     def trace(self, x: Arrays, weights: Table | None = None) -> tracing.Trace:
         """What a trace tells of the network on inputs like `x`."""
-        found = self.recorder(weights).trace(x)
+        traced = self.recorder(weights).trace(x)
         if self.like is None:
             self.like = tracing.specs_of(x)
-        return found
+        return traced
 
     def values(self) -> list[tuple[keras.Variable, tf.Tensor]]:
         """Each variable with its present value, which no later assignment changes."""
@@ -156,11 +156,11 @@ class Program(Shared):
 
     def inspect(self, function: Callable[[Tensors], T], x: Arrays, batch_size: int) -> T:
         """`function` of symbolic inputs like `x`, to learn from the graph that it makes."""
-        found = []
+        results = []
         with TRACING:
-            look = execution.current().traced(lambda x: found.append(function(x)))
+            look = execution.current().traced(lambda x: results.append(function(x)))
             look.get_concrete_function(tracing.specs_of(x, [batch_size]))
-        return found[0]
+        return results[0]
 
     def require_gradients(self, x: Arrays, weights: Table) -> None:
         """Refuses a network whose gradients by these weights would be wrong."""

@@ -65,15 +65,17 @@ class Recorder:
         """Keeps the network as it is now, for all the shapes that it allows, such as `like`."""
         if not self._is_frozen:
             tried = _most_general_first(self._net, like)
-            found = next(filter(None, map(self._of_any_batch, tried)), None)
+            general = next(filter(None, map(self._of_any_batch, tried)), None)
             # Code that needs the batch's size serves no other, but a change to it is noticed.
-            self._frozen = found or (attempt(lambda: self._record(tried[-1], 2)) if tried else None)
+            self._frozen = general or (
+                attempt(lambda: self._record(tried[-1], 2)) if tried else None
+            )
             self._is_frozen = True
 
     def at(self, x: Arrays) -> Recording:
         """The recording for inputs like `x`; for their number too, where the code needs that."""
-        if found := self._of_any_batch(x):
-            return found
+        if recording := self._of_any_batch(x):
+            return recording
         size = keras.tree.flatten(x)[0].shape[0]
         return self._recordings.get((tracing.signature(x), size), lambda: self._record(x, size))
 

@@ -115,8 +115,8 @@ class Snapshot(Runner):
             self.program.batch_size(trace, execution.current().batch_bytes, _MAX_BATCH)
         )
         how = self.state, self._draw(0), "masks"
-        found = data.concatenate([self.executor.recorded(part.x, *how) for part in parts])
-        return keras.tree.map_structure(lambda a: a if a is None else a.numpy(), found)
+        joined = data.concatenate([self.executor.recorded(part.x, *how) for part in parts])
+        return keras.tree.map_structure(lambda a: a if a is None else a.numpy(), joined)
 
     def of_network(self, net: Network) -> "Snapshot":
         new = self.take(Program(net, self.program.dropout), self.source, centre=self.state.centre)

@@ -97,8 +97,10 @@ def _holds_weights(value: Any) -> bool:
 
 def _tracked(old: T, new: T) -> T:
     """`new`, with the parts set once more that `tf.train.Checkpoint` finds in `old`."""
-    found = tf.train.TrackableView.children(old) if isinstance(old, keras.Layer | tf.Module) else {}
-    for name in found.keys() & vars(new).keys():
+    children = (
+        tf.train.TrackableView.children(old) if isinstance(old, keras.Layer | tf.Module) else {}
+    )
+    for name in children.keys() & vars(new).keys():
         if _holds_weights(vars(new)[name]):
             # Not Keras's method, whose own lists of the parts are already copied.
             tf.Module.__setattr__(new, name, vars(new).pop(name))

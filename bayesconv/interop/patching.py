@@ -54,15 +54,15 @@ def has_own_call(operation: Any) -> bool:
 
 def traced_methods(layer: keras.Layer) -> dict[str, Callable[..., Any]]:
     """The Python functions behind a layer's `tf.function`s, by attribute."""
-    found = {}
+    methods = {}
     for holder in [*reversed(type(layer).__mro__), layer]:
         for name, value in vars(holder).items():
             if isinstance(value, TracedFunction):
                 function = value.python_function
-                found[name] = function if holder is layer else types.MethodType(function, layer)
+                methods[name] = function if holder is layer else types.MethodType(function, layer)
             else:
-                found.pop(name, None)
-    return found
+                methods.pop(name, None)
+    return methods
 
 
 def around_next_step(model: keras.Model, block: contextlib.AbstractContextManager[Any]) -> None:

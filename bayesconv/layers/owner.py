@@ -205,11 +205,11 @@ class Penalty(keras.regularizers.Regularizer):
 
 
 def _require_one_element(model: keras.Model) -> None:
-    if (found := running.elements_in_loss(model)) != 1:
+    if (elements := running.elements_in_loss(model)) != 1:
         raise ValueError(
             "`elements_per_example` must be given to `bayesconv.set_dataset_size` for the outputs "
             f"and the loss of '{model.name}': how many terms of one example the loss averages "
-            f"over, {f'here {found}' if found else 'such as its pixels'}. "
+            f"over, {f'here {elements}' if elements else 'such as its pixels'}. "
             "`bayesconv.BayesianModel` needs no such number. Received: elements_per_example=None"
         )
 

@@ -90,7 +90,7 @@ class Mixture:
         )
         if self._is_discrete:
             low, high, y = np.ceil(low) - 1, np.ceil(high), np.round(y)
-        found, left, rest = np.empty_like(y), np.arange(len(y)), self
+        quantiles, left, rest = np.empty_like(y), np.arange(len(y)), self
         for count in range(_MOST_STEPS):
             below = np.clip(rest.cdf(y), 0, 1)
             low, high = np.where(below < q, y, low), np.where(below < q, high, y)
@@ -98,12 +98,12 @@ class Mixture:
             step = rest._whole_step if self._is_discrete else rest._step
             with np.errstate(all="ignore"):
                 y, is_done = step(y, probit, ndtri(q) - probit, low, high, bisects)
-            found[left], goes_on = y, ~is_done & np.isfinite(y)
+            quantiles[left], goes_on = y, ~is_done & np.isfinite(y)
             if not goes_on.any():
                 break
             left, y, low, high = (each[goes_on] for each in (left, y, low, high))
             rest = rest._some(goes_on)
-        return found + 0.0
+        return quantiles + 0.0
 
     def _step(self, y: Any, probit: Any, gap: Any, low: Any, high: Any, bisects: bool) -> tuple:
         """The next value to try, and whether that is the answer."""
@@ -126,12 +126,12 @@ class Mixture:
         """The integral of `(F(t) - [t >= y])²` over `t`, where `F` is the CDF."""
         if not self._is_discrete:
             return self._integrated(y)
-        low, high, found = self.quantile(_TAIL), self.quantile(1 - _TAIL), np.empty_like(y)
+        low, high, scores = self.quantile(_TAIL), self.quantile(1 - _TAIL), np.empty_like(y)
         if (is_wide := ~(high - low <= _MOST_TERMS)).any():
-            found[is_wide] = self._some(is_wide)._integrated(y[is_wide])
+            scores[is_wide] = self._some(is_wide)._integrated(y[is_wide])
         if (few := ~is_wide).any():
-            found[few] = self._some(few)._summed(y[few], low[few], high[few])
-        return found
+            scores[few] = self._some(few)._summed(y[few], low[few], high[few])
+        return scores
 
     def _summed(self, y: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         """Over the whole numbers from `low` to `high`. Beyond those, each term is 0 or 1."""

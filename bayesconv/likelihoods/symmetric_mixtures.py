@@ -55,7 +55,7 @@ class _Symmetric(Mixture):
         together than the narrowest draw is wide. They thin out in the tails, as `sinh` does.
         """
         _, offsets, scales = self._parts
-        found = (scales * self._distance(self._z(y, float))).mean(0)
+        scores = (scales * self._distance(self._z(y, float))).mean(0)
         low, high, least = offsets.min(0), offsets.max(0), scales.min(0)
         radius, widest = (high - low) / 2, scales.max(0)
         width = radius + 2 * widest
@@ -66,8 +66,8 @@ class _Symmetric(Mixture):
         for count in np.unique(counts):
             own = counts == count
             grid = (low + radius)[own], width[own], end[own]
-            found[own] -= self._some(own)._spread(int(count), *grid)
-        return found
+            scores[own] -= self._some(own)._spread(int(count), *grid)
+        return scores
 
     def _spread(
         self, nodes: int, middle: np.ndarray, width: np.ndarray, end: np.ndarray

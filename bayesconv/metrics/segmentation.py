@@ -24,8 +24,8 @@ def _of_foreground(p: Prediction, *each: np.ndarray) -> list[np.ndarray]:
 
 def overlaps(p: Prediction, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """`[2, n, classes]`: the pixels in both the true and the predicted mask, and in either."""
-    found, weights = p.labels[..., None] == np.arange(rows.shape[-1]), weights[..., None]
-    sets = _of_foreground(p, weights * rows * found, weights * np.maximum(rows, found))
+    predicted, weights = p.labels[..., None] == np.arange(rows.shape[-1]), weights[..., None]
+    sets = _of_foreground(p, weights * rows * predicted, weights * np.maximum(rows, predicted))
     return np.stack([each.sum(1) for each in sets])
 
 
@@ -112,11 +112,13 @@ def gaps(
 ) -> tuple[np.ndarray, float]:
     """Probability less truth, summed in each class's bins; and the foreground's size."""
     probs = np.exp(p.class_log_probs, dtype="float64")
-    true, found, weights = _of_foreground(p, rows, probs, weights[..., None] * np.ones_like(probs))
-    classes = found.shape[-1]
-    index = bin_of(found, bins) + bins * np.arange(classes)
-    summed = np.bincount(index.ravel(), np.ravel(weights * (found - true)), bins * classes)
-    return summed, np.sum(weights * np.maximum(true, found))
+    true, predicted, weights = _of_foreground(
+        p, rows, probs, weights[..., None] * np.ones_like(probs)
+    )
+    classes = predicted.shape[-1]
+    index = bin_of(predicted, bins) + bins * np.arange(classes)
+    summed = np.bincount(index.ravel(), np.ravel(weights * (predicted - true)), bins * classes)
+    return summed, np.sum(weights * np.maximum(true, predicted))
 
 
 def gap_score(summed: np.ndarray, size: float) -> float:

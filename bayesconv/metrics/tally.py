@@ -53,10 +53,10 @@ class Tally:
             rmse = math.sqrt(sums["squares"] / sums["count"])
             return {"rmse": rmse} | means("nll", "crps", "coverage")
         ece = float(np.abs(sums["gaps"]).sum() / sums["count"])
-        found = means("accuracy", "nll") | {"ece": ece} | means("brier")
+        metrics = means("accuracy", "nll") | {"ece": ece} | means("brier")
         if "overlaps" not in sums:
-            return found
-        return found | {
+            return metrics
+        return metrics | {
             "dice": float(segmentation.overlap_score(*sums["overlaps"], is_dice=True)),
             "iou": float(segmentation.overlap_score(*sums["overlaps"], is_dice=False)),
             "foreground_ece": segmentation.gap_score(sums["foreground_gaps"], sums["foreground"]),

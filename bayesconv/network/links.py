@@ -80,12 +80,14 @@ def final_links(model: Any) -> list[Any]:
     read = {id(tensor) for step in steps for tensor in step.inputs}
     links = []
     for step in last:
-        found = final_links(step.operation)
+        step_links = final_links(step.operation)
         calls = [other for other in steps if other.operation is step.operation]
-        if found and any(id(t) in read or id(t) not in outputs for c in calls for t in c.outputs):
+        if step_links and any(
+            id(t) in read or id(t) not in outputs for c in calls for t in c.outputs
+        ):
             raise ValueError(
                 "`logits` must be False where other layers read the last activation too. "
                 f"Received: logits=True, with '{step.operation.name}' feeding other layers"
             )
-        links += found
+        links += step_links
     return links

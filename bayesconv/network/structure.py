@@ -129,20 +129,20 @@ def direct_variables(layer: Network) -> dict[str, keras.Variable]:
     inner = {id(variable) for _, child in children(layer) for variable in child.weights}
     own = [variable for variable in layer.weights if id(variable) not in inner]
     names = {id(v): path.lstrip("_") for path, v in reversed(_held(layer, keras.Variable))}
-    found: dict[str, keras.Variable] = {}
+    variables: dict[str, keras.Variable] = {}
     for index, variable in enumerate(own):
         name = names.get(id(variable))
-        found[str(index) if name is None or name in found else name] = variable
-    return found
+        variables[str(index) if name is None or name in variables else name] = variable
+    return variables
 
 
 def custom_objects(nets: Iterable[Network]) -> dict[str, Any]:
     """The user's own classes and activations, by the names under which Keras saves them."""
     layers = [layer for net in nets for layer in walk(net)]
-    found: list[Any] = [*map(type, layers), *(attributes(x).get("activation") for x in layers)]
+    candidates: list[Any] = [*map(type, layers), *(attributes(x).get("activation") for x in layers)]
     return {
         keras.saving.get_registered_name(item): item
-        for item in found
+        for item in candidates
         if getattr(item, "__name__", "<").isidentifier()
         and not item.__module__.startswith(("keras.", "bayesconv."))
     }
@@ -183,8 +183,8 @@ def with_channel(net: Network, x: Tensors) -> Tensors:
     if not is_graph(innermost(net)) or len(specs) != len(given):
         return x
     pairs = zip(specs, given, strict=True)
-    found = [_with_axis(a) if spec.shape[len(a.shape) :] == [1] else a for spec, a in pairs]
-    return keras.tree.pack_sequence_as(x, found)
+    expanded = [_with_axis(a) if spec.shape[len(a.shape) :] == [1] else a for spec, a in pairs]
+    return keras.tree.pack_sequence_as(x, expanded)
 
 
 def refuse_list_of_examples(net: Network, x: Any) -> None:

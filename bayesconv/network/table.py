@@ -24,25 +24,25 @@ Owners = list[tuple[str, WeightOwner]]
 
 def owners(net: Network) -> Owners:
     """The layers that hold random weights, each after its place."""
-    found = structure.walk(structure.unwrap(net)).items()
-    return [(place, layer) for layer, place in found if isinstance(layer, WeightOwner)]
+    places = structure.walk(structure.unwrap(net)).items()
+    return [(place, layer) for layer, place in places if isinstance(layer, WeightOwner)]
 
 
 def require_owners(net: Network, built: bool = True) -> Owners:
     """`owners`, of which there must be some. With `built`, only those that have weights."""
     net = structure.unwrap(net)
-    found = owners(net)
-    if not found:
+    layers = owners(net)
+    if not layers:
         raise ValueError(
             "`network` must hold a layer from `bayesconv.layers`; `bayesconv.convert` turns an "
             f"ordinary model into one that does. Received: '{net.name}', which holds none"
         )
-    if built and not (net.built and any(layer.built for _, layer in found)):
+    if built and not (net.built and any(layer.built for _, layer in layers)):
         raise ValueError(
             "`network` must be built: give it a `keras.Input`, or call it on some data. "
             f"Received: '{net.name}', which has no weights yet"
         )
-    return [(place, layer) for place, layer in found if layer.built or not built]
+    return [(place, layer) for place, layer in layers if layer.built or not built]
 
 
 def entries(found: Owners) -> dict[str, RandomWeight]:
@@ -61,14 +61,14 @@ def members(found: Owners) -> int | None:
 def ordinary_variables(net: Network) -> dict[str, keras.Variable]:
     """The variables that no entry of the network's own table covers, by key."""
     seen = {id(weight.target) for weight in entries(owners(net)).values()}
-    found = {}
+    variables = {}
     for layer, place in structure.walk(net).items():
         if not isinstance(layer, RandomLayer | structure.Transparent):
             for name, variable in structure.direct_variables(layer).items():
                 if id(variable) not in seen:
                     seen.add(id(variable))
-                    found[place + name] = variable
-    return found
+                    variables[place + name] = variable
+    return variables
 
 
 def is_floating(variable: keras.Variable) -> bool:
@@ -86,13 +86,13 @@ def spec_of(key: str, variable: keras.Variable) -> WeightSpec:
 
 def ordinary_entries(net: Network) -> dict[str, RandomWeight]:
     """An entry for each floating ordinary variable."""
-    found = {}
+    weights = {}
     for key, variable in ordinary_variables(net).items():
         if is_floating(variable):
             spec = spec_of(key, variable)
-            found[key] = RandomWeight(spec, posteriors.Point(), priors.Normal(), target=variable)
-            found[key].variables["mean"] = variable
-    return found
+            weights[key] = RandomWeight(spec, posteriors.Point(), priors.Normal(), target=variable)
+            weights[key].variables["mean"] = variable
+    return weights
 
 
 def all_entries(net: Network) -> dict[str, RandomWeight]:

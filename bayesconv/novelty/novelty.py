@@ -99,10 +99,10 @@ class Novelty:
             if has_classes and labels is None:
                 raise checks.refuse("y", "hold classes in every batch or in none", block.y)
             for batch in self._split(data.Batch(block.x, labels)):
-                found = self._split_off_masks(self._run(self._features, batch.x))
-                for index, summary in enumerate(_summaries(found)):
+                tapped = self._split_off_masks(self._run(self._features, batch.x))
+                for index, summary in enumerate(_summaries(tapped)):
                     wholes[index].add(np.asarray(summary), batch.y)
-                for index, (features, mask) in enumerate(found):
+                for index, (features, mask) in enumerate(tapped):
                     if features.ndim > 2 and (mask is None or mask.any()):
                         rows = features.reshape(-1, features.shape[-1])
                         rows = rows if mask is None else rows[mask.ravel() > 0]
@@ -116,28 +116,28 @@ class Novelty:
 
     def _distances(self, x: Tensors) -> list[tf.Tensor]:
         """Each example's distance; and then the deepest mask of padding, if there is one."""
-        found = self._split_off_masks(self._features(x))
-        logs = [log_distance(*pair) for pair in zip(self._clouds, _summaries(found), strict=True)]
-        masks = [mask[..., 0] for _, mask in found if mask is not None]
+        tapped = self._split_off_masks(self._features(x))
+        logs = [log_distance(*pair) for pair in zip(self._clouds, _summaries(tapped), strict=True)]
+        masks = [mask[..., 0] for _, mask in tapped if mask is not None]
         return [tf.exp(tf.add_n(logs) / len(logs)), *masks[-1:]]
 
     def _log_maps(self, x: Tensors) -> list[tf.Tensor]:
-        found, logs = self._split_off_masks(self._features(x)), []
+        tapped, logs = self._split_off_masks(self._features(x)), []
         for index, cloud in self._map_clouds.items():
-            features, mask = found[index]
+            features, mask = tapped[index]
             logs.append(log_distance(cloud, features) * (1 if mask is None else mask[..., 0]))
         return logs
 
     def _run(self, method: Callable[..., Tensors], x: Arrays) -> list[np.ndarray]:
         """`method` on one batch, through a graph that is traced once."""
         leading = [self._recorder.trace(x).batch_size]
-        found = list(map(np.asarray, self._program.compiled(method, method, x, leading)(x)))
-        if any(np.isnan(values).any() for values in found):
+        outputs = list(map(np.asarray, self._program.compiled(method, method, x, leading)(x)))
+        if any(np.isnan(values).any() for values in outputs):
             raise FloatingPointError(
                 "The network's features are not numbers: its weights have diverged, or the inputs "
                 "are far larger than those it was trained on."
             )
-        return found
+        return outputs
 
     def _inputs(self, x: Data) -> Iterator[Arrays]:
         blocks = data.blocks(self._schema.arranged(x)[0])
@@ -324,12 +324,12 @@ def _classes(y: Any) -> np.ndarray | None:
     return None if is_real or labels.size != len(labels) else labels.ravel()
 
 
-def _summaries(found: list[tuple[Array, Array | None]]) -> list[tf.Tensor]:
+def _summaries(tapped: list[tuple[Array, Array | None]]) -> list[tf.Tensor]:
     """Each depth's mean over positions, and then the directions of those means.
 
     Weak features, as from a blurred image, lie near the data and differ only in their direction.
     """
-    means = [_mean(each, mask, range(1, len(each.shape) - 1)) for each, mask in found]
+    means = [_mean(each, mask, range(1, len(each.shape) - 1)) for each, mask in tapped]
     wide = (mean for mean in means if mean.shape[-1] >= _DIRECTION_CHANNELS)
     return means + [tf.math.l2_normalize(mean, -1) for mean in wide]
 

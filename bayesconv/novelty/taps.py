@@ -53,8 +53,8 @@ def _mask(calls: list[Call], values: tf.Tensor) -> tf.Tensor | None:
         if isinstance(each, tf.Tensor) and (tf.executing_eagerly() or each.graph is values.graph)
         if each.shape.rank > 2 and each.shape[1:-1] == values.shape[1:-1]
     )
-    found = (mask for mask in map(masks.read, like) if mask is not None)
-    return next((mask for mask in found if mask.shape.rank == values.shape.rank - 1), None)
+    candidates = (mask for mask in map(masks.read, like) if mask is not None)
+    return next((mask for mask in candidates if mask.shape.rank == values.shape.rank - 1), None)
 
 
 def is_channels_first(net: Network) -> bool:
@@ -68,7 +68,7 @@ def reading(net: Network, taps: Sequence[Tap]) -> Callable[..., list[tf.Tensor]]
     def call(x: Tensors, training: bool) -> list[tf.Tensor]:
         net(x, training=training)
         current: Any = current_pass.get()
-        found = []
+        features = []
         for tap in taps:
             own = [call for call in current.calls if places[call.layer] == tap.place]
             values = tf.cast(tensor := _tensor(own[tap.call], tap.side), tf.float32)
@@ -78,8 +78,8 @@ def reading(net: Network, taps: Sequence[Tap]) -> Callable[..., list[tf.Tensor]]
             if tap.is_masked:
                 mask = tf.cast(_mask(current.calls, tensor), tf.float32)
                 values = tf.concat([values, mask[..., None]], -1)
-            found.append(values)
-        return found
+            features.append(values)
+        return features
 
     return call
 
@@ -148,14 +148,14 @@ def _by_depth(calls: list[Call], examples: int) -> list[tuple[Call, str]]:
         for call in calls
         if isinstance(call.layer, keras.layers.Flatten) and _has_features(call, "inputs", examples)
     }
-    kernels, found = [call for call in calls if _mixes_channels(call.layer)], {}
+    kernels, readers = [call for call in calls if _mixes_channels(call.layer)], {}
     # The first one reads the data itself.
     for call in kernels[1:] or kernels:
         if _has_features(call, "inputs", examples):
             values = _tensor(call, "inputs")
             source = source_of(values).op
-            found[source] = flattened.get(source, call) if values.shape.rank == 2 else call
-    taps = [(call, "inputs") for call in found.values()]
+            readers[source] = flattened.get(source, call) if values.shape.rank == 2 else call
+    taps = [(call, "inputs") for call in readers.values()]
     # A model without a head ends in its best features, which are wide. Its own call is the first.
     whole = (calls[0], "outputs")
     if _has_features(*whole, examples) and (

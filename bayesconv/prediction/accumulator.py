@@ -139,10 +139,10 @@ class Accumulator:
                 sums["spread"] = share * sums["mean"] * (1 - sums["mean"])
             if not likelihood.joins_channels:  # Of a yes or no, only the yes is reported.
                 sums |= {name: sums[name][1:] for name in ("mean", "spread")}
-        found = {name: self._laid_out(sums.pop(name)) for name in [*sums]}
+        statistics = {name: self._laid_out(sums.pop(name)) for name in [*sums]}
         if self._groups is not None:
-            found["error"] = self._groups.squared_error().astype(self._dtype)
-        return found if mask is None else found | {"mask": mask}, self._params
+            statistics["error"] = self._groups.squared_error().astype(self._dtype)
+        return statistics if mask is None else statistics | {"mask": mask}, self._params
 
     def _laid_out(self, values: np.ndarray) -> np.ndarray:
         classes = [len(values)] if len(values) > 1 else []

@@ -18,20 +18,20 @@ def columns(
         raise checks.refuse("names", f"hold {count} different names, one for each channel", names)
     suffixes = [f"_{name}" for name in (range(count) if names is None else names)]
     suffixes = [""] if names is None and count == 1 else suffixes
-    found = {}
+    table = {}
     if p.mean.ndim > 2:
         sizes = np.delete(p.mean.shape, p.likelihood.axis).tolist()
         keys = ["example", *(f"position_{axis}" for axis in range(len(sizes) - 1))]
-        found = dict(zip(keys, np.indices(sizes).reshape(len(sizes), -1), strict=True))
+        table = dict(zip(keys, np.indices(sizes).reshape(len(sizes), -1), strict=True))
 
     def add(name: str, values: np.ndarray) -> None:
         if values.ndim < p.mean.ndim:
-            found[name] = values.ravel()
+            table[name] = values.ravel()
         else:
             for suffix, column in zip(
                 suffixes, channels.last(p, values).reshape(-1, count).T, strict=True
             ):
-                found[name + suffix] = column
+                table[name + suffix] = column
 
     if p.is_classification:
         is_named = names is not None and not channels.are_elements(p)
@@ -41,4 +41,4 @@ def columns(
         add(name, values)
     for name in ("total", "aleatoric", "epistemic"):
         add(name, getattr(p, name))
-    return found
+    return table

@@ -288,8 +288,8 @@ class Prediction:
 
     @property
     def _squared_error(self) -> np.ndarray:
-        found = self._sums.get("error")
-        return self._sums["spread"] / (self.num_draws - 1 or np.nan) if found is None else found
+        error = self._sums.get("error")
+        return self._sums["spread"] / (self.num_draws - 1 or np.nan) if error is None else error
 
     @property
     def standard_error(self) -> np.ndarray:
@@ -350,8 +350,8 @@ class Prediction:
             wide = self.likelihood.precise(self.draws)
             terms = np.where(weights > 0, self.likelihood.log_prob(wide, values), 0)
             return log_mean_exp(terms.reshape(*terms.shape[:2], -1).sum(-1))
-        found = in_pieces(self, lambda mixture, y: log_mean_exp(mixture.log_probs(y)), values)
-        return np.where(weights > 0, found, 0)
+        log_probs = in_pieces(self, lambda mixture, y: log_mean_exp(mixture.log_probs(y)), values)
+        return np.where(weights > 0, log_probs, 0)
 
     def _require_order(self) -> None:
         if self.is_classification:
@@ -449,7 +449,7 @@ def in_pieces(
 
     The arrays broadcast against `p.mean`. A long run shows a progress bar with the title `bar`.
     """
-    params, found = (
+    params, results = (
         p.draws.reshape(p.num_draws, p.mean.size, p.draws.shape[-1]),
         np.empty(p.mean.size),
     )
@@ -460,15 +460,15 @@ def in_pieces(
     def fill(span: tuple[int, int]) -> int:
         part = slice(span[0], sum(span))
         mixture = p.likelihood.mixture(params[:, part], Moments(mean[part], variance[part]))
-        found[part] = function(mixture, *(a[part].astype(float) for a in flat))
+        results[part] = function(mixture, *(a[part].astype(float) for a in flat))
         return span[1]
 
-    spans = data.spans(len(found), max(_PIECE // p.num_draws, 1))
+    spans = data.spans(len(results), max(_PIECE // p.num_draws, 1))
     threads = min(execution.threads(), _MOST_THREADS)
-    with progress(len(found), bar or "", bool(bar)) as shown, ThreadPoolExecutor(threads) as pool:
+    with progress(len(results), bar or "", bool(bar)) as shown, ThreadPoolExecutor(threads) as pool:
         for count in (pool.map if len(spans) > threads else map)(fill, spans):
             shown.update(count)
-    return found.reshape(p.mean.shape)
+    return results.reshape(p.mean.shape)
 
 
 def has_whole_values(p: Prediction) -> bool:

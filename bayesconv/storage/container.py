@@ -57,8 +57,8 @@ class _Stream(io.FileIO):
 
 
 def _variables(likelihood: likelihoods.Likelihoods) -> dict[str, keras.Variable]:
-    found = (v for each in Outputs(None, likelihood).likelihoods for v in each.weights)
-    return {f"likelihood_weights/{index}": variable for index, variable in enumerate(found)}
+    variables = (v for each in Outputs(None, likelihood).likelihoods for v in each.weights)
+    return {f"likelihood_weights/{index}": variable for index, variable in enumerate(variables)}
 
 
 class Writer:
@@ -156,8 +156,13 @@ class Reader:
             self._stream = opened.enter_context(stream)
             self._first_status = self._status()
             self._file = opened.enter_context(h5py.File(stream))
-            found, version = self._file.attrs.get("kind"), self._file.attrs.get("format_version")
-        self.require(found == f"bayesconv.{kind}" and checks.is_integer(version), "it is not one")
+            saved_kind, version = (
+                self._file.attrs.get("kind"),
+                self._file.attrs.get("format_version"),
+            )
+        self.require(
+            saved_kind == f"bayesconv.{kind}" and checks.is_integer(version), "it is not one"
+        )
         self.version = int(version)
         config.check_format(self.version)
         with self.reading():
@@ -215,9 +220,9 @@ class Reader:
 
     def shaped(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """An entry that must have this shape."""
-        found = self.shapes.get(name)
+        stored = self.shapes.get(name)
         self.require(
-            found in (shape, shape or (1,)), f"'{name}' has the shape {found}, not {shape}"
+            stored in (shape, shape or (1,)), f"'{name}' has the shape {stored}, not {shape}"
         )
         return self.array(name).reshape(shape)
 

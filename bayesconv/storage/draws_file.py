@@ -32,8 +32,10 @@ def _number_of_draws(file: container.Reader) -> int:
     file.require(len(shape) == 1 and shape[0], "it has no `origin` of its draws")
     file.require(shape[0] <= limits.DRAWS, f"its draws are over the limit of {limits.DRAWS:,}")
     for key in file.names("weights"):
-        found = file.shapes[f"weights/{key}"]
-        file.require(found[:1] == shape, f"it has {shape[0]} origins for '{key}' of shape {found}")
+        stored = file.shapes[f"weights/{key}"]
+        file.require(
+            stored[:1] == shape, f"it has {shape[0]} origins for '{key}' of shape {stored}"
+        )
     return shape[0]
 
 
@@ -47,8 +49,8 @@ def read(file: container.Reader, net: Network, budget: int) -> Snapshot:
     program, keys = Program(net, dropout), file.names("weights")
     table = program.table_for(keys)
     wanted = {key: weight.spec.shape for key, weight in table.items()}
-    found = {key: file.shapes[f"weights/{key}"][1:] for key in keys}
-    file.require(found == wanted, f"its network has the weights {wanted}, and its draws {found}")
+    stored = {key: file.shapes[f"weights/{key}"][1:] for key in keys}
+    file.require(stored == wanted, f"its network has the weights {wanted}, and its draws {stored}")
 
     def take(start: int, count: int) -> Params:
         rows = slice(start, start + count)

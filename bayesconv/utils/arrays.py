@@ -107,8 +107,8 @@ def in_columns(a: Any, wanted: Sequence[str] | None, name: str) -> Any:
 def _no_numbers(a: Any, fault: object) -> ValueError:
     """The error for an array that is neither numbers nor text. It names a table's columns."""
     if is_table(a):
-        found = {name: np.asarray(a[name]) for name in a.columns}
-        odd = {str(k): str(a[k].dtype) for k, v in found.items() if v.dtype.kind not in "biuf"}
+        columns = {name: np.asarray(a[name]) for name in a.columns}
+        odd = {str(k): str(a[k].dtype) for k, v in columns.items() if v.dtype.kind not in "biuf"}
         fault = f"these columns are not numbers: {odd}"
     return ValueError(
         "An array or table must hold only numbers, in examples of one shape, or only text. Encode "

@@ -63,13 +63,13 @@ class Configurable:
 
 def resolve(identifier: Any, name: str, base: type, named: dict[str, Any]) -> Any:
     """The instance of `base` that `identifier` is, names, or holds as a saved config."""
-    found = identifier
-    if isinstance(found, dict) and "class_name" in found:
-        found = keras.saving.deserialize_keras_object(found)
-    elif isinstance(found, str) and found in named:
-        found = named[found]()
-    if not isinstance(found, base):
+    instance = identifier
+    if isinstance(instance, dict) and "class_name" in instance:
+        instance = keras.saving.deserialize_keras_object(instance)
+    elif isinstance(instance, str) and instance in named:
+        instance = named[instance]()
+    if not isinstance(instance, base):
         public = f"{base.__module__.removesuffix('.base').replace('.weights', '')}.{base.__name__}"
         rule = f"be an instance of `{public}` or one of {', '.join(map(repr, named))}"
         raise checks.refuse(name, rule, identifier)
-    return found
+    return instance

@@ -134,12 +134,12 @@ class Standardization(NamedTuple):
         is_held = is_sparse | is_faint
         low[is_held], high[is_held] = least[is_held], most[is_held]
 
-        found = ChannelStatistics.of(
+        statistics = ChannelStatistics.of(
             values, counts.reshape(-1, *[1] * (values.ndim - 1)), axis, (low, high)
         )
         # A quarter of its range keeps a sparse channel within the size of ordinary values.
-        deviation = np.maximum(found.deviation, is_sparse * (most - least) / 4)
+        deviation = np.maximum(statistics.deviation, is_sparse * (most - least) / 4)
         is_float32 = (least.astype("float32") == least) & (most.astype("float32") == most)
         deviation[is_faint & is_float32 & (values.dtype.kind == "f")] = 0
         low[deviation == 0], high[deviation == 0] = -np.inf, np.inf
-        return cls(found._replace(deviation=deviation), low, high, is_cut.any(1))
+        return cls(statistics._replace(deviation=deviation), low, high, is_cut.any(1))

@@ -41,12 +41,12 @@ def readable(saved: Any) -> Any:
         return type(saved)(map(readable, saved))
     if not isinstance(saved, dict):
         return saved
-    found = {key: readable(value) for key, value in saved.items()}
+    cleaned = {key: readable(value) for key, value in saved.items()}
     home = getattr(keras, _HOMES.get(str(saved.get("module")), ""), None)
     cls = getattr(home, str(saved.get("class_name")), None)
-    if cls is not None and isinstance(arguments := found.get("config"), dict):
+    if cls is not None and isinstance(arguments := cleaned.get("config"), dict):
         for name in _LATER_ARGUMENTS.keys() & arguments.keys():
             is_known = name in inspect.signature(cls.__init__).parameters
             if not is_known and arguments[name] == _LATER_ARGUMENTS[name]:
                 del arguments[name]
-    return found
+    return cleaned

@@ -136,8 +136,8 @@ def read(net: Network) -> Safe | None:
     """None unless `net` is a graph model, each of whose steps is safe at inference."""
     if not structure.is_graph(net) or has_own_call(net):
         return None
-    steps = list((found := graph.read(net)).steps)
-    for step in found.steps:
+    steps = list((flow := graph.read(net)).steps)
+    for step in flow.steps:
         nested = structure.is_graph(step.operation)
         skipped = (is_listed, broadcasts_per_example) if nested else ()
         if not all(condition(step) for condition in CONDITIONS if condition not in skipped):
@@ -146,4 +146,4 @@ def read(net: Network) -> Safe | None:
             if (inner := read(step.operation)) is None:
                 return None
             steps += inner.steps
-    return Safe(net, found, steps)
+    return Safe(net, flow, steps)

@@ -40,8 +40,8 @@ class Spec(NamedTuple):
         values: Any = (
             tuple(v) if isinstance(v, list) else v for v in map(op.get_attr, cls._fields)
         )
-        found = cls(*values)
-        return found._replace(padding=tf.compat.as_str(found.padding))
+        spec = cls(*values)
+        return spec._replace(padding=tf.compat.as_str(spec.padding))
 
 
 # Runs the op of a role on its three inputs, whose result has this static shape. In the place of its
@@ -74,8 +74,8 @@ def _derivative(run: Call, role: int, spec: Spec, operands: list[tf.Tensor]) -> 
         shape[axis] = shape_of(operands[KERNEL])[0]
     inputs = list(operands)
     inputs[role] = nothing() if role == OUTPUT else tf.stack(shape)
-    found = run(role, spec, inputs, tuple(static(shape)))
-    return tf.reduce_sum(found, axis, keepdims=True) if is_shared else found
+    derivative = run(role, spec, inputs, tuple(static(shape)))
+    return tf.reduce_sum(derivative, axis, keepdims=True) if is_shared else derivative
 
 
 def gradients(

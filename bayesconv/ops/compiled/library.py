@@ -66,11 +66,11 @@ def kernel_status() -> KernelStatus:
     setting = os.environ.get(_SETTING) or "auto"
     if checks.one_of(setting, _SETTING, ["auto", "off", *LANES]) == "off":
         return KernelStatus(False, None, f"{_SETTING} is 'off'.")
-    if (found := loaded()).failure:
-        return KernelStatus(False, None, found.failure)
-    most = min(found.lanes, LANES.get(setting, found.lanes))
+    if (library := loaded()).failure:
+        return KernelStatus(False, None, library.failure)
+    most = min(library.lanes, LANES.get(setting, library.lanes))
     name = next(name for name, lanes in LANES.items() if lanes == most)
-    limit = "this processor has" if most == found.lanes else f"{_SETTING} allows"
+    limit = "this processor has" if most == library.lanes else f"{_SETTING} allows"
     return KernelStatus(True, name, f"It is built, and runs on the widest vectors that {limit}.")
 
 

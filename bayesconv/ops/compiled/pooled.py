@@ -40,21 +40,21 @@ class Pooling(NamedTuple):
         """
         if tf.executing_eagerly() or (op := _before_reshapes(gradient).op).type != "MaxPoolGrad":
             return None
-        found, window = cls(op, *op.inputs), op.get_attr("ksize")
-        sizes = _long_sizes(found.inputs.shape[1:])
+        pooling, window = cls(op, *op.inputs), op.get_attr("ksize")
+        sizes = _long_sizes(pooling.inputs.shape[1:])
         conditions = (
-            _before_reshapes(found.inputs) is y,
+            _before_reshapes(pooling.inputs) is y,
             op.get_attr("data_format") == b"NHWC" and window[0] == window[-1] == 1,
-            found.inputs.shape[-1] == gradient.shape[-1],
+            pooling.inputs.shape[-1] == gradient.shape[-1],
             None not in sizes and sizes == _long_sizes(gradient.shape[leading:]),
         )
-        return found if all(conditions) else None
+        return pooling if all(conditions) else None
 
     def spread(self, upstream: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
         """Another gradient by the outputs as one by the inputs, in the shape of `like`."""
         names = ("ksize", "strides", "padding", "explicit_paddings")
         window = {name: self.op.get_attr(name) for name in names}
-        found = tf.raw_ops.MaxPoolGrad(
+        gradient = tf.raw_ops.MaxPoolGrad(
             orig_input=self.inputs, orig_output=self.outputs, grad=upstream, **window
         )
-        return tf.reshape(found, shape_of(like))
+        return tf.reshape(gradient, shape_of(like))
