@@ -31,9 +31,9 @@ def _spatial(
         rule = "hold one to three spatial sizes and then the channels, as in (length, 1)"
         raise checks.refuse("input_shape", rule, input_shape)
     *sizes, channels = [*input_shape[1:], input_shape[0]] if channels_first else input_shape
-    found = [checks.optional_integer(size, "input_shape") or _OPEN_SIZE for size in sizes]
+    lengths = [checks.optional_integer(size, "input_shape") or _OPEN_SIZE for size in sizes]
     shape = [None] * len(sizes) + [checks.integer(channels, "input_shape")]
-    return found, keras.Input(shape[::-1] if channels_first else shape)
+    return lengths, keras.Input(shape[::-1] if channels_first else shape)
 
 
 def _poolings(sizes: list[int], depth: int | None, most: int) -> list[list[int]]:

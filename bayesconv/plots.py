@@ -286,15 +286,15 @@ def saliency_map(
 
 def _grey(image: ArrayLike, index: int, shape: tuple[int, ...], axis: int) -> np.ndarray:
     """One example's input, averaged over its channels."""
-    found = np.asarray(image)
-    found = (found[index] if found.ndim == len(shape) + 2 else found).astype(float)
-    found = found.mean(0 if axis == 1 else -1) if found.ndim == len(shape) + 1 else found
-    if found.shape != shape:
+    pixels = np.asarray(image)
+    pixels = (pixels[index] if pixels.ndim == len(shape) + 2 else pixels).astype(float)
+    pixels = pixels.mean(0 if axis == 1 else -1) if pixels.ndim == len(shape) + 1 else pixels
+    if pixels.shape != shape:
         raise ValueError(
             f"`image` must have the map's shape, {shape}, beside any channels. "
             f"Received: image.shape={np.shape(image)}"
         )
-    return found
+    return pixels
 
 
 def _glow() -> Colormap:

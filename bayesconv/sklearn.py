@@ -48,16 +48,16 @@ def _is_smooth(x: np.ndarray) -> bool:
 
 def _default_networks(shape: Shape, outputs: int) -> dict[str, keras.Model]:
     """Each way in which examples of this shape may be meant. All take them in that shape."""
-    found, is_table = {}, math.prod(shape[1:]) == 1
+    networks, is_table = {}, math.prod(shape[1:]) == 1
     if is_table or math.prod(shape) <= _MOST_VALUES:
-        found["dense"] = models.mlp(shape, outputs)
+        networks["dense"] = models.mlp(shape, outputs)
     if len(shape) == 1:
-        return found | (
+        return networks | (
             {"signal": models.convnet((*shape, 1), outputs)} if shape[0] >= _SHORTEST else {}
         )
     layouts = ["channels_last"] * (shape[0] > 1)
     layouts += ["channels_first"] * (shape[0] == 1 or models.may_be_channels_first(shape))
-    return found | {each: models.convnet(shape, outputs, data_format=each) for each in layouts}
+    return networks | {each: models.convnet(shape, outputs, data_format=each) for each in layouts}
 
 
 def _built(builder: Builder, shape: Shape, outputs: int) -> keras.Model:

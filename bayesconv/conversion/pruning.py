@@ -76,13 +76,13 @@ def prune(net: Network, fraction: float) -> Network:
             "`net` must have all its random weights in `bayesconv.layers`. Received: "
             f"'{net.name}', which `convert` made with `include=\"all\"` or from a subclass"
         )
-    found, weights = dict(owners), table.entries(owners)
+    by_place, weights = dict(owners), table.entries(owners)
     ratios = signal_to_noise(net)
     others = {k: weights[k].posterior for k in ratios}
     others = {k: p for k, p in others.items() if type(p) not in (MeanField, Pruned)}
     if others or not ratios:
         raise checks.refuse("net", "have MeanField kernels, and no other random ones", others)
-    places = {found[k.removesuffix(weights[k].spec.name)] for k in ratios}
+    places = {by_place[k.removesuffix(weights[k].spec.name)] for k in ratios}
     require_replaceable(net, places)
     masks = _kept(ratios, table.means({key: weights[key] for key in ratios}), fraction)
     made: dict[Network, Network] = {}
@@ -95,7 +95,7 @@ def prune(net: Network, fraction: float) -> Network:
         return made.get(old)
 
     result = rebuild.rebuild(net, Copier(), replace)
-    for place, old in found.items():
+    for place, old in by_place.items():
         if old in made:
             variables = made[old].variables_by_name()
             for name, variable in old.variables_by_name().items():

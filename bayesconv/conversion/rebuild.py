@@ -27,10 +27,12 @@ def parts(model: Network) -> list[Network]:
 
 def replaceable(model: Network) -> list[Network]:
     """The parts that no other part holds, nor any variable of."""
-    found = parts(model)
-    holders = collections.Counter(id(variable) for part in found for variable in part.weights)
+    candidates = parts(model)
+    holders = collections.Counter(id(variable) for part in candidates for variable in part.weights)
     is_wired = _is_container(structure.innermost(model))
-    return [part for part in found if is_wired and all(holders[id(v)] == 1 for v in part.weights)]
+    return [
+        part for part in candidates if is_wired and all(holders[id(v)] == 1 for v in part.weights)
+    ]
 
 
 def rebuild(

@@ -42,11 +42,11 @@ _NUMBERS = 2**22
 
 def _readers(tensor: tf.Tensor) -> list[tf.Operation]:
     """The first ops that do more with the values than to move them."""
-    found = []
+    readers = []
     for op in tensor.consumers():
         moves = op.type in _MOVING and op.outputs[0].dtype.is_floating
-        found += [end for each in op.outputs for end in _readers(each)] if moves else [op]
-    return found
+        readers += [end for each in op.outputs for end in _readers(each)] if moves else [op]
+    return readers
 
 
 def _channel_axis(tensor: tf.Tensor, readers: list[tf.Operation]) -> int | None:
@@ -72,8 +72,10 @@ def _have_gradients(program: Program, x: Arrays) -> list[np.ndarray]:
     with tf.GradientTape() as tape:
         tape.watch(floats := [a for a in leaves if a.dtype.is_floating])
         y = Snapshot.at_means(program)(x)
-    found = dict(zip(map(id, floats), tape.gradient(y, floats), strict=True))
-    slopes = (np.zeros(a.shape) if found.get(id(a)) is None else found[id(a)] for a in leaves)
+    gradients = dict(zip(map(id, floats), tape.gradient(y, floats), strict=True))
+    slopes = (
+        np.zeros(a.shape) if gradients.get(id(a)) is None else gradients[id(a)] for a in leaves
+    )
     return [np.any(each, 0, keepdims=True) for each in slopes]
 
 
@@ -130,19 +132,19 @@ def of_inputs(
         uses = program.inspect(look, keras.tree.map_structure(floating, x), 2)
     counts = np.ones(data.count(x), bool) if counts is None else counts
     has_lookup = any(is_looked_up for _, is_looked_up, _ in uses)
-    gradients, found = _have_gradients(program, x) if has_lookup else [], []
+    gradients, usages = _have_gradients(program, x) if has_lookup else [], []
     for index, values in enumerate(keras.tree.flatten(x)):
         is_direct, is_looked_up, axis = uses[index]
         if values.dtype.kind not in "biuf":
-            found.append(Input(None, np.array([False]), False))
+            usages.append(Input(None, np.array([False]), False))
             continue
         is_quantity = np.array([True])
         if is_looked_up:
             is_quantity = ChannelStatistics.of(gradients[index], np.ones(()), axis).mean > 0
-        found.append(
+        usages.append(
             Input(Standardization.of(values, counts, axis, targets), is_quantity, is_direct)
         )
-    return found
+    return usages
 
 
 def direct_layers(inputs: list[Input]) -> list[Any]:
@@ -160,8 +162,8 @@ def observed(program: Program, outputs: Outputs, batch: data.Batch) -> list[Obse
     parts, size = [], _NUMBERS // sum(shape.num_elements() for shape in shapes)
     for piece in batch._replace(sample_weight=weights).split(max(size, 1)):
         like = [tf.zeros([1, data.count(piece.y), *shape], tf.float64) for shape in shapes]
-        found = outputs.observe(like, piece.y, piece.sample_weight)
-        parts.append(list(map(_as_arrays, outputs.likelihoods, found)))
+        targets = outputs.observe(like, piece.y, piece.sample_weight)
+        parts.append(list(map(_as_arrays, outputs.likelihoods, targets)))
     return data.concatenate(parts)
 
 
@@ -174,9 +176,11 @@ def _of_targets(likelihood: Likelihood, observed: Observed) -> ChannelStatistics
     """The mean and deviation of a regression's targets. A constant's deviation is its own size."""
     values, axis = observed.values, likelihood.axis
     has_channels = values.ndim == 2 or (values.ndim > 2 and values.shape[axis] <= _MOST_CHANNELS)
-    found = ChannelStatistics.of(values, observed.weights, axis if has_channels else None)
-    stand_in = np.where(found.mean != 0, np.abs(found.mean), 1)
-    return found._replace(deviation=np.where(found.deviation > 0, found.deviation, stand_in))
+    statistics = ChannelStatistics.of(values, observed.weights, axis if has_channels else None)
+    stand_in = np.where(statistics.mean != 0, np.abs(statistics.mean), 1)
+    return statistics._replace(
+        deviation=np.where(statistics.deviation > 0, statistics.deviation, stand_in)
+    )
 
 
 def _of_output(likelihood: Likelihood, targets: ChannelStatistics, last_op: str) -> Network | None:

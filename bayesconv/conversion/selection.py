@@ -63,15 +63,15 @@ def _narrowed(
 def _variables_by_layer(model: Network) -> dict[Network, list[keras.Variable]]:
     """The trainable floating ordinary variables. A layer of Keras's counts with those inside it."""
     wanted = {id(v) for v in table.ordinary_variables(model).values() if table.is_floating(v)}
-    found = {}
+    by_layer = {}
     for layer in structure.walk(model):
         is_wiring = isinstance(layer, keras.Model | keras.layers.TimeDistributed)
         is_whole = type(layer).__module__.startswith("keras.") and not is_wiring
         held = layer.weights if is_whole else structure.direct_variables(layer).values()
         if own := [v for v in held if v.trainable and id(v) in wanted]:
-            found[layer] = own
+            by_layer[layer] = own
             wanted -= set(map(id, own))
-    return found
+    return by_layer
 
 
 def _in_order_of_use(model: Network, layers: list[Network]) -> list[Network]:
@@ -89,15 +89,17 @@ def _in_order_of_use(model: Network, layers: list[Network]) -> list[Network]:
 
 def linear_layers(model: Network) -> list[Network]:
     """The dense and convolutional layers that ours can replace."""
-    found = rebuild.replaceable(model)
-    return [x for x in found if isinstance(x, namesakes.LINEAR) and namesakes.has_namesake(x)]
+    layers = rebuild.replaceable(model)
+    return [x for x in layers if isinstance(x, namesakes.LINEAR) and namesakes.has_namesake(x)]
 
 
 def batch_normalizations(model: Network) -> list[Network]:
     """The batch normalisations that ours can replace."""
-    found = rebuild.replaceable(model)
+    layers = rebuild.replaceable(model)
     return [
-        x for x in found if type(x) is keras.layers.BatchNormalization and namesakes.has_namesake(x)
+        x
+        for x in layers
+        if type(x) is keras.layers.BatchNormalization and namesakes.has_namesake(x)
     ]
 
 

@@ -80,13 +80,13 @@ class Origin(NamedTuple):
 
 def origins(network: Network) -> dict[str, Origin]:
     """All its variables, by key."""
-    found = {}
+    by_key = {}
     for layer, place in structure.walk(network).items():
         for name, variable in structure.direct_variables(layer).items():
             given = getattr(layer, f"{name.removesuffix('_kernel')}_initializer", None)
             initializer = keras.initializers.get(given) if isinstance(given, str) else given
-            found[place + name] = Origin(layer, variable, initializer)
-    return found
+            by_key[place + name] = Origin(layer, variable, initializer)
+    return by_key
 
 
 def given_weights(network: Network) -> list[Origin]:

@@ -70,8 +70,10 @@ def to_keras(net: Network, weights: Params | None = None) -> Network:
 
 def require_replaceable(net: Network, wanted: Collection[Network]) -> None:
     """Refuses layers that a rebuild would leave as they are."""
-    found = rebuild.replaceable(net) if wanted else []
-    if hidden := [x.name for x in wanted if x not in found or type(x) not in namesakes.ORDINARY]:
+    reachable = rebuild.replaceable(net) if wanted else []
+    if hidden := [
+        x.name for x in wanted if x not in reachable or type(x) not in namesakes.ORDINARY
+    ]:
         raise ValueError(
             "`network` must hold its Bayesian layers outside custom or subclassed ones, or else "
             f"come from `convert`. Received: {hidden}, which cannot be replaced"

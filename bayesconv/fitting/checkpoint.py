@@ -56,8 +56,8 @@ def _behaviour(gradients: Gradients, sample: Any) -> list[float]:
     """Sizes from one step of training, which change with the network's dropout, losses or code."""
     examples = data.take(gradients.task.source.steps("checkpoint", 0, 1), 0)
     states, statistics, shared = data.take(sample, -1)
-    found = gradients(states, statistics, shared, examples, [0, 0])[:2]
-    return [float(tf.norm(each)) for each in keras.tree.flatten(found)]
+    step = gradients(states, statistics, shared, examples, [0, 0])[:2]
+    return [float(tf.norm(each)) for each in keras.tree.flatten(step)]
 
 
 def _score_of_version_6(score: Score, members: int) -> float:
@@ -116,14 +116,14 @@ class Checkpoint:
         file, like = container.Reader(path, _KIND), [run.state, run.latest, run.best]
         wanted, call = keras.tree.flatten(like), file.json("call")
         self._require(all(call[k] == self._call[k] for k in call.keys() & {"digest", "network"}))
-        found = [file.array(f"tensors/{index}") for index in range(len(file.names("tensors")))]
-        found = found if file.version > 6 else _tensors_of_version_6(found, run)
-        self._require(len(found) == len(wanted))
-        found = [
-            tf.constant(a if old.shape.rank else a[0]) for a, old in zip(found, wanted, strict=True)
+        saved = [file.array(f"tensors/{index}") for index in range(len(file.names("tensors")))]
+        saved = saved if file.version > 6 else _tensors_of_version_6(saved, run)
+        self._require(len(saved) == len(wanted))
+        saved = [
+            tf.constant(a if old.shape.rank else a[0]) for a, old in zip(saved, wanted, strict=True)
         ]
-        self._require(all(a.shape[1:] == b.shape[1:] for a, b in zip(found, wanted, strict=True)))
-        run.state, run.latest, run.best = keras.tree.pack_sequence_as(like, found)
+        self._require(all(a.shape[1:] == b.shape[1:] for a, b in zip(saved, wanted, strict=True)))
+        run.state, run.latest, run.best = keras.tree.pack_sequence_as(like, saved)
         run.progress, run.score = Progress(**file.json("progress")), None
         if "behaviour" in call:
             now = _behaviour(self._gradients, run.best)

@@ -26,16 +26,16 @@ class Dropout(AdamRule):
     @cached_property
     def _rows(self) -> np.ndarray:
         """For each entry of the weights, the number of its row; 0 if it is never dropped."""
-        target, found, count = self.task.target, [], 1
+        target, numbers, count = self.task.target, [], 1
         whole, turn = target.data.program.whole, target.data.turn
         # The first kernel reads the data itself, of which nothing can be spared.
         first = min((k for k, w in whole.items() if len(w.spec.shape) > 1), key=turn, default=None)
         for key, weight in target.data.free.items():
             rows, columns = math.prod(weight.spec.shape[:-1]), math.prod(weight.spec.shape[-1:])
             drops = key != first and rows >= _LEAST_INPUTS
-            found.append(np.repeat(drops * (count + np.arange(rows)), columns))
+            numbers.append(np.repeat(drops * (count + np.arange(rows)), columns))
             count += drops * rows
-        return np.concatenate([*found, np.zeros(target.noise.size, int)])
+        return np.concatenate([*numbers, np.zeros(target.noise.size, int)])
 
     def reason_to_skip(self) -> str | None:
         return None if self._rows.any() else "no hidden layer to drop from"

@@ -50,10 +50,10 @@ def _ended(batches: Iterator[data.Batch], deadline: float) -> Iterator[data.Batc
 def _gathered(x: Data, y: Arrays | None, weights: Arrays | None, deadline: float) -> data.Batch:
     """All the examples, in their own types. A dataset is read once."""
     is_open = data.is_used_up(x) or (isinstance(x, tf.data.Dataset) and x.cardinality() < 0)
-    found = data.labelled(map(data.as_tuple, x) if data.is_used_up(x) else x, y, weights)
+    stream = data.labelled(map(data.as_tuple, x) if data.is_used_up(x) else x, y, weights)
     batches = [
         data.Batch(batch.x, *(a if a is None else data.to_numpy(a) for a in batch[1:]))
-        for batch in (_ended(found, deadline) if is_open else found)
+        for batch in (_ended(stream, deadline) if is_open else stream)
     ]
     if batches[0].y is None:
         raise checks.refuse("y", "hold the targets, unless a dataset yields them", None)

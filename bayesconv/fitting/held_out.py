@@ -58,10 +58,10 @@ class HeldOut:
     def _run(self, is_raw: bool, own: Any, x: Tensors) -> list[tf.Tensor]:
         specs = tracing.specs_of(own), tracing.specs_of(x)
         began, traces = time.monotonic(), self._traced.experimental_get_tracing_count()
-        found = self._traced.get_concrete_function(is_raw, *specs)(is_raw, own, x)
+        outputs = self._traced.get_concrete_function(is_raw, *specs)(is_raw, own, x)
         if self._traced.experimental_get_tracing_count() > traces:
             self._tracing_seconds += time.monotonic() - began
-        return found
+        return outputs
 
     def _parameters(self, own: Any, rows: np.ndarray, views: Sequence[View]) -> list[tf.Tensor]:
         """One member's, `[views * draws, rows, ...]`, for each likelihood."""
@@ -102,9 +102,9 @@ class HeldOut:
         for start, count in data.spans(len(rows), size):
             part = slice(start, start + count)
             began = time.monotonic() - self._tracing_seconds
-            found = self._of_rows(sample, rows[part], validators[:, part], views)
+            params = self._of_rows(sample, rows[part], validators[:, part], views)
             self.pace = (time.monotonic() - self._tracing_seconds - began) / (count * draws)
-            yield part, found
+            yield part, params
 
     def are_dead(self, sample: MemberDraws) -> np.ndarray:
         """Which members give one answer for all inputs, as after the death of a layer's ReLUs."""
@@ -134,9 +134,9 @@ class HeldOut:
         rows, likelihoods = self._task.folds.held_out, self._data.outputs.likelihoods
         draws = len(self._task.folds.validators_of(rows)) * len(views) * len(sample.states)
         sums = [Accumulator(one, draws, len(rows), None) for one in likelihoods]
-        for part, found in self._blocks(sample, rows, views):
+        for part, block in self._blocks(sample, rows, views):
             for one, total, params, temperature in zip(
-                likelihoods, sums, found, temperatures, strict=True
+                likelihoods, sums, block, temperatures, strict=True
             ):
                 params = one.broaden(tf.constant(params), temperature)
                 tilt = one.training_bias(params.shape[-1])
@@ -144,5 +144,5 @@ class HeldOut:
         x = data.take(self._data.x, slice(rows[0], None))
         masks = self._data.outputs.flat(Snapshot.at_means(self._data.program).masks(x))
         each = zip(likelihoods, map(Accumulator.finish, sums, masks), strict=True)
-        made = (Prediction(one, draws, *found) for one, found in each)
+        made = (Prediction(one, draws, *summaries) for one, summaries in each)
         return self._data.outputs.pack([reused(p, self._task.copies) for p in made])

@@ -103,8 +103,8 @@ class Scorer:
             return None
         validators = len(folds.validators_of(folds.scored))
         pairs = zip(self._likelihoods, picked, strict=True)
-        found = [extrapolated(one, each, validators, members) for one, each in pairs]
-        losses, alone, temperatures = zip(*found, strict=True)
+        fits = [extrapolated(one, each, validators, members) for one, each in pairs]
+        losses, alone, temperatures = zip(*fits, strict=True)
         total = np.sum(losses, 0)
         return Score(float(total.mean()), float(sum(alone)), total, list(temperatures), views)
 

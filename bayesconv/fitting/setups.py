@@ -140,9 +140,9 @@ def choose(job: Job, deadline: float, known: Setup | None) -> tuple[Run, dict[st
 
 def described(job: Job, task: Task, scores: dict[str, float | None]) -> dict[str, Any]:
     """What the diagnostics say of the choice, and of what it could not check."""
-    found: dict[str, Any] = {"setup": str(task.setup), "trials": scores} if scores else {}
+    diagnostics: dict[str, Any] = {"setup": str(task.setup), "trials": scores} if scores else {}
     if (task.learned or job.is_frozen) and not (job.options.unseen or job.has_validation):
-        found["assumes"] = (
+        diagnostics["assumes"] = (
             "that no pretrained layer was trained on these examples; else pass `validation_data`"
         )
-    return found
+    return diagnostics

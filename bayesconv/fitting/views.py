@@ -37,8 +37,8 @@ def chosen(
 
     def predict(views: Sequence[View]) -> list[Picked]:
         by_view = np.arange(validators * len(views)).reshape(validators, -1).T.ravel()
-        found = held_out.picked(sample.last(1), rows, views)
-        return [each._replace(params=each.params[:, :, :, by_view]) for each in found]
+        predicted = held_out.picked(sample.last(1), rows, views)
+        return [each._replace(params=each.params[:, :, :, by_view]) for each in predicted]
 
     in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, groups)
     with progress(len(groups), "Fitting: views", verbose) as bar:

@@ -72,13 +72,15 @@ def _members_own(models: list[Network]) -> selection.Choice:
 def _described(model: Network) -> dict[str, Any]:
     """Equal for models that are one function of their variables. The keys can be shown to users."""
     variables = table.ordinary_variables(model)
-    found: dict[str, Any] = {
+    description: dict[str, Any] = {
         f"the variable '{key}'": (tuple(v.shape), v.dtype) for key, v in variables.items()
     }
     for layer, place in structure.walk(model).items():
-        found[f"the layer at the place '{place}'"] = type(layer)
+        description[f"the layer at the place '{place}'"] = type(layer)
         if hasattr(layer, "get_vocabulary"):
-            found[f"the vocabulary at the place '{place}'"] = list(layer.get_vocabulary())
+            description[f"the vocabulary at the place '{place}'"] = list(layer.get_vocabulary())
     if (specs := structure.input_specs(model)) is not None:
-        found["its operations, constants or settings"] = Program(model).recorder().at(specs).digest
-    return found
+        description["its operations, constants or settings"] = (
+            Program(model).recorder().at(specs).digest
+        )
+    return description

@@ -58,8 +58,10 @@ def gaussian_draws(
         return keras.tree.map_structure(lambda *each: tf.concat(each, 0), *parts)
 
     def take(start: int, count: int) -> Params:
-        found = shifts(start, count)
-        drawn = {k: m + tf.cast(found[k], m.dtype) if k in found else m for k, m in means.items()}
+        offsets = shifts(start, count)
+        drawn = {
+            k: m + tf.cast(offsets[k], m.dtype) if k in offsets else m for k, m in means.items()
+        }
         return {key: tf.broadcast_to(w, [count, *means[key].shape]) for key, w in drawn.items()}
 
     size = table.bytes_per_draw(entries.values())

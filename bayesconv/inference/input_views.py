@@ -85,10 +85,10 @@ def choose(
     draws = mixed[0].params.shape[3]
     for group in groups:
         # Only the identity can stand in for the positions that a view hides.
-        found = predict([IDENTITY] * any(view.may_hide for view in group) + list(group))
-        if all(np.isfinite(each.params).all() for each in found):
+        predicted = predict([IDENTITY] * any(view.may_hide for view in group) + list(group))
+        if all(np.isfinite(each.params).all() for each in predicted):
             tried[group] = [
-                p._replace(params=p.params[:, :, :, -draws * len(group) :]) for p in found
+                p._replace(params=p.params[:, :, :, -draws * len(group) :]) for p in predicted
             ]
         bar.update()
     chosen, now = [IDENTITY], Scored.of(likelihoods, mixed)

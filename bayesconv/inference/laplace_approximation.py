@@ -145,8 +145,8 @@ def laplace(
         precision = precisions.harmless(least, outputs, lambda at: gaussian.snapshot(at)(sample))
 
     def fit(value: float) -> list[fitting.Fit]:
-        found = fitting.collect([gaussian.snapshot(value, draws)], outputs, held_out, verbose)
-        pairs = zip(found, is_given, strict=True)
+        collected = fitting.collect([gaussian.snapshot(value, draws)], outputs, held_out, verbose)
+        pairs = zip(collected, is_given, strict=True)
         return [fitting.best_temperature(rows, is_free=not given) for rows, given in pairs]
 
     fits: list[fitting.Fit] = []
@@ -165,11 +165,11 @@ def _held_out(given: Data | tuple[Arrays, ...] | None) -> list[data.Batch]:
     if given is None:
         return []
     is_arrays = isinstance(given, tuple | list) and len(given) in (2, 3)
-    found = list(data.labelled(*given if is_arrays else [given]))
-    if found[0].y is None:
+    batches = list(data.labelled(*given if is_arrays else [given]))
+    if batches[0].y is None:
         rule = "be `(x, y)`, `(x, y, sample_weight)` or a dataset of those"
         raise checks.refuse("validation_data", rule, type(given))
-    return found
+    return batches
 
 
 def _replaced(subset: str, curvature: str) -> Callable[[Network], list[Network]]:
@@ -194,8 +194,10 @@ def _with_noise(
         )
         raise checks.refuse("y", rule, None)
     batches = held_out or training.batches(again=True)
-    found = noise_scale.fitted(Snapshot.at_means(program), subject.outputs, batches, not held_out)
-    return subject._replace(likelihood=found)
+    likelihoods = noise_scale.fitted(
+        Snapshot.at_means(program), subject.outputs, batches, not held_out
+    )
+    return subject._replace(likelihood=likelihoods)
 
 
 def _is_determined(
@@ -225,8 +227,8 @@ def _summands(
     if subset == "all":
         free, views = subjects.trained(program), []
         if curvature == "kronecker":
-            found = linear_views.find(subject.network, program, x).values()
-            views = [view for view in found if view and set(view.keys) <= set(free)]
+            candidates = linear_views.find(subject.network, program, x).values()
+            views = [view for view in candidates if view and set(view.keys) <= set(free)]
         summands = [_of_shared(program, outputs, view, seed) for view in views if view.is_shared]
         if single := [view for view in views if not view.is_shared]:
             summands.append(kronecker.Layers(program, outputs, single, seed))

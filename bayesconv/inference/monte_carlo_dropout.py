@@ -89,12 +89,12 @@ def _custom_places(net: Network, specs: Tensors | None) -> frozenset[str]:
     def look(x: Tensors) -> frozenset[str]:
         calls, graph = program.calls(x, needs_gradients=False)[1], tf.compat.v1.get_default_graph()
         weighted = (call for call in calls if _has_kernel(call.layer))
-        first, found = next(weighted, calls[0]).ops.start, set()
+        first, drawing = next(weighted, calls[0]).ops.start, set()
         for index, op in enumerate(graph.get_operations()[first:], first):
             # Calls are listed as they begin, so the last one around an op is the one that made it.
             if "Random" in op.type and (around := [c for c in calls if index in c.ops]):
-                found.add(places[around[-1].layer])
-        return candidates & found
+                drawing.add(places[around[-1].layer])
+        return candidates & drawing
 
     return program.inspect(look, specs, 2)
 

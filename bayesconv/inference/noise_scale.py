@@ -24,7 +24,7 @@ def fitted(
     snapshot: Snapshot, outputs: Outputs, batches: Iterable[data.Batch], in_training: bool = True
 ) -> Likelihoods:
     """The likelihoods, with each missing scale set to the one that makes the targets likeliest."""
-    found = []
+    likelihoods = []
     weights = snapshot.program.net.count_params()
     for rows in fitting.collect([snapshot], outputs, batches):
         likelihood: Any = rows.likelihood
@@ -41,8 +41,8 @@ def fitted(
                     "scale, as in `Gaussian(0.1)`. "
                     f"Received: errors of {np.min(likelihood.scale):.3g}"
                 )
-        found.append(likelihood)
-    return outputs.pack(found)
+        likelihoods.append(likelihood)
+    return outputs.pack(likelihoods)
 
 
 def warn_if_missing(outputs: Outputs, remedy: str) -> None:

@@ -64,31 +64,31 @@ def prepare(
     In an ordinary model, the layers `replaced(model)` become ours, with point weights, so that
     their draws can share a pass.
     """
-    found, net = likelihood_of(model, likelihood), structure.unwrap(model)
+    resolved, net = likelihood_of(model, likelihood), structure.unwrap(model)
     sources: dict[str, str] = {}
     if not table.owners(net):
         ordinary = convert.built(net)
-        has_classes = [each.has_classes for each in keras.tree.flatten(found)]
+        has_classes = [each.has_classes for each in keras.tree.flatten(resolved)]
         logits = all(has_classes)
         if any(has_classes):
-            _refuse_other_links(ordinary, found, x)
-        finish = (lambda copy: with_logits(copy, x, found)) if any(has_classes) else None
+            _refuse_other_links(ordinary, resolved, x)
+        finish = (lambda copy: with_logits(copy, x, resolved)) if any(has_classes) else None
         choice = selection.Choice(replaced(ordinary), [], [])
         net, sources = convert.carry_out(ordinary, choice, {"posterior": "point"}, logits, finish)
         convert.copy_values(net, sources, [ordinary])
     elif (members := table.members(table.require_owners(net))) and not allow_members:
         raise checks.refuse("members", "be None for this inference method", members)
-    return Subject(net, found, sources)
+    return Subject(net, resolved, sources)
 
 
-def _refuse_other_links(model: Network, found: Likelihoods, x: Arrays | None) -> None:
+def _refuse_other_links(model: Network, resolved: Likelihoods, x: Arrays | None) -> None:
     """Dropping a sigmoid and applying a softmax in its place would change the model's answers."""
     x = structure.input_specs(model) if x is None else x
     if x is None or (structure.is_graph(model) and not links.final_links(model)):
         return
     heads = Program(model).trace(x).heads
     last_ops = keras.tree.flatten(heads.last_ops)
-    for likelihood, op in zip(Outputs(model, found).of(heads).by_leaf(), last_ops, strict=True):
+    for likelihood, op in zip(Outputs(model, resolved).of(heads).by_leaf(), last_ops, strict=True):
         if likelihood.has_classes and op in _NAMES and op != likelihood.link_op:
             rule = f"be '{_NAMES[op]}' for a model that ends in a {op.lower()}"
             raise checks.refuse("likelihood", rule, type(likelihood).__name__.lower())
@@ -107,9 +107,9 @@ def unfrozen(model: Network) -> list[Network]:
 
 def trained(program: Program) -> Table:
     """The entries of all the variables that training moves, of which there must be some."""
-    found = table.trainable(program.whole)
-    if not found:
+    entries = table.trainable(program.whole)
+    if not entries:
         raise ValueError(
             f"`model` must have a trainable variable. Received: '{program.net.name}', with none"
         )
-    return found
+    return entries

@@ -39,9 +39,9 @@ class Padding(NamedTuple):
 
     def added(self, x: Arrays) -> list[Any]:
         """How many positions each axis gains."""
-        found: list[Any] = []
-        self.shapes.map(lambda a: found.append(shape_of(a) if tf.is_tensor(a) else a.shape), x)
-        sizes = found[0][self.shapes.axes]
+        shapes: list[Any] = []
+        self.shapes.map(lambda a: shapes.append(shape_of(a) if tf.is_tensor(a) else a.shape), x)
+        sizes = shapes[0][self.shapes.axes]
         return [
             rounded - size
             for rounded, size in zip(map(rounded_up, sizes, self.strides), sizes, strict=True)
@@ -142,5 +142,5 @@ class Padded(Runner):
     ) -> Iterator[Piece]:
         if (padding := self._padding(x)) is None:
             return self._inner.pieces(x, batch_size, bar)
-        found = self._inner.pieces(padding.padded(x), batch_size, bar)
-        return ((first, rows, padding.cropped(y, padding.added(x))) for first, rows, y in found)
+        pieces = self._inner.pieces(padding.padded(x), batch_size, bar)
+        return ((first, rows, padding.cropped(y, padding.added(x))) for first, rows, y in pieces)

@@ -147,8 +147,8 @@ class Predictor:
             A tensor `[draws, n, ...]`, differentiable in `x`.
         """
         blocks = self._runner.blocks(data.tensor_blocks(self._arranged(x)[0]))
-        found = (self._run(block, batch_size)[0](self._runner, SILENT) for block in blocks)
-        return data.concatenate(list(map(runners.joined, found)), axis=1)
+        pieces = (self._run(block, batch_size)[0](self._runner, SILENT) for block in blocks)
+        return data.concatenate(list(map(runners.joined, pieces)), axis=1)
 
     def predict_distribution(
         self,
@@ -205,7 +205,9 @@ class Predictor:
                         total.add_outputs(first, rows, own)
                 masks = self._outputs.flat(None if tiles else self._padded(runner).masks(block))
                 made = zip(each, sums, map(Accumulator.finish, sums, masks), strict=True)
-                done.append([Prediction(k, a.draws, *found, self.is_joint) for k, a, found in made])
+                done.append(
+                    [Prediction(k, a.draws, *summaries, self.is_joint) for k, a, summaries in made]
+                )
         parts = map(Prediction.concatenate, zip(*done, strict=True))
         return self._outputs.pack(list(parts))
 
@@ -249,8 +251,8 @@ class Predictor:
                     raise checks.refuse("y", "hold the targets, unless a dataset yields them", None)
                 size = max(_NUMBERS // data.numbers(block.x), 1)
                 for batch in [block] if runner.program.states else block.split(size):
-                    found = outputs.unpack(predict(batch.x))
-                    each = zip(tallies, found, *outputs.targets(*batch[1:]), strict=True)
+                    predictions = outputs.unpack(predict(batch.x))
+                    each = zip(tallies, predictions, *outputs.targets(*batch[1:]), strict=True)
                     for tally, *parts in each:
                         tally.add(*parts)
                     bar.update(data.count(batch.x))
@@ -282,9 +284,9 @@ class Predictor:
         """
         runner, batches = self._runner, data.labelled(*self._arranged(x, y), sample_weight)
         both = [self._padded(each) for each in (runner, runner.plain) if each]
-        found = fitting.collect(both, self._outputs, batches, verbose)
+        collected = fitting.collect(both, self._outputs, batches, verbose)
         return adjusted(
-            self, [fitting.best_adjustment(rows, has_plain=len(both) > 1) for rows in found]
+            self, [fitting.best_adjustment(rows, has_plain=len(both) > 1) for rows in collected]
         )
 
     def _write(self, file: container.Writer) -> None:
@@ -410,8 +412,8 @@ class Predictor:
 
         def predict(x: Arrays) -> dict[str, Prediction]:
             options: Any = {"keep_draws": False, "temperature": temperature, "verbose": False}
-            found = self.predict_distribution(x, batch_size=data.count(x), **options)
-            return outputs.named([{"": p} for p in outputs.unpack(found)])
+            predictions = self.predict_distribution(x, batch_size=data.count(x), **options)
+            return outputs.named([{"": p} for p in outputs.unpack(predictions)])
 
         parts = self._runner, adjustments, self._sampling, schema
         serving.export(path, kind, *parts, signature, novelty, predict, real)

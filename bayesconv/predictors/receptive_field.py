@@ -112,7 +112,7 @@ class _Probe:
 
     def reach(self, stride: int) -> float:
         """How far a change at either end of the axis spreads towards the other."""
-        width, found = rounded_up(max(self.length // 8, 1), stride), 0
+        width, farthest = rounded_up(max(self.length // 8, 1), stride), 0
         ends = self._changed_by(slice(width)), self._changed_by(slice(self.length - width, None))
         for y, ratio, after_start, before_end in zip(self._y, self._ratios, *ends, strict=True):
             # The output that is left once either end is cut off.
@@ -121,8 +121,8 @@ class _Probe:
             spoiled = int(max(forwards, left - before_end.min(initial=left), 0))
             if spoiled and spoiled >= left - stride * ratio:
                 return math.inf
-            found = max(found, math.ceil(spoiled / ratio))
-        return found + self._unseen
+            farthest = max(farthest, math.ceil(spoiled / ratio))
+        return farthest + self._unseen
 
 
 def _size(values: np.ndarray) -> float:

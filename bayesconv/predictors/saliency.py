@@ -98,12 +98,12 @@ def saliency(
             y = tf.cast(y, tf.float64) if likelihood.has_closed_form else y
             values = summarized(predictor._sampling, likelihood, y)[of]
             total = tf.reduce_sum(_explained(values, likelihood, of, target))
-        found = dict(zip(map(id, watched), tape.gradient(total, watched), strict=True))
-        if all(each is None for each in found.values()):
+        gradients = dict(zip(map(id, watched), tape.gradient(total, watched), strict=True))
+        if all(each is None for each in gradients.values()):
             raise checks.refuse("x", "hold quantities that the outputs have a gradient by", "none")
 
         def as_array(a: tf.Tensor) -> np.ndarray:
-            own = found.get(id(a))
+            own = gradients.get(id(a))
             return np.zeros(a.shape, "f") if own is None else tf.convert_to_tensor(own).numpy()
 
         return keras.tree.map_structure(as_array, inputs)
@@ -115,11 +115,11 @@ def saliency(
             for piece in data.Batch(block).split(max(execution.current().batch_bytes // used, 1)):
                 parts.append(gradient(piece.x))
                 bar.update(data.count(piece.x))
-    found = data.concatenate(parts)
+    maps = data.concatenate(parts)
     if data.is_stream(given) or x is given:
-        return found
-    each = map(_like_table, *map(keras.tree.flatten, (found, x, given)))
-    return keras.tree.pack_sequence_as(found, list(each))
+        return maps
+    each = map(_like_table, *map(keras.tree.flatten, (maps, x, given)))
+    return keras.tree.pack_sequence_as(maps, list(each))
 
 
 def _like_table(slopes: np.ndarray, arranged: Any, given: Any) -> np.ndarray:

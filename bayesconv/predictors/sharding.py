@@ -64,9 +64,9 @@ def predict(
         if (rows := slice(ends[replica], ends[replica + 1])).start == rows.stop:
             return replica, None
         with fusion.on_device(device):
-            found = outputs.unpack(predict_here(data.take(block, rows)))
+            predictions = outputs.unpack(predict_here(data.take(block, rows)))
         # Every worker has the likelihoods already.
-        return replica, list(map(contents, found))
+        return replica, list(map(contents, predictions))
 
     done = []
     with progress(None, "Predicting", verbose) as bar, ThreadPoolExecutor(len(own)) as pool:

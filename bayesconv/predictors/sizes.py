@@ -73,9 +73,11 @@ class Shapes:
             trace = runner.trace(self.blank(sizes))
         except (ValueError, tf.errors.InvalidArgumentError):
             return []
-        found = [tuple(spec.shape)[self.axes] for spec in keras.tree.flatten(trace.outputs)]
+        spatial = [tuple(spec.shape)[self.axes] for spec in keras.tree.flatten(trace.outputs)]
         return (
-            found if sizes and all(len(each) == len(sizes) and all(each) for each in found) else []
+            spatial
+            if sizes and all(len(each) == len(sizes) and all(each) for each in spatial)
+            else []
         )
 
     def keeps(self, runner: Runner, sizes: Sizes) -> bool:
@@ -87,10 +89,10 @@ class Shapes:
 
         For a network that takes no other size, that is a guess.
         """
-        found = [each[axis] for each in self.outputs(runner, sizes)]
+        lengths = [each[axis] for each in self.outputs(runner, sizes)]
         if twice := self.outputs(runner, replaced(sizes, axis, 2 * sizes[axis])):
-            return [Fraction(b[axis] - a, sizes[axis]) for a, b in zip(found, twice, strict=True)]
-        exact = [Fraction(size, sizes[axis]) for size in found]
+            return [Fraction(b[axis] - a, sizes[axis]) for a, b in zip(lengths, twice, strict=True)]
+        exact = [Fraction(size, sizes[axis]) for size in lengths]
         return [
             r if 1 in r.as_integer_ratio() else Fraction(2) ** math.ceil(math.log2(r))
             for r in exact

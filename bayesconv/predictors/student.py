@@ -67,10 +67,10 @@ class Student(Predictor):
         y, each = network(x, training=False), self._pairing.likelihoods
         count = 1 if all(one.has_classes for one in each) else _POINTS
         leaves = zip(keras.tree.flatten(y), self._pairing.like_leaves(each, y), strict=True)
-        found = [
+        outputs = [
             _repeated(a, count) if one.has_classes else _spread(a, one.axis) for a, one in leaves
         ]
-        return keras.tree.pack_sequence_as(y, found)
+        return keras.tree.pack_sequence_as(y, outputs)
 
 
 def _repeated(y: tf.Tensor, count: int) -> tf.Tensor:

@@ -158,9 +158,9 @@ class Tiling:
         for cuts in grid:
             read = (*lead, *(cut.read for cut in cuts))
             y = run(self._shapes.map(partial(_read, read), x, self.piece))
-            found = list(map(np.asarray, keras.tree.flatten(y)))
-            wholes = wholes or list(map(self._whole, found, itertools.count()))
-            for index, ((whole, _), part) in enumerate(zip(wholes, found, strict=True)):
+            parts = list(map(np.asarray, keras.tree.flatten(y)))
+            wholes = wholes or list(map(self._whole, parts, itertools.count()))
+            for index, ((whole, _), part) in enumerate(zip(wholes, parts, strict=True)):
                 keep, place = zip(
                     *((cut.keep[index], cut.place[index]) for cut in cuts), strict=True
                 )
@@ -180,8 +180,8 @@ def choose(
     probed = cast(Runner, runner.plain) if runner.program.dropout else runner
     key = tracing.signature(shapes.x), tiles
     axes = measured.get(key, lambda: measure(probed, shapes, tiles))
-    found = Tiling(probed, shapes, tiles, margins, axes)
+    tiling = Tiling(probed, shapes, tiles, margins, axes)
     # Randomness that cannot be switched off differs from tile to tile, whatever the margin.
-    if not probed.trace(found.piece).is_random:
-        found.warn_of_seams()
-    return found
+    if not probed.trace(tiling.piece).is_random:
+        tiling.warn_of_seams()
+    return tiling

@@ -63,8 +63,8 @@ class Adaptation:
         growth = 1.0
         if not self._record:
             batch = sample.first(np.clip(sample.batch_size, *_UNIT_EXAMPLES))
-            found = units.measure(program, self._outputs, batch, sample.batch_size)
-            growth, offset = workers.mean(strategy, found)
+            needs = units.measure(program, self._outputs, batch, sample.batch_size)
+            growth, offset = workers.mean(strategy, needs)
             units.widen(program, growth, offset)
         if self._is_regression:
             is_enough = validation and data.count(validation.rows.x) >= unseen.LEAST_ROWS

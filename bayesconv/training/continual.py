@@ -81,14 +81,14 @@ class Update:
 
     def _weights(self, rows: tf.Tensor) -> Params:
         """A draw for each row and member, with the members taking turns."""
-        moves, count, found = self._apart(rows), rows.shape[0], {}
+        moves, count, drawn = self._apart(rows), rows.shape[0], {}
         for key, weight in self._program.own.items():
             mean = self._means[key] + (self._scales[key] * moves[key] if key in moves else 0)
             shape = weight.spec.shape
             each = tf.reshape(mean, [-1, weight.members or 1, *shape])
             each = tf.broadcast_to(each, [count, self._members, *shape])
-            found[key] = tf.reshape(each, [count * self._members, *shape])
-        return found
+            drawn[key] = tf.reshape(each, [count * self._members, *shape])
+        return drawn
 
     def _nll_and_gradients(self, rows: tf.Tensor, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -162,10 +162,10 @@ class Update:
             for index, one in enumerate(self._outputs.likelihoods):
                 if one.learns_scale:
                     sums[index] += one.squared_errors(params[index], observed[index]).numpy()
-        for one, found in zip(self._outputs.likelihoods, sums, strict=True):
+        for one, totals in zip(self._outputs.likelihoods, sums, strict=True):
             if one.learns_scale:
                 old = np.array(one.scale**2, "float64")
-                new = np.divide(found[0], found[1], old.copy(), where=found[1] > 0)
+                new = np.divide(totals[0], totals[1], old.copy(), where=totals[1] > 0)
                 one.set_scale(np.sqrt((1 - share) * old + share * new))
 
     def learn(self, new: list[Batch], replayed: list[Batch], known: int) -> int:

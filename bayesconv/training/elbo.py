@@ -201,10 +201,10 @@ class ElboSteps(KerasScores):
         """Keras's regularisation losses. The KL is not among them: the steps add it."""
         with setting(kl_in_losses, False):
             given = (_called.get() or self.network).losses
-        found = [*(loss for loss in given if tf.is_tensor(loss) or loss), 0.0]
+        terms = [*(loss for loss in given if tf.is_tensor(loss) or loss), 0.0]
         # Keras adds them to its own loss without a cast.
         is_wide = self.variable_dtype == "float64" and self.loss in (None, NO_LOSS)
-        return [tf.cast(loss, "float64" if is_wide else keras.config.floatx()) for loss in found]
+        return [tf.cast(loss, "float64" if is_wide else keras.config.floatx()) for loss in terms]
 
     def _pull(self, training: bool) -> tf.Tensor | None:
         """The share of its gradient with which the prior pulls at the means in this step."""

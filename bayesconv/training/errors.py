@@ -53,8 +53,8 @@ def measure(program: Program, outputs: Outputs, batch: Batch, strategy: Strategy
     params = [tf.reshape(p, [-1, members, *p.shape[1:]]) for p in params]
     each = zip(outputs.likelihoods, params, observed, strict=True)
     with np.errstate(all="ignore"):  # Training reports what is not finite.
-        found = [_parts(p, seen) if one.has_location else (1, 0) for one, p, seen in each]
-    squared, added = workers.mean(strategy, found).T
+        parts = [_parts(p, seen) if one.has_location else (1, 0) for one, p, seen in each]
+    squared, added = workers.mean(strategy, parts).T
     return Errors(squared, added, params, observed)
 
 

@@ -48,8 +48,8 @@ def all_finite(values: Any) -> tf.Tensor:
     for tensor in (t for t in tensors if t is not None and t.dtype.is_floating):
         total = tf.reduce_sum(tensor if tensor.dtype.size > 2 else tf.cast(tensor, tf.float32))
         sums[total.dtype].append(total)
-    found = [tf.reduce_all(tf.math.is_finite(each)) for each in sums.values()]
-    return functools.reduce(tf.logical_and, found) if found else tf.constant(True)
+    flags = [tf.reduce_all(tf.math.is_finite(each)) for each in sums.values()]
+    return functools.reduce(tf.logical_and, flags) if flags else tf.constant(True)
 
 
 def are_weights(values: Any) -> tf.Tensor:

@@ -66,7 +66,7 @@ class LinearHead:
             )
             terms = (fisher[rows] * slopes**2).reshape(len(slopes), -1)
             curvature[first : first + len(terms)] += terms.sum(1)
-        for key, found in self._apart(workers.mean(strategy, curvature)[None]).items():
+        for key, diagonal in self._apart(workers.mean(strategy, curvature)[None]).items():
             weight = self._free[key]
-            precision = found[0] + weight.prior.precision()  # type: ignore[union-attr]
+            precision = diagonal[0] + weight.prior.precision()  # type: ignore[union-attr]
             weight.narrow(tf.math.rsqrt(precision * weight.posterior.variance(weight.params())))

@@ -548,12 +548,12 @@ class BayesianModel(ElboSteps, SafeSaving):
         if not program.states:
             return made.predict_distribution(x, **options)
         x = data.concatenate(list(data.blocks(x)))
-        found = made.predict_distribution(x, **options)
+        prediction = made.predict_distribution(x, **options)
         # As in Keras, the next call goes on from here; with the state that the mean weights leave.
         means = WeightSource.at_means(program.own).take(0, 1)
         for batch in data.Batch(x).split(program.states[0].shape[0]):
             live.run(program, program.own, data.to_tensors(batch.x), means, 1, seeds={})
-        return found
+        return prediction
 
     def evaluate_distribution(
         self,

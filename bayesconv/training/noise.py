@@ -70,10 +70,10 @@ class NoiseTracker:
     ) -> Iterator[None]:
         """If the step is `good`, moves the scales after the block, in which the optimiser runs."""
         each = zip(self._likelihoods, params, observed, strict=True)
-        found = [(one, _next_scale(one, p, seen)) for one, p, seen in each if one.learns_scale]
-        before = guard.read([likelihood.log_scale for likelihood, _ in found])
+        updates = [(one, _next_scale(one, p, seen)) for one, p, seen in each if one.learns_scale]
+        before = guard.read([likelihood.log_scale for likelihood, _ in updates])
         yield
-        for likelihood, scale in found:
+        for likelihood, scale in updates:
             likelihood.set_scale(scale)
         guard.restore_unless(good, before)
 

@@ -63,14 +63,14 @@ def apply(
     record: Record, bounded: Table, errors: Errors, examples: int, can_memorise: bool
 ) -> float:
     """Sets the bounds, and returns the factor by which the scales had to shrink."""
-    found, honest, slowness = np.sqrt(errors.squared), record["honest_errors"], record["slowness"]
+    rmse, honest, slowness = np.sqrt(errors.squared), record["honest_errors"], record["slowness"]
     is_honest = (record["passes"] <= HONEST_PASSES * slowness) | (not can_memorise)
-    np.copyto(honest, found, where=is_honest & np.isfinite(honest))
-    progress = record["passes"] / slowness**2 * (found < _UNTRAINED * record["deviation"])
+    np.copyto(honest, rmse, where=is_honest & np.isfinite(honest))
+    progress = record["passes"] / slowness**2 * (rmse < _UNTRAINED * record["deviation"])
     unexplained = honest / record["deviation"]
     share = _MOST_SHARE * np.minimum(unexplained / _NEARLY_EXACT, 1)
     share = np.minimum(share, _SHARE_PER_PASS * (1 + progress))
-    reference = np.minimum(honest, found * np.maximum(unexplained / _LITTLE_LEFT, 1) ** 2)
+    reference = np.minimum(honest, rmse * np.maximum(unexplained / _LITTLE_LEFT, 1) ** 2)
     used = max(_share_of_bound(weight, examples) for weight in bounded.values())
     leeway = narrow(bounded, share * reference**2, errors)
     for weight in bounded.values():

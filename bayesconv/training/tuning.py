@@ -100,37 +100,42 @@ class Tuning(keras.callbacks.Callback):
             self._sample = self._sample._replace(rows=seen)
         self._refresh(_TARGETS)
 
-    def _first_sight(self, found: errors.Errors) -> None:
+    def _first_sight(self, measured: errors.Errors) -> None:
         each = self._outputs.likelihoods
         sizes = [
             units.size_of(seen.values, seen.weights, one.axis) if one.has_location else (1, 1)
-            for one, seen in zip(each, found.observed, strict=True)
+            for one, seen in zip(each, measured.observed, strict=True)
         ]
         own = [deviation or rms or 1 for rms, deviation in sizes]
         deviation = workers.mean(self.model.distribute_strategy, own)
-        if np.isfinite([deviation, found.squared]).all():
-            self._record |= noise_limit.first_record(deviation, found, self._growth)
+        if np.isfinite([deviation, measured.squared]).all():
+            self._record |= noise_limit.first_record(deviation, measured, self._growth)
             if np.isinf(self._record["honest_errors"]).any() and any(k.lacks_scale for k in each):
-                noise_limit.narrow_converted(self._bounded, found)
+                noise_limit.narrow_converted(self._bounded, measured)
 
     def _refresh(self, targets: int) -> None:
         steps, self._measured_at = self._steps - self._measured_at, self._steps
-        found, examples, shrink = self._errors(targets), self.model.dataset_size, 1.0
-        if "deviation" not in self._record or not np.isfinite([found.squared, found.added]).all():
+        measured, examples, shrink = self._errors(targets), self.model.dataset_size, 1.0
+        if (
+            "deviation" not in self._record
+            or not np.isfinite([measured.squared, measured.added]).all()
+        ):
             return
         self._record["passes"] += steps * self._sample.batch_size / examples
         if self._head is not None:
             # Exact scales add about this share of the noise's variance, however wide they are now.
             share = self._head.size / (examples * self._elements - self._head.size)
-            shrink = min(share * found.squared[0] / (found.added[0] + 1e-300), 1) ** 0.5
+            shrink = min(share * measured.squared[0] / (measured.added[0] + 1e-300), 1) ** 0.5
         elif self._bounded:
             can_memorise = self._targets_per_weight < _SAFE_TARGETS / 2
-            shrink = noise_limit.apply(self._record, self._bounded, found, examples, can_memorise)
-        errors.fit_noise(self._outputs, found, shrink, self.model.distribute_strategy)
+            shrink = noise_limit.apply(
+                self._record, self._bounded, measured, examples, can_memorise
+            )
+        errors.fit_noise(self._outputs, measured, shrink, self.model.distribute_strategy)
         if self._head is not None:
             x = self._rows(targets).x
             factor = examples / data.count(x) / self.model.kl_weight.numpy()
-            weights = factor * np.asarray(found.observed[0].weights, float)
+            weights = factor * np.asarray(measured.observed[0].weights, float)
             self._head.set_scales(x, weights, self.model.distribute_strategy)
 
     def _length(self, name: str) -> float:

@@ -37,9 +37,9 @@ def size_of(values: np.ndarray, weights: np.ndarray, axis: int) -> Size:
     return Size(*(np.average(a**2, weights=weights) ** 0.5 for a in (values, values - centre)))
 
 
-def _ratio(wanted: float, found: float) -> float:
+def _ratio(wanted: float, actual: float) -> float:
     """Outputs that start at zero tell nothing of what the weights have to be."""
-    return wanted / found if found > 0 else wanted
+    return wanted / actual if actual > 0 else wanted
 
 
 def _needs(likelihood: Likelihood, params: tf.Tensor, seen: Observed) -> tuple[float, float]:
@@ -48,10 +48,10 @@ def _needs(likelihood: Likelihood, params: tf.Tensor, seen: Observed) -> tuple[f
         spread = np.asarray(params, float).std(0).mean()
         return _ratio(1.0, spread * (spread > 1e-6 * np.abs(params).max())), 1.0
     weights = np.asarray(seen.weights)
-    wanted, found = (size_of(a, weights, likelihood.axis) for a in (seen.values, params[..., 0]))
-    deviation = found.deviation if found.deviation > 1e-6 * found.rms else found.rms
-    growth = max(_ratio(wanted.rms, found.rms), _ratio(wanted.deviation, deviation))
-    return growth, max(wanted.rms, found.rms)
+    wanted, actual = (size_of(a, weights, likelihood.axis) for a in (seen.values, params[..., 0]))
+    deviation = actual.deviation if actual.deviation > 1e-6 * actual.rms else actual.rms
+    growth = max(_ratio(wanted.rms, actual.rms), _ratio(wanted.deviation, deviation))
+    return growth, max(wanted.rms, actual.rms)
 
 
 def measure(

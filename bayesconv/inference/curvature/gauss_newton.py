@@ -83,10 +83,10 @@ class Probes:
 def probe(likelihood: Likelihood, y: tf.Tensor, unit: tf.Tensor) -> tf.Tensor:
     """The probe at the outputs `y`: `unit` times a root of the Fisher information."""
     d, u = likelihood.fisher(tf.cast(y, tf.float64))
-    found = tf.sqrt(d) * unit
+    change = tf.sqrt(d) * unit
     if u is not None:
-        found -= u * tf.reduce_sum(found, likelihood.axis, keepdims=True)
-    return tf.cast(found, y.dtype)
+        change -= u * tf.reduce_sum(change, likelihood.axis, keepdims=True)
+    return tf.cast(change, y.dtype)
 
 
 def along(outputs: Outputs, flat: list[tf.Tensor], units: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -94,7 +94,7 @@ def find(original: Network, program: Program, x: Arrays) -> dict[str, LinearView
             namesake.build(tuple(shapes[layer]))
         if namesake.kernel_names != ["kernel"]:
             return None
-        found = LinearView(layer, namesake, places[layer], layer in shared)
-        return found if all(key in program.whole for key in found.keys) else None
+        linear = LinearView(layer, namesake, places[layer], layer in shared)
+        return linear if all(key in program.whole for key in linear.keys) else None
 
     return {places[layer]: view(layer) for layer in shapes}

@@ -107,13 +107,13 @@ def of_least_nll(start: float, fit: Callable[[float], list[Fit]]) -> tuple[float
     def walk(ratio: float) -> tuple[float, list[Fit]]:
         best, fits = start, first
         for _ in range(_STEPS):
-            found = fit(best * ratio)
-            if sum(f.score for f in found) > sum(f.score for f in fits) - 5 * fitting.TIE:
+            tried = fit(best * ratio)
+            if sum(f.score for f in tried) > sum(f.score for f in fits) - 5 * fitting.TIE:
                 break
-            best, fits = best * ratio, found
+            best, fits = best * ratio, tried
         return best, fits
 
-    found, fits = walk(1 / _RATIO)
-    if found == start:
-        found, fits = walk(_RATIO)
-    return (found, fits) if fitting.is_clearly_better(fits, first) else (start, first)
+    precision, fits = walk(1 / _RATIO)
+    if precision == start:
+        precision, fits = walk(_RATIO)
+    return (precision, fits) if fitting.is_clearly_better(fits, first) else (start, first)

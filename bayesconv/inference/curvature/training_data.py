@@ -39,10 +39,10 @@ class TrainingData:
 
     def batches(self, again: bool = False) -> Iterable[data.Batch]:
         """All of them. With `again` they will be asked for once more, so an iterator's are kept."""
-        found, self._unread = self._unread or data.labelled(*self._given), None
+        stream, self._unread = self._unread or data.labelled(*self._given), None
         if again and isinstance(self._given[0], Iterator):
-            found = self._unread = list(found)
-        return found
+            stream = self._unread = list(stream)
+        return stream
 
     def examples(self, program: Program, outputs: Outputs, size: int) -> Iterator[WeightedInputs]:
         """Batches of at most `size`, weighted as training weights them."""

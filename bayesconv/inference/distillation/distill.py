@@ -63,8 +63,8 @@ def _given_student(
     ordinary = convert.built(given if given.built else structure.built_for(Copier()(given), x))
     net = subjects.prepare(ordinary, draws.likelihood, lambda _: [], x).network
     program, specs = Program(net), draws._runner.trace(x).outputs
-    wanted, found = map(keras.tree.flatten, (specs, program.trace(x).outputs))
-    theirs, ours = ([tuple(spec.shape) for spec in each] for each in (wanted, found))
+    wanted, actual = map(keras.tree.flatten, (specs, program.trace(x).outputs))
+    theirs, ours = ([tuple(spec.shape) for spec in each] for each in (wanted, actual))
     if ours != theirs:
         raise checks.refuse("student", f"have outputs of the teacher's shapes, {theirs}", ours)
     if starts.is_pretrained(ordinary):

@@ -54,11 +54,13 @@ def of(teacher: Predictor, x: Arrays, tick: Callable[[int], Any]) -> list[np.nda
     each = outputs.likelihoods
     size = max(execution.current().output_bytes // (runner.size * runner.trace(x).output_bytes), 1)
     for piece in data.Batch(x).split(size):
-        found: list[Any] = [None] * len(each)
+        predictions: list[Any] = [None] * len(each)
         if any(one.has_classes for one in each):
-            found = outputs.unpack(teacher.predict_distribution(piece.x, verbose=False))
-        raw = found if all(one.has_classes for one in each) else outputs.flat(teacher(piece.x))
-        both = zip(each, found, raw, strict=True)
+            predictions = outputs.unpack(teacher.predict_distribution(piece.x, verbose=False))
+        raw = (
+            predictions if all(one.has_classes for one in each) else outputs.flat(teacher(piece.x))
+        )
+        both = zip(each, predictions, raw, strict=True)
         parts.append([_of_classes(p) if k.has_classes else _of_values(k, y) for k, p, y in both])
         tick(data.count(piece.x))
     return data.concatenate(parts)
@@ -68,10 +70,10 @@ def _huber(errors: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(tf.sqrt(1 + tf.square(errors)) - 1)
 
 
-def _divergence(wanted: tf.Tensor, found: tf.Tensor) -> tf.Tensor:
+def _divergence(wanted: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """The mean KL between the classes of two tensors of logits."""
     logs = tf.nn.log_softmax(tf.reshape(wanted, [-1, wanted.shape[-1]]))
-    gaps = logs - tf.nn.log_softmax(tf.reshape(found, [-1, found.shape[-1]]))
+    gaps = logs - tf.nn.log_softmax(tf.reshape(logits, [-1, logits.shape[-1]]))
     return tf.reduce_mean(tf.reduce_sum(tf.exp(logs) * gaps, -1))
 
 
@@ -86,16 +88,16 @@ def loss_for(
 
     def loss(target: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         wanted, uncertainty = tf.split(tf.cast(target, y.dtype), [answers, -1], -1)
-        found, own = tf.split(targets.move(y, likelihood.axis, -1), [answers, -1], -1)
+        predicted, own = tf.split(targets.move(y, likelihood.axis, -1), [answers, -1], -1)
         if not likelihood.has_classes:
             total = (
-                _huber((found - wanted) / (tf.exp(uncertainty) + typical))
+                _huber((predicted - wanted) / (tf.exp(uncertainty) + typical))
                 + _huber(own - uncertainty) / 2
             )
             return tf.cast(total, tf.float32)
         if not likelihood.joins_channels:
-            wanted, found = (tf.stack([0 * a, a], -1) for a in (wanted, found))
-        softened = _SOFTENING * _divergence(wanted / _SOFTENING, found / _SOFTENING)
-        return _divergence(wanted, found) + softened + _SHARE_WEIGHT * _huber(own - uncertainty)
+            wanted, predicted = (tf.stack([0 * a, a], -1) for a in (wanted, predicted))
+        softened = _SOFTENING * _divergence(wanted / _SOFTENING, predicted / _SOFTENING)
+        return _divergence(wanted, predicted) + softened + _SHARE_WEIGHT * _huber(own - uncertainty)
 
     return loss

@@ -116,15 +116,15 @@ def run_chains(
             bar.update(stop - done)
             done = stop
     result = target.draws(states := np.stack(positions))
-    (found := result.diagnostics).update(sampler.diagnostics(state))
+    (diagnostics := result.diagnostics).update(sampler.diagnostics(state))
     if len(states) >= LEAST_DRAWS:
-        found |= _diagnose(target.predictions(result).reshape(len(states), chains, -1))
-        found["r_hat_weights"] = _diagnose(states)["r_hat"]
-        diverges = found.get("divergences", 0) > len(result) / 100
-        if sampler.if_unmixed and (diverges or not found["r_hat"] <= _R_HAT_LIMIT):
+        diagnostics |= _diagnose(target.predictions(result).reshape(len(states), chains, -1))
+        diagnostics["r_hat_weights"] = _diagnose(states)["r_hat"]
+        diverges = diagnostics.get("divergences", 0) > len(result) / 100
+        if sampler.if_unmixed and (diverges or not diagnostics["r_hat"] <= _R_HAT_LIMIT):
             warnings.warn(
                 "The chains have not mixed, so these draws may misstate the posterior: "
-                f"{found}. {sampler.if_unmixed}",
+                f"{diagnostics}. {sampler.if_unmixed}",
                 stacklevel=5,
             )
     return result

@@ -185,8 +185,8 @@ class LogPosterior:
         rows = np.random.default_rng(0).permutation(self.examples)[: self.data.piece]
         *weights, noise = self.split(states)
         params = self.outputs.parameters(self.run(states, rows))
-        found = self.noise.likeliest(params, self.data.observe(params, rows))
-        return tf.concat([*weights, tf.cast(found, noise.dtype)], -1)
+        log_scales = self.noise.likeliest(params, self.data.observe(params, rows))
+        return tf.concat([*weights, tf.cast(log_scales, noise.dtype)], -1)
 
     def run(self, states: tf.Tensor, rows: Array | None) -> Tensors:
         """Gives the network's outputs, `[draws, n, ...]`.

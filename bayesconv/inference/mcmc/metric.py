@@ -71,17 +71,17 @@ class Curvature:
             signs, other_signs = tf.unstack(tf.cast(2 * bits - 1, tf.float64), 2)
             if not one.has_closed_form:  # The scores themselves estimate the information.
                 return tf.cast(signs, y[index].dtype) * scores[index]
-            found = gauss_newton.probe(one, own := fold(y[index]), fold(signs))
+            change = gauss_newton.probe(one, own := fold(y[index]), fold(signs))
             if one.has_classes:
                 # Sure classes have next to no curvature, until a step makes them unsure. A linear
                 # model's is measured only once, so it gets all that unsure ones have.
                 share = 1 if target.is_linear else _UNSURE_SHARE**0.5
-                found += share * gauss_newton.probe(one, tf.zeros_like(own), fold(other_signs))
-            found = unfold(found, _PROBES)
-            found *= tf.sqrt(tf.reduce_max(one.training_weights(observed[index])))
+                change += share * gauss_newton.probe(one, tf.zeros_like(own), fold(other_signs))
+            change = unfold(change, _PROBES)
+            change *= tf.sqrt(tf.reduce_max(one.training_weights(observed[index])))
             if index in factors:
-                found /= one.with_factors(tf.ones_like(params[index]), factors[index])[..., 1]
-            return found
+                change /= one.with_factors(tf.ones_like(params[index]), factors[index])[..., 1]
+            return change
 
         return [probe(*pair) for pair in enumerate(likelihoods)]
 
@@ -98,7 +98,7 @@ class Curvature:
 
     def _of_priors(self, states: tf.Tensor) -> np.ndarray:
         """Each entry's curvature beside that of the probes: the priors', and the noise scales'."""
-        target, found = self._target, []
+        target, curvatures = self._target, []
         with tf.GradientTape() as tape:
             tape.watch(states)
             value = target.log_prior(states)
@@ -107,8 +107,8 @@ class Curvature:
             # The mean square of a density's slope is its mean curvature.
             precision = prior.precision()
             precision = 1 + np.mean(np.square(slope)) if precision is None else precision
-            found.append(np.broadcast_to(precision, prior.spec.shape).ravel())
-        return np.concatenate([*found, 2 * target.noise.targets])
+            curvatures.append(np.broadcast_to(precision, prior.spec.shape).ravel())
+        return np.concatenate([*curvatures, 2 * target.noise.targets])
 
     def metric(self, states: tf.Tensor) -> Metric:
         """The metric for chains at the states `[chains, size]`."""

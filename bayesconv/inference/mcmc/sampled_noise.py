@@ -57,10 +57,10 @@ class SampledNoise:
 
     def applied(self, params: list[tf.Tensor], values: tf.Tensor) -> list[tf.Tensor]:
         """The likelihoods' parameters, under each draw's own scales."""
-        found = {
+        scaled = {
             i: self._own[i].with_factors(params[i], f) for i, f in self.factors(values).items()
         }
-        return [found.get(index, p) for index, p in enumerate(params)]
+        return [scaled.get(index, p) for index, p in enumerate(params)]
 
     def log_prior(self, values: tf.Tensor) -> tf.Tensor:
         return -0.5 * tf.reduce_sum(tf.square((values - self._centre) / _PRIOR_WIDTH), -1)
@@ -84,7 +84,7 @@ class SampledNoise:
     def likelihoods(self, values: np.ndarray) -> Likelihoods:
         """The likelihoods of draws whose log noise scales are `values`, `[..., size]`."""
         rows = tf.constant(np.exp(values.reshape(math.prod(values.shape[:-1]), self.size)))
-        found = {i: self._own[i].sampled(each.numpy()) for i, each in self._apart(rows).items()}
+        sampled = {i: self._own[i].sampled(each.numpy()) for i, each in self._apart(rows).items()}
         return self._outputs.pack(
-            [found.get(*pair) for pair in enumerate(self._outputs.likelihoods)]
+            [sampled.get(*pair) for pair in enumerate(self._outputs.likelihoods)]
         )

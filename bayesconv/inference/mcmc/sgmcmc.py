@@ -99,8 +99,10 @@ class _Stochastic(Sampler):
         with tf.GradientTape() as tape:
             tape.watch(states)
             value = self._target(states, rows)
-        found = tape.gradient(value, states)
-        return found if self._anchor is None else found[:-1] - found[-1:] + self._anchor[1]
+        gradients = tape.gradient(value, states)
+        return (
+            gradients if self._anchor is None else gradients[:-1] - gradients[-1:] + self._anchor[1]
+        )
 
     def step(self, target: LogPosterior, state: State, index: tf.Tensor, seed: tf.Tensor) -> State:
         (positions, (velocity, root)), n, rows = state, target.examples, None

@@ -60,9 +60,9 @@ def posterior(
         is_trained and (needs_start or table.owners(net))
     ):
         return plain
-    found = plain.outputs.pack(plain.outputs.likelihoods)
+    resolved = plain.outputs.pack(plain.outputs.likelihoods)
     own = _afresh(net) if is_trained and not table.owners(net) else Copier()(net)
-    subject = subjects.prepare(own, found, subjects.unfrozen, batch.x)
+    subject = subjects.prepare(own, resolved, subjects.unfrozen, batch.x)
     outputs = subject.outputs.of(Program(subject.network).trace(batch.x).heads)
     observed = scaling.observed(program, plain.outputs, batch)
     before = scaling.direct_layers(scaling.of_inputs(program, batch.x))

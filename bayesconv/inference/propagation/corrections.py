@@ -148,7 +148,7 @@ def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[Outpu
         return node.moments(inputs)
 
     values = plan.run(list(map(Moments, leaves)), step)
-    found = {}
+    samples = {}
     for index, (node, covariance) in enumerate(zip(sources, covariances, strict=True)):
         output, correlation = values[node.outputs[0]], None
         if np.size(covariance):
@@ -158,8 +158,8 @@ def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[Outpu
         # From [turns, batches, mirror images, the two draws, ...].
         pairs = np.reshape([each[index] for each in kept], [-1, batches, *kept[0][index].shape])
         pairs = pairs.transpose(3, 0, 2, 1, 4, 5).reshape(2, -1, *moments.mean.shape)
-        found[node.outputs[0]] = OutputRows(pairs, moments, correlation)
-    return [found.get(number) for number in outputs]
+        samples[node.outputs[0]] = OutputRows(pairs, moments, correlation)
+    return [samples.get(number) for number in outputs]
 
 
 def _correlation(covariance: np.ndarray, most: np.ndarray) -> np.ndarray:
@@ -173,6 +173,6 @@ def _correlation(covariance: np.ndarray, most: np.ndarray) -> np.ndarray:
         scale = np.sqrt(np.diag(matrix)) + 1e-30
         return matrix / scale / scale[:, None]
 
-    found = np.clip(normalised(covariance) / np.maximum(normalised(most), 0.1), -1, 1)
-    np.fill_diagonal(found, 1)
-    return found
+    correlation = np.clip(normalised(covariance) / np.maximum(normalised(most), 0.1), -1, 1)
+    np.fill_diagonal(correlation, 1)
+    return correlation

@@ -72,12 +72,12 @@ def moments(
     if isinstance(model, Draws):
         rule = "be the model itself, not its draws; the result has a `calibrate` of its own"
         raise checks.refuse("model", rule, model)
-    found = subjects.likelihood_of(model, likelihood)
+    likelihoods = subjects.likelihood_of(model, likelihood)
     seed, net = int(as_seed(seed)), structure.unwrap(model)
     table.require_owners(net)
     stateful.refuse(net, "`moments`")
-    (plan := Plan(Copier()(net))).add_corrections(found)
-    program, outputs = Program(net), Outputs(net, found)
+    (plan := Plan(Copier()(net))).add_corrections(likelihoods)
+    program, outputs = Program(net), Outputs(net, likelihoods)
     schema = subjects.schema_of(model, x)
     sample = _sample(program, schema.arranged(x)[0])
     outputs.check((trace := program.trace(sample)).heads)
@@ -92,8 +92,11 @@ def moments(
         samples = corrections.fit(plan, fitted, seed, bar.update)
     specs = keras.tree.flatten(trace.outputs)
     each = outputs.like_leaves(outputs.likelihoods, trace.outputs), specs, samples
-    fast = MomentPredictor(plan, found, list(map(partial(readouts.fit, seed=seed), *each)))
-    both = fast, Draws(net, Snapshot.of_posterior(program, agreement.DRAWS, seed, _BUDGET), found)
+    fast = MomentPredictor(plan, likelihoods, list(map(partial(readouts.fit, seed=seed), *each)))
+    both = (
+        fast,
+        Draws(net, Snapshot.of_posterior(program, agreement.DRAWS, seed, _BUDGET), likelihoods),
+    )
     predictions = (p.predict_distribution(held, keep_draws=False, verbose=verbose) for p in both)
     figures = list(map(agreement.figures, *map(outputs.unpack, predictions)))
     fast.diagnostics = outputs.named(figures)
@@ -111,8 +114,8 @@ def _sample(program: Program, x: Data) -> Arrays:
     """Examples in random order; of a stream of several shapes, those of its first."""
     sample, shapes = Reservoir(), None
     for block in data.blocks(x):
-        found = [np.shape(a)[1:] for a in keras.tree.flatten(block)]
-        if found == (shapes := shapes or found):
+        own = [np.shape(a)[1:] for a in keras.tree.flatten(block)]
+        if own == (shapes := shapes or own):
             most = program.batch_size(program.trace(block), _ACTIVATION_BYTES, _EXAMPLES)
             sample.add(block, max(most, _LEAST_EXAMPLES))
     if data.count(sample.rows) < 2:

@@ -127,8 +127,8 @@ def _factor(likelihood: Likelihood, readout: Readout, sample: OutputRows) -> flo
 
     def ours(log_factor: float) -> np.ndarray:
         each = zip(sample.moments.mean, sample.moments.variance * math.exp(log_factor), strict=True)
-        found = (readout(Moments(*map(tf.constant, batch)), -1) for batch in each)
-        return np.array([probabilities(logits).var(0).mean() for logits in found])
+        batches = (readout(Moments(*map(tf.constant, batch)), -1) for batch in each)
+        return np.array([probabilities(logits).var(0).mean() for logits in batches])
 
     # A draw and its mirror image are neighbours among the repeats, and not independent.
     errors = np.ravel((true - ours(0)).reshape(-1, 2, true.shape[1]).mean(1))

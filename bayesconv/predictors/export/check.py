@@ -32,8 +32,8 @@ def _scalings(net: Network) -> list[Any]:
     if not structure.is_graph(net):
         return list(getattr(net, "before", []))
     model, steps = graph.read(net)
-    found = {id(s.inputs[0]): s.operation for s in steps if type(s.operation) is FromRawUnits}
-    return [found.get(id(tensor)) for tensor in model.inputs]
+    by_input = {id(s.inputs[0]): s.operation for s in steps if type(s.operation) is FromRawUnits}
+    return [by_input.get(id(tensor)) for tensor in model.inputs]
 
 
 def _probes(net: Network, signature: Tensors, open_size: int) -> Arrays:
@@ -82,15 +82,15 @@ def answers(
     ) from cause
 
 
-def _errors(p: Prediction, name: str, found: np.ndarray) -> np.ndarray:
+def _errors(p: Prediction, name: str, actual: np.ndarray) -> np.ndarray:
     """A file's errors: for classes in probabilities or nats, else relative to the spread."""
     expected, unit = np.asarray(getattr(p, name), float), 1.0
-    if found.shape != expected.shape:
+    if actual.shape != expected.shape:
         return np.array([np.inf])
     if not p.is_classification:
-        rounding = 100 * np.finfo(found.dtype).eps * np.abs(p.mean) / _EXACT
+        rounding = 100 * np.finfo(actual.dtype).eps * np.abs(p.mean) / _EXACT
         unit = np.sqrt(p.total, dtype=float) + p.mean.std(0, float) + rounding
-    errors = np.abs(found - expected) / unit ** (1 if name == "mean" else 2)
+    errors = np.abs(actual - expected) / unit ** (1 if name == "mean" else 2)
     is_by_class = name == "mean" and p.is_classification and p.likelihood.joins_channels
     return np.nan_to_num(errors.max(p.likelihood.axis) if is_by_class else errors, nan=np.inf)
 
@@ -100,13 +100,13 @@ def disagreement(
 ) -> str | None:
     """How the file's answers differ from the expected ones; None if they agree."""
     try:
-        found = served()(x)
+        outputs = served()(x)
     except Exception as error:  # Each runtime has errors of its own, with no common base.
         return f"it cannot be run: {str(error)[:500]}"
     for prefix, p in expected.items():
         # In 8 bits an entropy errs as much as the probabilities do, which then tell enough.
         for name in ("mean",) if is_coarse and p.is_classification else _SUMMARIES:
-            errors = _errors(p, name, found[prefix + name])
+            errors = _errors(p, name, outputs[prefix + name])
             size, limit = (errors.mean(), _COARSE) if is_coarse else (errors.max(), _EXACT)
             if size > limit:
                 return f"its `{prefix}{name}` is off by {size:.2g}, where {limit} is allowed"

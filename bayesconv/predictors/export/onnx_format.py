@@ -46,11 +46,11 @@ def _converted(module: tf.Module) -> Any:
 
     def serve(x: Tensors, given: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         values = [given.get(f"weights_{i}", a) for i, a in enumerate(flat)]
-        found = module.serve_under(x, keras.tree.pack_sequence_as(numbers, values))
+        outputs = module.serve_under(x, keras.tree.pack_sequence_as(numbers, values))
         # The converter takes a captured tensor for an input, and fails on one that no output needs,
         # such as a weight beyond the layers that a `Novelty` reads. So each gets a reader.
         captured = tf.compat.v1.get_default_graph().internal_captures
-        return found | {
+        return outputs | {
             f"{_UNREAD}{i}": tf.identity(a)
             for i, a in enumerate(captured)
             if a.dtype != tf.resource
@@ -133,7 +133,7 @@ class ONNX(Format):
         )
 
         def run(x: Any) -> dict[str, Any]:
-            found = session.run(made, dict(zip(given, keras.tree.flatten(x), strict=True)))
-            return dict(zip(made, found, strict=True))
+            outputs = session.run(made, dict(zip(given, keras.tree.flatten(x), strict=True)))
+            return dict(zip(made, outputs, strict=True))
 
         return run

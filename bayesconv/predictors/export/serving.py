@@ -40,12 +40,12 @@ def _not_empty(x: tf.Tensor) -> tf.Tensor:
 def format_for(name: str | None, path: FilePath, int8: Data | None) -> Format:
     """The format of this name; or without one, that which the suffix of `path` names."""
     names = ["saved_model", "tflite", "litert", "onnx"]
-    found = Path(path).suffix.lower()[1:] if name is None else checks.one_of(name, "format", names)
-    if found in ("tflite", "litert"):
+    kind = Path(path).suffix.lower()[1:] if name is None else checks.one_of(name, "format", names)
+    if kind in ("tflite", "litert"):
         return TFLite(int8)
     if int8 is not None:
         raise checks.refuse("format", "be 'tflite' for `int8`", name or Path(path).suffix)
-    return ONNX() if found == "onnx" else SavedModel()
+    return ONNX() if kind == "onnx" else SavedModel()
 
 
 def default_signature(net: Network, schema: Schema) -> Tensors:
@@ -100,9 +100,9 @@ def _module(
     def answer(x: Tensors, numbers: Tensors) -> dict[str, tf.Tensor]:
         values = (list(map(tf.convert_to_tensor, each)) for each in numbers)
         added, x = (pad.added(x), pad.padded(x)) if pad else ([], x)
-        found = [run(x, own) for (_, run), own in zip(parts, values, strict=True)]
-        found = [pad.cropped(y, added) for y in found] if pad else found
-        y = adjustments.apply(found[0], lambda about_plain: mean_of(found[about_plain]))
+        raw = [run(x, own) for (_, run), own in zip(parts, values, strict=True)]
+        raw = [pad.cropped(y, added) for y in raw] if pad else raw
+        y = adjustments.apply(raw[0], lambda about_plain: mean_of(raw[about_plain]))
         each = map(partial(summarized, sampling), outputs.likelihoods, outputs.flat(y))
         results = outputs.named(list(each))
         return results | (served(novelty, x, results.get("epistemic")) if novelty else {})
@@ -111,8 +111,8 @@ def _module(
         examples = shape_of(keras.tree.flatten(x := structure.with_channel(net, x))[0])[0]
         if isinstance(examples, int):
             return answer(x, numbers)
-        found = answer(keras.tree.map_structure(_not_empty, x), numbers)
-        return {name: values[:examples] for name, values in found.items()}
+        answers = answer(keras.tree.map_structure(_not_empty, x), numbers)
+        return {name: values[:examples] for name, values in answers.items()}
 
     def serve(x: Tensors) -> dict[str, tf.Tensor]:
         return serve_under(x, module.numbers)

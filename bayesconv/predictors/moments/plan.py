@@ -139,8 +139,8 @@ class Plan:
         elif (weight := self._drawn.get(id(variable := getattr(layer, name)))) is None:
             mean = np.asarray(tf.cast(variable, self.dtype))
             return Moments(mean, np.zeros_like(mean))
-        found = weight.posterior.mean(weight.params()), weight.posterior.variance(weight.params())
-        return Moments(*(np.asarray(each, self.dtype) for each in found))
+        moments = weight.posterior.mean(weight.params()), weight.posterior.variance(weight.params())
+        return Moments(*(np.asarray(each, self.dtype) for each in moments))
 
     def _linear(self, layer: Network, shape: tuple[int | None, ...], number: int) -> int:
         namesake = layer
@@ -158,10 +158,10 @@ class Plan:
         return self._activation(layer.activation, number)
 
     def _normalization(self, layer: Network, number: int) -> int:
-        found = {name: self._weight(layer, name) for name in weight_names(layer)}
-        if any(each.variance.any() for each in found.values()):
+        weights = {name: self._weight(layer, name) for name in weight_names(layer)}
+        if any(each.variance.any() for each in weights.values()):
             raise rules.missing(f"the BatchNormalization '{layer.name}', with random weights")
-        means = {name: each.mean for name, each in found.items()}
+        means = {name: each.mean for name, each in weights.items()}
         return self._add(Scale, [number], layer.axis, *as_affine(means, layer.epsilon))
 
     def _merge(self, rewrite: Callable[[Node, Node], list[Node] | None]) -> None:
@@ -234,9 +234,9 @@ class Plan:
         def step(node: Node, given: list[Moments]) -> list[Moments]:
             if isinstance(node, Linear) and node.outputs[0] in poolings:
                 pooling, window = poolings[node.outputs[0]]
-                if (found := node.pooled(given[0], window)) is not None:
+                if (pooled := node.pooled(given[0], window)) is not None:
                     done.add(pooling)
-                    return [found]
+                    return [pooled]
             return given if node in done else node.moments(given)
 
         return self.run(inputs, step)

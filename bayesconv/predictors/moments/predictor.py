@@ -52,8 +52,8 @@ class MomentPredictor(Predictor):
         plan = self._plan
         values = plan.moments(list(map(Moments, plan.in_order(x))))
         each = zip(keras.tree.flatten(plan.outputs), self._readouts, plan.axes, strict=True)
-        found = [readout(values[number], axis) for number, readout, axis in each]
-        return keras.tree.pack_sequence_as(plan.outputs, found)
+        outputs = [readout(values[number], axis) for number, readout, axis in each]
+        return keras.tree.pack_sequence_as(plan.outputs, outputs)
 
     def map(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Refuses, since this needs whole draws.

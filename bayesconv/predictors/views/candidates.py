@@ -22,15 +22,15 @@ def _flips(rank: int) -> list[Group]:
 
 def _turns(sizes: Sequence[int]) -> list[Group]:
     """Quarter turns, and the flips about the diagonals, in each plane that is a square."""
-    found: list[Group] = []
+    groups: list[Group] = []
     for a, b in itertools.combinations(range(len(sizes)), 2):
         order = tuple({a: b, b: a}.get(axis, axis) for axis in range(len(sizes)))
         if sizes[a] == sizes[b]:
-            found.append(tuple(View(f"turn {i} to {j}", order, (i,)) for i, j in [(a, b), (b, a)]))
-            found.append(
+            groups.append(tuple(View(f"turn {i} to {j}", order, (i,)) for i, j in [(a, b), (b, a)]))
+            groups.append(
                 (View(f"swap {a}, {b}", order), View(f"swap and flip {a}, {b}", order, (a, b)))
             )
-    return found
+    return groups
 
 
 def _shifts(sizes: Sequence[int]) -> list[Group]:
@@ -38,14 +38,14 @@ def _shifts(sizes: Sequence[int]) -> list[Group]:
         each = (tuple(sign * offset for offset in offsets) for sign in (1, -1))
         return tuple(View(f"shift {', '.join(map(str, shift))}", shift=shift) for shift in each)
 
-    found = []
+    groups = []
     for axis, size in enumerate(sizes):
         steps = {*_SHIFTS, *(round(share * size) for share in _SHARES)}
         for step in sorted(step for step in steps if 0 < step <= _MOST_SHARE * size):
-            found.append(both_ways([step * (other == axis) for other in range(len(sizes))]))
+            groups.append(both_ways([step * (other == axis) for other in range(len(sizes))]))
     if len(sizes) > 1 and min(sizes) * _MOST_SHARE >= 1:
-        found.append(both_ways([1] * len(sizes)))
-    return found
+        groups.append(both_ways([1] * len(sizes)))
+    return groups
 
 
 def candidates(sizes: Sequence[int], outputs: Sequence[Sequence[int]]) -> list[Group]:
@@ -56,9 +56,9 @@ def candidates(sizes: Sequence[int], outputs: Sequence[Sequence[int]]) -> list[G
     """
     if not sizes:
         return []
-    found = _flips(len(sizes)) + _turns(sizes)
+    groups = _flips(len(sizes)) + _turns(sizes)
     if all(tuple(each) == tuple(sizes) for each in outputs):
-        found += _shifts(sizes)
+        groups += _shifts(sizes)
     for zoom in () if outputs else _ZOOMS:
-        found.append(tuple(View(f"zoom {each:.2f}", zoom=each) for each in (zoom, 1 / zoom)))
-    return [*found, tuple(View(f"gain {each:.2f}", gain=each) for each in (_GAIN, 1 / _GAIN))]
+        groups.append(tuple(View(f"zoom {each:.2f}", zoom=each) for each in (zoom, 1 / zoom)))
+    return [*groups, tuple(View(f"gain {each:.2f}", gain=each) for each in (_GAIN, 1 / _GAIN))]

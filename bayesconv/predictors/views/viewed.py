@@ -69,8 +69,8 @@ def through(views: Sequence[View], runs: Sequence[Run], axis: int, x: Arrays) ->
         total, count = (tf.reduce_sum(a, 0, keepdims=True) for a in (seen * y, seen))
         return seen * y + (1 - seen) * (total / count)
 
-    found = [run(seen_as(view)) for view, run in zip(views, runs, strict=True)]
-    return keras.tree.map_structure(joined, *found)
+    outputs = [run(seen_as(view)) for view, run in zip(views, runs, strict=True)]
+    return keras.tree.map_structure(joined, *outputs)
 
 
 class _Turn(NamedTuple):
