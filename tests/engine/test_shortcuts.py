@@ -1,5 +1,6 @@
 """Whatever shortcut is taken, a draw's output is the stock twin's under that draw's weights."""
 
+import dataclasses
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -16,7 +17,7 @@ from bayesconv.engine import executor, passes
 from bayesconv.engine.program import Program
 from bayesconv.engine.shortcuts import safety
 from bayesconv.network import table
-from bayesconv.ops import support
+from bayesconv.ops import execution, support
 from tests.engine import graphs
 from tests.helpers import KERAS, assert_same, cnn, images, normal, plain_loop
 
@@ -36,8 +37,9 @@ def check(recipe, folds=True, converts=False):
     weights = bc.draw_weights(net, 3, seed=1)
     expected = plain_loop(twin, x, weights)
     assert np.ptp(expected, 0).max() > 0.01
+    policy = dataclasses.replace(execution.BY_DEVICE["CPU"], fold_bytes=np.inf if folds else 0)
     with (
-        mock.patch.dict(executor.FOLD_BYTES, CPU=np.inf if folds else 0),
+        mock.patch.dict(execution.BY_DEVICE, CPU=policy),
         tempfile.TemporaryDirectory() as folder,
     ):
         assert_same(bc.sample_outputs(net, x, 3, seed=1), expected, 2e-4)
