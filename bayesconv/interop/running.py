@@ -29,12 +29,14 @@ def index_of(layer: keras.Layer) -> int | None:
     return next((index for index, each in enumerate(layers) if each is layer), None)
 
 
-def _output_sizes(net: keras.Model) -> list[tuple[int | None, ...]]:
-    """The shape of one example in each output."""
+def _output_sizes(net: keras.Model) -> list[tuple[int | None, ...]] | None:
+    """The shape of one example in each output; None if Keras has not recorded the inputs'."""
     outputs = getattr(net, "outputs", None)
     if not outputs:
-        inputs = keras.tree.map_shape_structure(keras.KerasTensor, input_shapes(net))
-        outputs = net.compute_output_spec(inputs)
+        # A converted subclass holds the model that was built.
+        if not (shapes := input_shapes(net) or input_shapes(getattr(net, "base", net))):
+            return None
+        outputs = net.compute_output_spec(keras.tree.map_shape_structure(keras.KerasTensor, shapes))
     return [tuple(each.shape[1:]) for each in keras.tree.flatten(outputs)]
 
 
@@ -43,7 +45,8 @@ def elements_in_loss(net: keras.Model) -> int | None:
     losses = [each.loss for each in getattr(net._compile_loss, "_flat_losses", None) or []]
     if not losses:
         return 1
-    shapes = _output_sizes(net)
+    if (shapes := _output_sizes(net)) is None:
+        return None
     function = getattr(losses[0], "fn", losses[0].call)
     name = getattr(function, "__name__", "")
     is_known = name in _AVERAGES_CHANNELS and function.__module__.startswith("keras.")

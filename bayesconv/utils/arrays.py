@@ -108,8 +108,8 @@ def _no_numbers(a: Any, fault: object) -> ValueError:
     """The error for an array that is neither numbers nor text. It names a table's columns."""
     if is_table(a):
         columns = {name: np.asarray(a[name]) for name in a.columns}
-        odd = {str(k): str(a[k].dtype) for k, v in columns.items() if v.dtype.kind not in "biuf"}
-        fault = f"these columns are not numbers: {odd}"
+        odd = {str(k): v[:1].tolist() for k, v in columns.items() if v.dtype.kind not in "biuf"}
+        fault = f"these columns, shown by their first values, are not numbers: {odd}"
     return ValueError(
         "An array or table must hold only numbers, in examples of one shape, or only text. Encode "
         f"categories and dates as numbers. Received: one where {fault}"

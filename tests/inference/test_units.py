@@ -1,5 +1,6 @@
 """The samplers and the students take data in any units."""
 
+import keras
 import numpy as np
 import pytest
 
@@ -35,6 +36,14 @@ def test_a_sampler_finds_the_noise_in_any_units(case, is_trained):
     low, high = p.interval(0.9)
     assert bc.metrics.rmse(p, y[200:]) / unit < 0.36
     assert np.mean(high - low) / unit == pytest.approx(1.03, rel=0.15)
+
+
+@pytest.mark.slow
+def test_a_linear_regression_beyond_its_prior_is_standardised():
+    net, y = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)]), X[:, 0] + 5000
+    y += 0.3 * normal(1200, seed=1)
+    draws = bc.inference.sghmc(net, X[:200], y[:200], likelihood="gaussian", seed=0)
+    assert bc.metrics.rmse(draws.predict_distribution(X[200:]), y[200:]) < 0.33
 
 
 @pytest.mark.parametrize("likelihood", ["gaussian", *slow("poisson")])

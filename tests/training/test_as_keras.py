@@ -184,7 +184,7 @@ def test_only_means_decay_and_the_users_exclusions_stay(wrapped):
     def trained(decay):
         keras.utils.set_random_seed(0)
         net = cnn(posterior="low_rank", prior="empirical_bayes", bias_initializer="ones")
-        bc.set_dataset_size(net, 24)
+        bc.set_dataset_size(net, 24, elements_per_example=3)
         model = bc.BayesianModel(net, bc.likelihoods.Gaussian(1.0)) if wrapped else net
         model.set_weights([w + 0.1 for w in model.get_weights()])
         optimizer = keras.optimizers.AdamW(0.01, decay)

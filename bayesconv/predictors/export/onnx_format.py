@@ -46,7 +46,10 @@ def _converted(module: tf.Module) -> Any:
 
     def serve(x: Tensors, given: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         values = [given.get(f"weights_{i}", a) for i, a in enumerate(flat)]
-        outputs = module.serve_under(x, keras.tree.pack_sequence_as(numbers, values))
+        # As a function of its own, its ops get a prefix. Else some share their names with those in
+        # the body of a loop, which ONNX forbids.
+        inner = execution.current().traced(module.serve_under)
+        outputs = inner(x, keras.tree.pack_sequence_as(numbers, values))
         # The converter takes a captured tensor for an input, and fails on one that no output needs,
         # such as a weight beyond the layers that a `Novelty` reads. So each gets a reader.
         captured = tf.compat.v1.get_default_graph().internal_captures
