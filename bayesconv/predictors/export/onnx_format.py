@@ -65,21 +65,28 @@ def _converted(module: tf.Module) -> Any:
     handlers: dict[str, Any] = {op: (_less_one, []) for op in _LESS_ONE}
     model, _ = tf2onnx.convert.from_function(whole, signature, _OPSET, custom_op_handlers=handlers)
     graph, traced = model.graph, whole.get_concrete_function()
-    for entries in (graph.output, graph.initializer):
-        for each in [each for each in entries if each.name.startswith(_UNREAD)]:
+    for output in [each for each in graph.output if each.name.startswith(_UNREAD)]:
+        graph.output.remove(output)
+    # The converter may have merged a reader with a tensor that the network needs.
+    needed = _read_names(graph)
+    named = [(graph.initializer, a, a.name) for a in graph.initializer]
+    for entries, each, name in named + [(graph.node, n, n.output[0]) for n in graph.node]:
+        if name.startswith(_UNREAD) and name not in needed:
             entries.remove(each)
-    for node in [each for each in graph.node if each.output[0].startswith(_UNREAD)]:
-        graph.node.remove(node)
+    needed = _read_names(graph)
     inputs, held = traced.inputs[::-1], traced.captured_inputs[::-1]
     constants = large | {tensor.name: value for tensor, value in zip(inputs, held, strict=False)}
     for stray in [each for each in graph.input if each.name in constants]:
         graph.input.remove(stray)
-        if stray.name in large or any(
-            stray.name in n.input for g in _graphs(graph) for n in g.node
-        ):
+        if stray.name in large or stray.name in needed:
             values = constants[stray.name].numpy()
             graph.initializer.append(onnx.numpy_helper.from_array(values, stray.name))
     return model
+
+
+def _read_names(graph: Any) -> set[str]:
+    """The tensors that some node reads."""
+    return {name for each in _graphs(graph) for node in each.node for name in node.input}
 
 
 def _size(weights: Any) -> int:
