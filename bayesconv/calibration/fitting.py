@@ -116,9 +116,8 @@ def collect(
             if block.y is None:
                 raise ValueError("`y` must hold the targets of the examples `x`. Received: y=None")
             outputs.check((trace := runners[0].trace(block.x)).heads)
-            for batch in block.split(
-                max(1, execution.current().output_bytes // (draws * trace.output_bytes))
-            ):
+            size = execution.current().examples_per_block(draws, trace.output_bytes)
+            for batch in block.split(size):
                 add(batch, bar)
     if any(sample.rows is None for sample in samples):
         raise ValueError("`y` must hold a target to fit. Received: only ignored or masked ones")

@@ -98,7 +98,7 @@ class HeldOut:
             variable.assign(value)
         validators = self._task.folds.validators_of(rows)
         draws = len(validators) * len(views) * len(sample.states)
-        size = max(execution.current().output_bytes // (draws * self._data.trace.output_bytes), 1)
+        size = execution.current().examples_per_block(draws, self._data.trace.output_bytes)
         for start, count in data.spans(len(rows), size):
             part = slice(start, start + count)
             began = time.monotonic() - self._tracing_seconds

@@ -80,8 +80,9 @@ class Selection:
         result = entry.score and self._scorer.result(entry.sample, entry.score)
         seconds = entry.seconds + time.monotonic() - began
         self._entries.append(entry._replace(result=result, seconds=seconds))
+        best = self._ranked()[0]
         for index, each in enumerate(self._entries):
-            if each.result and each is not self._ranked()[0]:
+            if each.result and each is not best:
                 self._entries[index] = each._replace(result=each.result._replace(held_out=None))
 
     def _time_left(self, draws: int) -> float:

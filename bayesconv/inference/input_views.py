@@ -147,9 +147,7 @@ def _picked(
     outputs, total, parts = draws._outputs, data.count(batch.x), []
     runner = draws._padded(draws._runner)
     draws_held = max(len(draws), 3 * _TRIED_DRAWS)
-    size = max(
-        execution.current().output_bytes // (draws_held * runner.trace(batch.x).output_bytes), 1
-    )
+    size = execution.current().examples_per_block(draws_held, runner.trace(batch.x).output_bytes)
     for index, piece in enumerate(batch.split(size)):
         params = data.concatenate(list(map(outputs.parameters, run(piece.x))))
         weights = outputs.under_masks(piece.sample_weight, runner.masks(piece.x))

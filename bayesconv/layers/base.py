@@ -137,11 +137,9 @@ class RandomLayer(WeightOwner):
 
     def run_in_pass(self, x: tf.Tensor, training: bool | None, **kwargs: Any) -> tf.Tensor:
         current, own = current_pass.get(), self.random_weights.values()
-        x = arrays.to_tensor(x)
+        x, given, training = arrays.to_tensor(x), training, bool(training)
         if current is None:
-            self.check_direct_call(x.shape[0], training)
-        training = bool(training)
-        if current is None:
+            self.check_direct_call(x.shape[0], given)
             seed, count = self.next_seed(), self.members or 1
             drawn = dict(zip(own, self._draw(seed, count).values(), strict=True))
             seeds = dict.fromkeys(own, seed) if training else {}

@@ -39,6 +39,10 @@ class Execution:
     cache_bytes: int = 2**22
     output_bytes: int = 2**26
 
+    def examples_per_block(self, draws: int, example_bytes: int) -> int:
+        """For how many examples the outputs of so many draws may be held at once."""
+        return max(self.output_bytes // (draws * example_bytes), 1)
+
     def traced(
         self,
         function: Callable[..., Any],

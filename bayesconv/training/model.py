@@ -295,7 +295,7 @@ class BayesianModel(ElboSteps, SafeSaving):
         self.schema = schema
         if (held := options.get("validation_data")) is not None:
             validation, options["validation_data"] = self._validation(held, batch_size)
-        if options.get("validation_data") is not None or options.get("validation_split"):
+        if held is not None or options.get("validation_split"):
             self._drop_stale_test_step()
         ours = [
             CollapseWarning(self._adaptation.nll_of_guess),

@@ -20,7 +20,7 @@ _SHARE_PER_PASS, _MOST_SHARE = 0.01, 0.25
 # Errors over this share of the targets' deviation are those of such a network.
 _UNTRAINED = 0.9
 # After so many passes, falling errors may only mean that the network is memorising its data.
-HONEST_PASSES = 10
+_HONEST_PASSES = 10
 # If by then they are under this share of the deviation, little is left to memorise, and the limit
 # goes on following them. The further they are over it, the further they may fall without it.
 _LITTLE_LEFT = 0.3
@@ -64,7 +64,7 @@ def apply(
 ) -> float:
     """Sets the bounds, and returns the factor by which the scales had to shrink."""
     rmse, honest, slowness = np.sqrt(errors.squared), record["honest_errors"], record["slowness"]
-    is_honest = (record["passes"] <= HONEST_PASSES * slowness) | (not can_memorise)
+    is_honest = (record["passes"] <= _HONEST_PASSES * slowness) | (not can_memorise)
     np.copyto(honest, rmse, where=is_honest & np.isfinite(honest))
     progress = record["passes"] / slowness**2 * (rmse < _UNTRAINED * record["deviation"])
     unexplained = honest / record["deviation"]

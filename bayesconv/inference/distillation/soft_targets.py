@@ -52,7 +52,7 @@ def of(teacher: Predictor, x: Arrays, tick: Callable[[int], Any]) -> list[np.nda
     """One for each likelihood. `tick` is told how many inputs have been done."""
     outputs, parts, runner = teacher._outputs, [], teacher._runner
     each = outputs.likelihoods
-    size = max(execution.current().output_bytes // (runner.size * runner.trace(x).output_bytes), 1)
+    size = execution.current().examples_per_block(runner.size, runner.trace(x).output_bytes)
     for piece in data.Batch(x).split(size):
         predictions: list[Any] = [None] * len(each)
         if any(one.has_classes for one in each):

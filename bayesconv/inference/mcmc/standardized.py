@@ -90,13 +90,14 @@ def posterior(
     outputs = subject.outputs.of(Program(subject.network).trace(batch.x).heads)
     observed = scaling.observed(program, plain.outputs, batch)
     before = scaling.direct_layers(scaling.of_inputs(program, batch.x))
-    before = [None] * len(before) if starts.has_frozen_layers(net) else before
+    is_frozen = starts.has_frozen_layers(net)
+    before = [None] * len(before) if is_frozen else before
     after, likelihoods = scaling.of_outputs(subject.network, before, outputs, batch.x, observed)
     # Under learned priors a linear model suits any targets, and its weights keep their meaning.
     needed = before if learns_priors and plain.is_linear else before + after
     if not any(map(_is_far_from_standard, needed)):
         return plain
-    if not learns_priors and not starts.has_frozen_layers(net) and _suits_the_prior(plain):
+    if not learns_priors and not is_frozen and _suits_the_prior(plain):
         return plain
     wrapped, options = scaling.wrapped(subject.network, before, after), outputs.pack(likelihoods)
     target = LogPosterior(wrapped, *batch[:2], likelihood=options, sample_weight=sample_weight)

@@ -25,7 +25,7 @@ class OpCall(NamedTuple):
     """One use of a layer, of an operation of `keras.ops`, or of an activation.
 
     Attributes:
-        arguments: The positional and keyword ones, with an `Slot` for each tensor.
+        arguments: The positional and keyword ones, with a `Slot` for each tensor.
     """
 
     operation: Any
