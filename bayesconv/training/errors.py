@@ -35,6 +35,10 @@ class Errors(NamedTuple):
     params: list[tf.Tensor]
     observed: list[Observed]
 
+    @property
+    def are_finite(self) -> bool:
+        return bool(np.isfinite([self.squared, self.added]).all())
+
 
 def _parts(params: tf.Tensor, seen: Observed) -> tuple[float, float]:
     loc, weights = np.asarray(params[..., 0], float), np.asarray(seen.weights, float) + 1e-30
@@ -67,13 +71,12 @@ def narrow(bounded: Table, allowed: np.ndarray, errors: Errors) -> float:
     return factor
 
 
-def fit_noise(outputs: Outputs, errors: Errors, shrink: float, strategy: Strategy) -> None:
-    """Sets each learned noise scale, for weights whose noise has since shrunk by a factor."""
+def fit_noise(outputs: Outputs, errors: Errors, strategy: Strategy) -> None:
+    """Sets each learned noise scale to where the ELBO is highest for these errors."""
     for index, one in enumerate(list[Any](outputs.likelihoods)):
         if not one.learns_scale:
             continue
-        centre = tf.reduce_mean(loc := errors.params[index][..., 0], 0)
-        loc = tf.reshape(centre + shrink * (loc - centre), [-1, *loc.shape[2:]])
+        loc = tf.reshape(loc := errors.params[index][..., 0], [-1, *loc.shape[2:]])
         for _ in range(_ROUNDS):
             sums = one.squared_errors(one.read_outputs(loc), errors.observed[index])
             (total, weight), old = workers.mean(strategy, sums), np.asarray(one.scale, float)

@@ -25,7 +25,7 @@ _SPACING = (20, 200)
 _TARGETS, LAST_TARGETS = 256, 2048
 # The factor on a bound that is to hold nothing back.
 _UNBOUNDED = 1e30
-# With so many targets for each weight, a network fits little of their noise; with half, not all.
+# With so many targets for each weight, a linear model fits a quarter of their noise's variance.
 _SAFE_TARGETS = 4
 
 
@@ -78,14 +78,13 @@ class Tuning(keras.callbacks.Callback):
         """Neighbouring elements tell much the same, so it takes several examples in any case."""
         return self._sample.first(targets // min(self._elements, 64))
 
-    def _errors(self, targets: int) -> errors.Errors:
-        strategy = self.model.distribute_strategy
-        return errors.measure(self._program, self._outputs, self._rows(targets), strategy)
+    def _errors(self, rows: data.Batch) -> errors.Errors:
+        return errors.measure(self._program, self._outputs, rows, self.model.distribute_strategy)
 
     def _begin(self) -> None:
         """Runs just before the first step, and so after any backup is restored."""
         if not self._record:
-            self._first_sight(self._errors(_TARGETS))
+            self._first_sight(self._errors(self._rows(_TARGETS)))
         if "deviation" not in self._record:
             return
         self._noise.set_damping(self._record["deviation"][0], self._record["first_errors"][0])
@@ -98,7 +97,8 @@ class Tuning(keras.callbacks.Callback):
         if self._can_overfit and self._unseen is None:
             seen, self._unseen = self._kept_back.split(self._sample.rows, self.model.dataset_size)
             self._sample = self._sample._replace(rows=seen)
-        self._refresh(_TARGETS)
+        self._set_scales(_TARGETS)
+        self._fit_to_training_rows(_TARGETS)
 
     def _first_sight(self, measured: errors.Errors) -> None:
         each = self._outputs.likelihoods
@@ -108,35 +108,39 @@ class Tuning(keras.callbacks.Callback):
         ]
         own = [deviation or rms or 1 for rms, deviation in sizes]
         deviation = workers.mean(self.model.distribute_strategy, own)
-        if np.isfinite([deviation, measured.squared]).all():
-            self._record |= noise_limit.first_record(deviation, measured, self._growth)
-            if np.isinf(self._record["honest_errors"]).any() and any(k.lacks_scale for k in each):
-                noise_limit.narrow_converted(self._bounded, measured)
-
-    def _refresh(self, targets: int) -> None:
-        steps, self._measured_at = self._steps - self._measured_at, self._steps
-        measured, examples, shrink = self._errors(targets), self.model.dataset_size, 1.0
-        if (
-            "deviation" not in self._record
-            or not np.isfinite([measured.squared, measured.added]).all()
-        ):
+        if not np.isfinite([deviation, first := np.sqrt(measured.squared)]).all():
             return
+        is_untrained = first > noise_limit.UNTRAINED * deviation
+        self._record |= {
+            "passes": np.zeros(()),
+            "deviation": deviation,
+            "first_errors": first,
+            "honest_errors": np.where(is_untrained, first, np.inf),
+            "room": np.array(units.beyond_slack(self._growth) if is_untrained.all() else 1.0),
+        }
+        if not is_untrained.all() and any(one.lacks_scale for one in each):
+            # The first scales of a converted network know nothing of the data.
+            errors.narrow(self._bounded, noise_limit.MOST_SHARE * measured.squared, measured)
+
+    def _set_scales(self, targets: int) -> None:
+        """Gives a linear head its exact scales, and keeps any others within the limit."""
+        steps, self._measured_at = self._steps - self._measured_at, self._steps
+        if "deviation" not in self._record or not self._bounded:
+            return
+        examples, unseen = self.model.dataset_size, self._can_overfit and self._unseen
         self._record["passes"] += steps * self._sample.batch_size / examples
-        if self._head is not None:
-            # Exact scales add about this share of the noise's variance, however wide they are now.
-            share = self._head.size / (examples * self._elements - self._head.size)
-            shrink = min(share * measured.squared[0] / (measured.added[0] + 1e-300), 1) ** 0.5
-        elif self._bounded:
-            can_memorise = self._targets_per_weight < _SAFE_TARGETS / 2
-            shrink = noise_limit.apply(
-                self._record, self._bounded, measured, examples, can_memorise
-            )
-        errors.fit_noise(self._outputs, measured, shrink, self.model.distribute_strategy)
-        if self._head is not None:
-            x = self._rows(targets).x
-            factor = examples / data.count(x) / self.model.kl_weight.numpy()
+        measured = self._errors(rows := unseen or self._rows(targets))
+        if measured.are_finite and self._head is not None:
+            factor = examples / data.count(rows.x) / self.model.kl_weight.numpy()
             weights = factor * np.asarray(measured.observed[0].weights, float)
-            self._head.set_scales(x, weights, self.model.distribute_strategy)
+            self._head.set_scales(rows.x, weights, self.model.distribute_strategy)
+        elif measured.are_finite:
+            is_honest = bool(unseen) or not self._can_overfit
+            noise_limit.apply(self._record, self._bounded, measured, examples, is_honest)
+
+    def _fit_to_training_rows(self, targets: int) -> None:
+        if (measured := self._errors(self._rows(targets))).are_finite:
+            errors.fit_noise(self._outputs, measured, self.model.distribute_strategy)
 
     def _length(self, name: str) -> float:
         return (self.params or {}).get(name) or math.inf
@@ -148,7 +152,7 @@ class Tuning(keras.callbacks.Callback):
         if not self._steps:
             self._begin()
         elif self._steps - self._measured_at >= np.clip(self._steps / 5, *_SPACING):
-            self._refresh(_TARGETS)
+            self._set_scales(_TARGETS)
         left = (self._length("epochs") - self._epoch) * self._length("steps") - batch
         self._average.note(self._steps, left)
         self._steps += int(
@@ -158,7 +162,7 @@ class Tuning(keras.callbacks.Callback):
     def on_test_begin(self, logs: Any = None) -> None:
         self.on_epoch_end(self._epoch)
         if self._steps - self._measured_at >= _SPACING[0]:
-            self._refresh(_TARGETS)
+            self._set_scales(_TARGETS)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         """The last measurement comes before the last validation and checkpoint."""
@@ -168,8 +172,10 @@ class Tuning(keras.callbacks.Callback):
     def on_train_end(self, logs: Any = None) -> None:
         if self._steps == self._measured_at:
             return
-        self._average.adopt_if_better(lambda: self._errors(LAST_TARGETS).squared.prod())
-        self._refresh(LAST_TARGETS)
+        rows = self._rows(LAST_TARGETS)
+        self._average.adopt_if_better(lambda: self._errors(rows).squared.prod())
+        self._set_scales(LAST_TARGETS)
+        self._fit_to_training_rows(LAST_TARGETS)
         self.fit_noise_scale()
 
     def fit_noise_scale(self) -> None:

@@ -105,7 +105,7 @@ def fit_noise_scale(
     No scale could make up for weights that alone spread the draws too far, so those narrow first.
     """
     measured = errors.measure(program, outputs, rows, strategy)
-    if not np.isfinite([measured.squared, measured.added]).all():
+    if not measured.are_finite:
         return
     errors.narrow(bounded, _MOST_ADDED * measured.squared, measured)
     members = table.members(program.owners) or 1
