@@ -8,9 +8,8 @@ TFLite's converter folds a change of units into the layer next to it, which in 8
 round raw values of unlike sizes to one scale.
 """
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -18,8 +17,6 @@ import keras
 import tensorflow as tf
 
 from bayesconv.layers.scaling import FromRawUnits, ToRawUnits
-from bayesconv.ops import execution
-from bayesconv.utils.context import setting
 from bayesconv.utils.types import Arrays
 
 T = TypeVar("T")
@@ -28,25 +25,16 @@ UNIT_LAYERS = (FromRawUnits, ToRawUnits, keras.layers.Normalization, keras.layer
 
 # True while a graph is being made that will run without our lock.
 exporting: ContextVar[bool] = ContextVar("exporting", default=False)
-# The kind and the index of the device that `on_device` chose.
-_device: ContextVar[tuple[str, int] | None] = ContextVar("device", default=None)
-
-
-@contextlib.contextmanager
-def on_device(name: str) -> Iterator[None]:
-    """`tf.device(name)`, in which a `locked` graph does not wait for calls on other devices."""
-    spec = tf.DeviceSpec.from_string(name)
-    with tf.device(name), setting(_device, (spec.device_type, spec.device_index or 0)):
-        yield
 
 
 def locked(function: Callable[..., T]) -> Callable[..., T]:
     """A graph whose calls are kept apart on each device, since each has its own kernels."""
-    locks: dict[tuple[str, int], threading.Lock] = {}
+    locks: dict[str, threading.Lock] = {}
 
     def call(x: Arrays, *others: Any) -> T:
         x = keras.tree.map_structure(tf.convert_to_tensor, x)
-        with locks.setdefault(_device.get() or (execution.current().device, 0), threading.Lock()):
+        # A new tensor has the full name of the device in scope, however `tf.device` spelled it.
+        with locks.setdefault(tf.constant(0.0).device, threading.Lock()):
             return function(x, *others)
 
     return call
