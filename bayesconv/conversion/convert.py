@@ -169,24 +169,19 @@ def copy_values(net: Network, sources: dict[str, str], models: list[Network]) ->
 
 
 def _start_afresh(net: Network, sources: dict[str, str], model: Network, choice: Choice) -> None:
-    """Gives new values to what was chosen, and the old ones to all else."""
-    old, fresh = table.ordinary_variables(model), {id(variable) for variable in choice.variables}
-    # Under layers that keep their weights, the stored statistics are still right.
-    restarts = [x for x in choice.layers if isinstance(x, namesakes.LINEAR)]
-    restarts += [x for x in choice.layers if choice.is_everything and x.trainable]
-    fresh |= {id(variable) for layer in restarts for variable in layer.weights}
-    fresh |= {id(variable) for variable in choice.statistics if choice.is_everything}
-    entries = {k: w for k, w in table.entries(table.owners(net)).items() if k in sources}
-    count = table.members(table.owners(net)) or 1
-    needs_copies = any(
-        w.target is not None and id(old[sources[k]]) in fresh for k, w in entries.items()
-    )
-    copies = [table.ordinary_variables(_untrained(model)) for _ in range(count * needs_copies)]
-    for key, weight in entries.items():
-        if id(old[sources[key]]) not in fresh:
-            weight.restart([old[sources[key]]] * count)
-        elif weight.target is not None:
-            weight.restart([each[sources[key]] for each in copies])
+    """Restarts the chosen variables. Our layers are new, and so have fresh values already."""
+    old, count = table.ordinary_variables(model), table.members(table.owners(net)) or 1
+
+    def sources_of(variables: list[keras.Variable]) -> dict[str, str]:
+        wanted = set(map(id, variables))
+        return {key: source for key, source in sources.items() if id(old[source]) in wanted}
+
+    if not choice.is_everything:
+        # Under layers that keep their weights, the normalisations are still right.
+        norms = [v for x in choice.layers if not isinstance(x, namesakes.LINEAR) for v in x.weights]
+        copy_values(net, sources_of(norms + choice.statistics), [model] * count)
+    if fresh := choice.variables + (choice.statistics if choice.is_everything else []):
+        copy_values(net, sources_of(fresh), [_untrained(model) for _ in range(count)])
 
 
 def _untrained(model: Network) -> Network:

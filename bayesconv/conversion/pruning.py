@@ -9,7 +9,6 @@ from bayesconv.conversion import rebuild
 from bayesconv.conversion.random_variables import RandomVariables
 from bayesconv.conversion.to_keras import require_replaceable
 from bayesconv.interop.copying import Copier
-from bayesconv.layers.linear import LinearLayer
 from bayesconv.network import structure, table
 from bayesconv.utils import checks
 from bayesconv.utils.types import Network, Params
@@ -76,31 +75,28 @@ def prune(net: Network, fraction: float) -> Network:
             "`net` must have all its random weights in `bayesconv.layers`. Received: "
             f"'{net.name}', which `convert` made with `include=\"all\"` or from a subclass"
         )
-    by_place, weights = dict(owners), table.entries(owners)
-    ratios = signal_to_noise(net)
+    weights, ratios = table.entries(owners), signal_to_noise(net)
     others = {k: weights[k].posterior for k in ratios}
     others = {k: p for k, p in others.items() if type(p) not in (MeanField, Pruned)}
     if others or not ratios:
         raise checks.refuse("net", "have MeanField kernels, and no other random ones", others)
-    places = {by_place[k.removesuffix(weights[k].spec.name)] for k in ratios}
+    places = {x: p for p, x in owners if any(p + name in ratios for name in x.random_weights)}
     require_replaceable(net, places)
     masks = _kept(ratios, table.means({key: weights[key] for key in ratios}), fraction)
-    made: dict[Network, Network] = {}
 
-    def replace(old: Network) -> Network | None:
-        if isinstance(old, LinearLayer) and old in places:
-            before: Any = old.random_weights[old.kernel_names[0]].posterior
-            pruned = Pruned(bound=before.bound, gain=before.gain)
-            made[old] = type(old).from_config(old.get_config() | {"posterior": pruned})
-        return made.get(old)
+    def replace(old: Any) -> Network | None:
+        if old not in places:
+            return None
+        before = old.random_weights[old.kernel_names[0]].posterior
+        pruned = Pruned(bound=before.bound, gain=before.gain)
+        return type(old).from_config(old.get_config() | {"posterior": pruned})
 
-    result = rebuild.rebuild(net, Copier(), replace)
-    for place, old in by_place.items():
-        if old in made:
-            variables = made[old].variables_by_name()
-            for name, variable in old.variables_by_name().items():
-                variables[name].assign(variable)
-            for name in old.kernel_names:  # type: ignore[attr-defined]
-                mask = variables[f"{name}_mask"]
-                mask.assign(mask.numpy() * masks[place + name])
+    result = rebuild.rebuild(net, copier := Copier(), replace)
+    for old, place in places.items():
+        variables = copier(old).variables_by_name()
+        for name, variable in old.variables_by_name().items():
+            variables[name].assign(variable)
+        for name in copier(old).kernel_names:
+            mask = variables[f"{name}_mask"]
+            mask.assign(mask.numpy() * masks[place + name])
     return result

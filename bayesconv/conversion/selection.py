@@ -87,20 +87,19 @@ def _in_order_of_use(model: Network, layers: list[Network]) -> list[Network]:
     return sorted(layers, key=lambda layer: rank.get(places[layer], -1))
 
 
+def _with_namesakes(model: Network, kinds: type | tuple[type, ...]) -> list[Network]:
+    layers = filter(namesakes.has_namesake, rebuild.replaceable(model))
+    return [layer for layer in layers if isinstance(layer, kinds)]
+
+
 def linear_layers(model: Network) -> list[Network]:
     """The dense and convolutional layers that ours can replace."""
-    layers = rebuild.replaceable(model)
-    return [x for x in layers if isinstance(x, namesakes.LINEAR) and namesakes.has_namesake(x)]
+    return _with_namesakes(model, namesakes.LINEAR)
 
 
 def batch_normalizations(model: Network) -> list[Network]:
     """The batch normalisations that ours can replace."""
-    layers = rebuild.replaceable(model)
-    return [
-        x
-        for x in layers
-        if type(x) is keras.layers.BatchNormalization and namesakes.has_namesake(x)
-    ]
+    return _with_namesakes(model, keras.layers.BatchNormalization)
 
 
 def statistics(model: Network) -> list[keras.Variable]:

@@ -42,8 +42,6 @@ def reached(graph: tf.Graph, sources: Iterable[tf.Tensor]) -> set[tf.Operation]:
     """The ops that make `sources`, and all that depend on them."""
     dependents = {tensor.op for tensor in sources}
     for op in graph.get_operations():
-        if any(t.op in dependents for t in op.inputs) or any(
-            c in dependents for c in op.control_inputs
-        ):
+        if not dependents.isdisjoint([*(t.op for t in op.inputs), *op.control_inputs]):
             dependents.add(op)
     return dependents

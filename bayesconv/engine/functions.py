@@ -97,11 +97,9 @@ def program_for(net: Network, weights: Params, is_brief: bool = True) -> tuple[P
     """The program of `net`, and its entries for a user's `weights`, which may name any variable."""
     net = structure.unwrap(net)
     keys = list(weights) if isinstance(weights, Mapping) else []
-    if table.owners(net) or not keys:
-        table.require_owners(net)
     program = Program(net, is_brief=is_brief)
     entries = program.table_for(keys)
-    if not entries:
+    if not entries or table.owners(net):
         table.require_owners(net)
     return program, entries
 

@@ -1,6 +1,7 @@
 """A network under a fixed batch of weights."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -28,7 +29,6 @@ _LEAST_ROOM, _MAX_BATCH = 2**20, 4096
 _OUTPUT_SHARE = 128
 # An export keeps the draws apart past so many bytes, since ONNX limits the size of one tensor.
 _MOST_STACKED = 2**30
-_OF_THE_NETWORK = ("program", "values", "executor", "state")
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,8 @@ class Snapshot(Runner):
 
     def of_network(self, net: Network) -> "Snapshot":
         new = self.take(Program(net, self.program.dropout), self.source, centre=self.state.centre)
-        return replace(self, **{name: getattr(new, name) for name in _OF_THE_NETWORK})
+        network_fields = ("program", "values", "executor", "state")
+        return replace(self, **{name: getattr(new, name) for name in network_fields})
 
     def kept(self) -> "Snapshot":
         """The same snapshot, with its weights in memory if they fit."""
@@ -178,12 +179,11 @@ class Snapshot(Runner):
         # Examples are cut before draws, since any trunk runs again for each chunk of draws.
         enough = max(outputs // draws, math.ceil(_LEAST_ROOM / trace.activation_bytes))
         fitting = self.program.batch_size(trace, room, min(enough, _MAX_BATCH))
-        if self.executor.always_folds(trace):
-            fitting = min(fitting, max(room // (self.executor.folded_bytes(trace) * draws), 1))
-        examples = min(batch_size or fitting, data.count(x))
-        draws = min(draws, outputs // examples)
-        if self.executor.always_folds(trace):
-            draws = min(draws, room // (self.executor.folded_bytes(trace) * examples))
+        # How many pairs of a draw and an example fit the room, where they share one pass.
+        folds = self.executor.always_folds(trace)
+        pairs = room // self.executor.folded_bytes(trace) if folds else sys.maxsize
+        examples = min(batch_size or min(fitting, max(pairs // draws, 1)), data.count(x))
+        draws = min(draws, min(outputs, pairs) // examples)
         if draws < self.size:
             draws -= draws % executor.DRAWS_PER_STEP
         return max(1, draws), examples

@@ -1,6 +1,6 @@
 """A TFP distribution over one weight, made from functions. Importing this imports TFP."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,7 +16,9 @@ class WeightDistribution(tfd.Distribution):  # type: ignore[name-defined]
     def __init__(
         self, batch: Sequence[int], event: Sequence[int], dtype: str, name: str, **methods: Any
     ) -> None:
-        self._batch, self._event, self._methods = list(batch), list(event), methods
+        self._batch, self._event = list(batch), list(event)
+        for public_name, method in methods.items():
+            setattr(self, f"_{public_name}", method)  # TFP's `mean` calls `_mean`, and so on.
         super().__init__(
             dtype=tf.as_dtype(dtype),
             reparameterization_type=tfd.FULLY_REPARAMETERIZED,
@@ -30,11 +32,6 @@ class WeightDistribution(tfd.Distribution):  # type: ignore[name-defined]
     def _parameter_properties(cls, dtype: Any, num_classes: Any = None) -> dict[str, Any]:
         return {}
 
-    def _method(self, name: str) -> Callable[..., tf.Tensor]:
-        if name not in self._methods:
-            raise NotImplementedError(f"{self.name} has no `{name}`.")
-        return self._methods[name]
-
     def _batch_shape(self) -> tf.TensorShape:
         return tf.TensorShape(self._batch)
 
@@ -42,14 +39,7 @@ class WeightDistribution(tfd.Distribution):  # type: ignore[name-defined]
         return tf.TensorShape(self._event)
 
     def _sample_n(self, n: Any, seed: Any = None) -> tf.Tensor:
+        if not hasattr(self, "_sample"):
+            raise NotImplementedError(f"{self.name} has no `sample`.")
         seed = tf.bitcast(lazy.tfp().random.sanitize_seed(seed), tf.int64)
-        return tf.reshape(self._method("sample")(n, seed), [n, *self._batch, *self._event])
-
-    def _log_prob(self, value: tf.Tensor) -> tf.Tensor:
-        return self._method("log_prob")(value)
-
-    def _mean(self) -> tf.Tensor:
-        return self._method("mean")()
-
-    def _variance(self) -> tf.Tensor:
-        return self._method("variance")()
+        return tf.reshape(self._sample(n, seed), [n, *self._batch, *self._event])

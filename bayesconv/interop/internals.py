@@ -33,10 +33,8 @@ def input_shapes(net: Network) -> Any:
 
 def op_name(operation: Any) -> str | None:
     """The name of an operation of `keras.ops`, whose classes are not public."""
-    is_op = type(operation).__module__.startswith("keras.") and not isinstance(
-        operation, keras.Layer
-    )
-    return type(operation).__name__ if is_op else None
+    kind, is_layer = type(operation), isinstance(operation, keras.Layer)
+    return kind.__name__ if kind.__module__.startswith("keras.") and not is_layer else None
 
 
 def is_rematerialized(layer: Network) -> bool:

@@ -41,6 +41,10 @@ _PADDINGS = safety.ordinary("ZeroPadding{}D")
 NORMALIZATIONS = (keras.layers.BatchNormalization, layers.BatchNormalization)
 
 
+def _has_channels_last(layer: Any) -> bool:
+    return layer.data_format == "channels_last"
+
+
 def _is_relu(step: Any) -> bool:
     if type(step) is keras.layers.ReLU:
         return not step.negative_slope and not step.threshold
@@ -49,10 +53,7 @@ def _is_relu(step: Any) -> bool:
 
 def window_of(step: Any) -> tuple[int, ...] | None:
     """The window of a pooling that the compiled op can do; None for any other step."""
-    if type(step) not in _POOLINGS or (step.padding, step.data_format) != (
-        "valid",
-        "channels_last",
-    ):
+    if type(step) not in _POOLINGS or step.padding != "valid" or not _has_channels_last(step):
         return None
     size = tuple(step.pool_size)
     return size if tuple(step.strides) == size and math.prod(size) <= LARGEST_WINDOW else None
@@ -153,10 +154,7 @@ def _in_turn(x: tf.Tensor, *steps: Any) -> tf.Tensor:
 
 def begun(step: Any, *, in_trunk: bool) -> Chain | None:
     """The chain of a convolution that others can join. Outside a trunk it has to be one of ours."""
-    if (
-        type(step) not in (_ORDINARY if in_trunk else _CONVOLUTIONS)
-        or step.data_format != "channels_last"
-    ):
+    if type(step) not in (_ORDINARY if in_trunk else _CONVOLUTIONS) or not _has_channels_last(step):
         return None
     is_plain = step.activation in (keras.activations.linear, keras.activations.relu)
     return Chain(step) if is_plain else None
@@ -169,7 +167,7 @@ def _is_addition(step: Any) -> bool:
 def joined(before: Any, step: Any, inputs: int) -> Chain | None:
     """One chain for a step of so many inputs and for what makes one of them, if that can be."""
     if isinstance(step, Chain):
-        is_padding = type(before) in _PADDINGS and before.data_format == "channels_last"
+        is_padding = type(before) in _PADDINGS and _has_channels_last(before)
         can_pad = is_padding and step.conv.padding == "valid" and _agree(before, step.conv)
         return step._replace(pad=before) if can_pad else None
     if not isinstance(before, Chain) or before.pool or not _agree(step, before.conv):

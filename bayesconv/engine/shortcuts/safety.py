@@ -67,11 +67,8 @@ def keeps_the_batch_axis(step: Step) -> bool:
 
 def avoids_the_batch_axis(step: Step) -> bool:
     """No `axis` is the first one."""
-    operation = step.operation
-    axis = getattr(operation, "axis", ())
-    if axis is None:
-        return False
-    return all(each % len(step.inputs[0].shape) for each in np.ravel(axis))
+    axis = getattr(step.operation, "axis", ())
+    return axis is not None and all(each % len(step.inputs[0].shape) for each in np.ravel(axis))
 
 
 def broadcasts_per_example(step: Step) -> bool:

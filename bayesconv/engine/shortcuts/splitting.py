@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -41,27 +42,23 @@ def _absorbing(steps: list[Step], outputs: list[Any], in_trunk: bool) -> list[St
     return list(merged.values())
 
 
-def _part(plan: list[Step], inputs: list[Any], outputs: Any) -> Part:
-    return lambda features, training: replay(plan, inputs, outputs, features, training=training)
-
-
 def split(graph: Graph) -> Split | None:
     """The two parts of a graph whose steps are all safe, or None if they would gain nothing."""
-    model, steps = graph
-    varying: set[int] = set()
-    crossing: list[Any] = []
-    for step in steps:
+    model, varying = graph.model, set[int]()
+    fixed, steps = list[Step](), list[Step]()
+    for step in graph.steps:
         is_random = isinstance(step.operation, keras.Layer) and table.owners(step.operation)
         if is_random or any(id(t) in varying for t in step.inputs):
-            crossing += step.inputs
             varying.update(map(id, step.outputs))
-    border = list({id(t): t for t in crossing + model.outputs if id(t) not in varying}.values())
-    fixed = [step for step in steps if not any(id(t) in varying for t in step.outputs)]
-    steps = [step for step in steps if any(id(t) in varying for t in step.outputs)]
+            steps.append(step)
+        else:
+            fixed.append(step)
+    read = [t for step in steps for t in step.inputs] + model.outputs
+    border = list({id(t): t for t in read if id(t) not in varying}.values())
     plan = _absorbing(steps, model.outputs, in_trunk=False)
     if not fixed and len(plan) == len(steps):
         return None
     enter = entrance(model)
-    trunk = _part(_absorbing(fixed, border, in_trunk=True), model.inputs, border)
-    rest = _part(plan, border, model.output)
-    return Split(lambda x, training: trunk(enter(x), training), rest, len(steps) == 1)
+    trunk = partial(replay, _absorbing(fixed, border, in_trunk=True), model.inputs, border)
+    rest = partial(replay, plan, border, model.output)
+    return Split(lambda x, **flags: trunk(enter(x), **flags), rest, len(steps) == 1)
