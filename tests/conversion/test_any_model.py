@@ -210,6 +210,17 @@ def test_fresh_heads_leave_the_backbone_as_it_is(include):
     assert len({float(each.layers[-1].kernel[0, 0]) for each in (model, *twins)}) == 4
 
 
+@pytest.mark.parametrize(("last", "restarts"), [(1, False), (None, True)])
+def test_batch_statistics_start_afresh_only_with_the_whole_network(last, restarts):
+    layers = [stock.BatchNormalization(), stock.LayerNormalization()]
+    model = keras.Sequential([keras.Input((3,)), *layers])
+    model.set_weights([w + 0.5 for w in model.get_weights()])
+    net = bc.convert(model, include="all", last=last, members=2, keep_weights=False)
+    means = bc.mean_weights(net, 1)
+    assert_same(means["1/gamma"], np.ones(3))
+    assert_same(means["0/moving_mean"], np.full(3, 0 if restarts else 0.5))
+
+
 @pytest.mark.parametrize("build", [backbone_and_head, architectures.resnet])
 def test_a_bias_prior_reaches_only_the_biases(build):
     net = bc.convert(build(), centre_prior=True, bias_prior=bc.priors.Normal(7.0))

@@ -1,3 +1,7 @@
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import keras
 import numpy as np
 import pytest
@@ -112,6 +116,31 @@ def test_repeated_predictions_of_a_residual_network_agree():
     expected = bc.apply(net, x, draws.weights)
     for _ in range(200):
         assert_same(draws.predict_distribution(x, keep_draws=True).draws, expected, 1e-4)
+
+
+def test_threads_take_turns_on_a_device_however_they_name_it():
+    inside, overlaps = [], []
+
+    def slow(a):
+        inside.append(None)
+        time.sleep(0.05)
+        overlaps.append(len(inside) > 1)
+        inside.pop()
+        return a
+
+    calling = keras.layers.Lambda(
+        lambda x: tf.ensure_shape(tf.numpy_function(slow, [x], x.dtype), x.shape), (3,)
+    )
+    net = keras.Sequential([keras.Input((3,)), calling, bc.layers.Dense(2)])
+    (draws := bc.BayesianModel(net).draw(1))(x := normal(2, 3))
+
+    def predict(device):
+        with tf.device(device) if device else contextlib.nullcontext():
+            draws(x)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(predict, [None, "CPU", "/device:CPU:0"]))
+    assert overlaps == [False] * 4
 
 
 def test_masks_reach_the_layers_after_a_bayesian_one():

@@ -230,6 +230,10 @@ def test_tfp_calls_the_underscored_methods_of_a_subclass():
     found = WeightDistribution([2], [3], "float32", "Own", **methods)
     assert (found.batch_shape, found.event_shape, found.mean()) == ([2], [3], 5)
     assert found.log_prob(found.sample(4)) == 24
+    bare = WeightDistribution([2], [3], "float32", "Own")
+    for method in (bare.sample, bare.mean, bare.stddev, partial(bare.log_prob, 0.0)):
+        with pytest.raises(NotImplementedError):
+            method()
 
 
 def test_the_batches_of_fit_come_from_an_adapter_that_shuffles_each_epoch():
