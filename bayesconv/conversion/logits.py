@@ -49,6 +49,7 @@ def _inverse(link: str, probs: tf.Tensor) -> tf.Tensor:
     if tf.is_symbolic_tensor(probs) and (op := source_of(probs, IN_PLACE).op).type == link:
         logits = op.inputs[0]
         return tf.cast(tf.nn.log_softmax(logits) if link == "Softmax" else logits, probs.dtype)
+    # A softmax's logits are log p up to a constant, and a sigmoid's are log p - log(1 - p).
     wide = widen(probs)
     logs = [tf.math.log(tf.maximum(p, np.finfo("float32").tiny)) for p in (wide, 1 - wide)]
     return tf.cast(logs[0] if link == "Softmax" else logs[0] - logs[1], probs.dtype)

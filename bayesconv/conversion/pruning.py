@@ -14,7 +14,7 @@ from bayesconv.utils import checks
 from bayesconv.utils.types import Network, Params
 from bayesconv.weights.posteriors import MeanField, Pruned
 
-# Ratios that differ by less than this share count as equal.
+# Ratios within this relative distance count as equal: float32 scales are stored as logarithms.
 _TIE = 1e-4
 
 

@@ -29,7 +29,7 @@ class RandomVariables(WeightOwner, structure.Transparent):
     Args:
         base: The model, which this one takes over.
         keys: The variables that are to be random.
-        statistics: Those of which each member or draw only has a value of its own.
+        statistics: The variables that have no prior, but a value for each member or draw.
         posterior: As for our layers, and so are the other arguments.
     """
 

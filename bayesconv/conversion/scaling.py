@@ -32,11 +32,11 @@ _TAKING = _CONVOLVING | {
 }
 # Outputs from these ops have a range that a shift would move, or that a scale would stretch too.
 _POSITIVE, _BOUNDED = ("Relu", "Softplus", "Exp", "Abs"), ("Sigmoid", "Tanh", "Softmax", "Relu6")
-# An axis beside positions holds channels only if it is no longer than this.
+# Beside positions, a longer channel axis of the targets counts as positions, and gets one scale.
 _MOST_CHANNELS = 16
-# An output is left alone if its squared error on so many examples is then so many times smaller.
+# An output stays unscaled if its RMSE on 64 examples is then under half, and its MSE a quarter.
 _TRIED, _NEARER = 64, 4.0
-# How many numbers of the likelihoods' parameters the targets are laid out for at once.
+# Targets are checked against so many of the likelihoods' parameters at once: 32 MiB in float64.
 _NUMBERS = 2**22
 
 
@@ -61,7 +61,7 @@ def _is_lookup(op: tf.Operation) -> bool:
 
 
 def _have_gradients(program: Program, x: Arrays) -> list[np.ndarray]:
-    """Whether the outputs have a gradient by each value of an example. An index has none."""
+    """Whether the outputs have a gradient by each input value, on 8 probes. An index has none."""
     random = np.random.default_rng(0)
 
     def probe(a: np.ndarray) -> tf.Tensor:
@@ -83,7 +83,7 @@ class Input(NamedTuple):
     """One array of a network's inputs.
 
     Attributes:
-        standardization: That of its values; None for text.
+        standardization: The statistics of the array's values; None for text.
         is_quantity: For each channel, False if the network looks its values up.
         is_direct: The network weighs the values as they come. Otherwise it may scale them itself.
     """
@@ -93,7 +93,7 @@ class Input(NamedTuple):
     is_direct: bool
 
     def layer(self) -> FromRawUnits | None:
-        """A new layer that standardises it, and lets indices through."""
+        """A new layer that standardises the array, and lets indices through."""
         if self.standardization is None:
             return None
         (mean, deviation, axis), *ends, _ = self.standardization
@@ -257,7 +257,7 @@ class InRawUnits(structure.Transparent):
 
 
 def wrapped(network: Network, before: list[Any], after: list[Any]) -> Network:
-    """`network` between those layers, with which it shares its own.
+    """A model of the layers `before`, then those of `network` itself, and then `after`.
 
     A graph model stays one flat graph, for the sake of the engine's shortcuts.
     """

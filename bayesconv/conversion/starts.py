@@ -10,7 +10,7 @@ from bayesconv.network import structure, table
 from bayesconv.utils.types import Network
 
 _CONSTANT = (keras.initializers.Zeros, keras.initializers.Ones, keras.initializers.Constant)
-# A variable is compared with so many numbers from its initialiser, or with so many draws of it.
+# Bounds on the time of a Kolmogorov-Smirnov test: the numbers drawn, and the initialiser's calls.
 _COMPARED_NUMBERS, _COMPARED_DRAWS = 2**16, 16
 # The chance that an untouched variable fails the test of its distribution.
 _FALSE_ALARM = 1e-4
@@ -37,12 +37,12 @@ class Origin(NamedTuple):
 
     @property
     def has_own_seed(self) -> bool:
-        """Whether its initialiser chose a seed itself, which is lost once the network is saved."""
+        """Whether the initialiser chose its own seed, which is lost once the network is saved."""
         return self._settings.get("seed", 0) is None
 
     @property
     def is_as_made(self) -> bool:
-        """Whether it holds just what its initialiser gives. Keras's repeat themselves."""
+        """Whether the variable equals its initialiser's result, which in Keras never varies."""
         if self.initializer is None:
             return not self.is_kernel
         is_same = (values := np.asarray(self.variable)) == self._made(None)
@@ -51,7 +51,7 @@ class Origin(NamedTuple):
 
     @property
     def could_be_as_made(self) -> bool:
-        """Whether its values have the range and the distribution of its initialiser's."""
+        """Whether the values could be another seed's: by a KS test, and by their range to 10%."""
         from scipy.stats import ks_2samp
 
         if self.initializer is None or self.starts_constant:
@@ -79,7 +79,7 @@ class Origin(NamedTuple):
 
 
 def origins(network: Network) -> dict[str, Origin]:
-    """All its variables, by key."""
+    """The origin of each variable of the network, by key."""
     by_key = {}
     for layer, place in structure.walk(network).items():
         for name, variable in structure.direct_variables(layer).items():
@@ -112,7 +112,7 @@ def has_frozen_layers(network: Network) -> bool:
 
 
 def is_pretrained(network: Network) -> bool:
-    """Whether it has frozen layers, or a kernel that was trained or assigned."""
+    """Whether the network has frozen layers, or a kernel that was trained or assigned."""
     return has_frozen_layers(network) or any(one.is_kernel for one in given_weights(network))
 
 
@@ -123,7 +123,7 @@ def first_values(
     seed: int,
     restart: int = 0,
 ) -> dict[str, np.ndarray]:
-    """`[members] + shape` for each key."""
+    """Each key's first values, `[members] + shape`: the given ones if `kept`, else fresh ones."""
     random = np.random.default_rng([seed, 1 + restart])
     return {
         key: np.array([o.variable if key in kept else o.afresh(random) for _ in range(members)])

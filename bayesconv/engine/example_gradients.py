@@ -16,7 +16,7 @@ from bayesconv.utils.types import Tensors
 
 
 def batch_size(program: Program, keys: Collection[str]) -> int:
-    """For how many examples the gradients by the weights `keys` fit the memory."""
+    """How many examples' gradients by the weights `keys` fit in 1/32 of the memory budget."""
     return max(1, DEFAULT_BUDGET // (32 * table.bytes_per_draw(program.table_for(keys).values())))
 
 

@@ -96,7 +96,7 @@ class Executor:
             return self._split.rest, fusion.guarded(lambda: trunk(x, training=False))
 
     def per_draw(self, x: Tensors, state: State, hoists: bool = True) -> Callable[[Chunk], Tensors]:
-        """Does the work that all draws share, and returns the function that does one's own."""
+        """Runs the trunk on `x`, and returns the function from one draw to its outputs."""
         if self._can_fold:
             rest, features = self._after_trunk(x, state)
             return lambda draw: self._one(rest, features, state, draw)
@@ -148,7 +148,7 @@ class Executor:
         """
         example, draws = data.take(x, 0) if own_inputs else x, chunk.seeds.shape[0]
         trace, leaf = self.trace(example), keras.tree.flatten(example)[0]
-        # One example gains from a fold while its folded activations stay in the cache.
+        # A single example gains from a fold while its folded activations stay in the cache.
         is_cached = draws * self.folded_bytes(trace) <= execution.current().cache_bytes
         single = leaf.shape[0] == 1 and is_cached
         folds = self._can_fold and not state.centre and (single or self.always_folds(trace))
@@ -156,7 +156,7 @@ class Executor:
         sizes = (draws if folds else None, 1 if folds and single else trace.batch_size)
         # A gradient in Python is no part of a trace's identity, and does not survive hoisting.
         is_plain = not (tf.is_tensor(leaf) and trace.has_own_gradients)
-        # Two calls of one hoisted function might share their kernels.
+        # Two calls of one hoisted function might share oneDNN's state, so it takes a draw a step.
         how = own_inputs, math.gcd(draws, DRAWS_PER_STEP if self._can_fold else 1), is_plain
         return self.program.compiled(
             (tuple(self.table), bool(state.centre), how, sizes),

@@ -23,8 +23,8 @@ from bayesconv.weights.random_weight import Table, check_weights
 
 no_autograph = tf.autograph.experimental.do_not_convert
 
-# For the `network` of draws that are linearised or calibrated, the keys of their weights, and the
-# function from `(x, weights, per_draw)` to their outputs.
+# For each `Draws.network` that is linearised, calibrated or under views: the keys of the draws'
+# weights, and the function from `(x, weights, per_draw)` to the draws' outputs.
 READINGS = weakref.WeakKeyDictionary[Network, tuple[set[str], Callable[..., Tensors]]]()
 
 

@@ -43,8 +43,8 @@ def locked(function: Callable[..., T]) -> Callable[..., T]:
 def guarded(function: Callable[[], T]) -> T:
     """`function()`, with the same values. In an export, none of its additions can be fused.
 
-    Only a tensor with a single reader is fused away. So each operand gets a second one, which makes
-    a zero that is added to the outputs.
+    Only a tensor with a single reader is fused away. So each operand of a sum of feature maps, of
+    rank 4 or more, gets a second reader, which makes a zero that is added to the outputs.
     """
     if not exporting.get():
         return function()
@@ -67,7 +67,7 @@ def guarded(function: Callable[[], T]) -> T:
 
 
 def fenced(call: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-    """A layer's `call`, which in an export lies between two ops that nothing is folded across."""
+    """A layer's `call`, in an export between two maxima, which clip nothing but stop a fold."""
 
     def fence(x: tf.Tensor) -> tf.Tensor:
         is_needed = exporting.get() and x.dtype == tf.float32

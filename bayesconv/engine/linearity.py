@@ -16,7 +16,8 @@ from bayesconv.network import table
 from bayesconv.utils import data
 from bayesconv.utils.types import Arrays, Params
 
-# Weights so large take any activation beyond its linear part. A few examples show it.
+# Weights of `_SIZE` take any activation beyond its linear part. `_EXAMPLES` bounds the trial's
+# time, and `_ROUNDING` is the relative error that is put down to float32.
 _SIZE, _EXAMPLES, _ROUNDING = 10, 16, 1e-4
 
 
@@ -29,7 +30,7 @@ def beside_means(program: Program, weights: Params) -> Snapshot:
 
 
 def is_linear(program: Program, keys: Collection[str], x: Arrays) -> bool:
-    """Whether three points on a line through the weights `keys` give outputs on a line."""
+    """Whether the outputs `f` are affine in the weights `keys`: `f(3a - 2b) = 3f(a) - 2f(b)`."""
     entries, random, points = program.table_for(keys), np.random.default_rng(0), {}
     for key in keys:
         a, b = _SIZE * random.normal(size=(2, *entries[key].spec.shape))

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from bayesconv.utils.types import Params, Tensors
 
-# TensorFlow cannot differentiate the gradients of these. For the first it silently gives zero.
+# TensorFlow cannot differentiate these ops' gradients. For the bilinear one it silently gives 0.
 _RESIZES = ("ResizeBilinear", "ResizeBicubic", "ResizeNearestNeighbor")
 
 
@@ -33,8 +33,8 @@ def linearized(function: Callable[[Params], Tensors], centre: Params, weights: P
     """
     centre = {key: tf.identity(value) for key, value in centre.items()}
     outputs, graph = keras.tree.flatten(y := function(centre)), tf.compat.v1.get_default_graph()
-    # A gradient is linear in its seed, so differentiating it by the seed gives the Jacobian's
-    # product with a vector. Unlike forward mode, this works in every graph.
+    # The expansion is f + J d, with d = weights - centre. Backpropagating a seed v gives J' v,
+    # and the gradient of (J' v) . d by v is J d. Unlike forward mode, this works in every graph.
     seeds = [tf.zeros_like(output) for output in outputs]
     with graph.gradient_override_map(_own_gradients()):
         gradients = dict(zip(centre, tf.gradients(outputs, [*centre.values()], seeds), strict=True))

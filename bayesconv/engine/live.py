@@ -28,9 +28,9 @@ def run(
 ) -> Tensors:
     """`[draws, n, ...]` under weights of shape `[draws] + shape`, with the variables as they are.
 
-    With `per_draw`, `x` is `[draws, n, ...]`. `seeds` and `noted` are a `Pass`'s `seeds` and
-    `outputs`. The former are given in a step of `fit` or `evaluate`: the call then moves the
-    network's statistics and metrics, and leaves its `losses`.
+    With `per_draw`, `x` is `[draws, n, ...]`. `noted` is `Pass.outputs`. `seeds` is `Pass.seeds`,
+    and marks a step of `fit` or `evaluate`: the call then moves the network's statistics and
+    metrics, and leaves its `losses`.
     """
     example = keras.tree.map_structure(lambda a: a[0], x) if per_draw else x
     program.require_gradients(example, table)
@@ -64,7 +64,7 @@ def run(
 def chained(
     function: Callable[..., Tensors], inputs: Tensors, order: list[int], variables: list[Any]
 ) -> Tensors:
-    """`function(noted=...)`, with a gradient of each output by those that it is computed from.
+    """`function(noted=...)`, with a gradient of each output by the outputs that feed it.
 
     Stacking the draws makes new tensors, on which no other output depends. Grad-CAM would find no
     gradient of the logits by the features.
@@ -91,6 +91,7 @@ def chained(
         link = tf.custom_gradient(lambda value, *_, back=gradient: (tf.identity(value), back))
         linked = link(stacked[index], *zeros.values()) if zeros else stacked[index]
         outputs[index] = tf.identity_n([linked, *variables[:1]])[0]
-        # What a gradient gains through the one term it loses through the other, further on.
+        # A later output sends its gradient g into this zero. The returned tensor gets g, which a
+        # tape reads, and `linked` gets g - g, so the inputs and weights do not count g twice.
         zeros[index] = outputs[index] - linked
     return keras.tree.pack_sequence_as(y, outputs)

@@ -2,7 +2,7 @@
 
 Three habits of Keras and TensorFlow would otherwise give wrong results. A `training=True` given to
 one layer leaks to all later ones. A `tf.function` keeps the weights of its first trace. And a
-`RematScope` runs a layer again once its draw is gone. An older Keras also overrules that `True`.
+`RematScope` runs a layer again once its draw is gone. Keras before 3.16 overrules the `True`.
 """
 
 import inspect
@@ -70,7 +70,7 @@ class Overrides:
 
     Args:
         net: The copy.
-        dropping: Those of its layers whose dropout is to stay on.
+        dropping: The copy's layers whose dropout is to stay on.
 
     Attributes:
         needed: Whether the copy has been seen to run differently from the original.

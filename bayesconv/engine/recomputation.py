@@ -16,7 +16,7 @@ RECOMPUTED = (
 
 
 def is_inside_custom_gradient(read: tf.Tensor) -> bool:
-    """Whether `read` reaches the results of such a function, though none of its arguments."""
+    """Whether `read` reaches the results of a `tf.custom_gradient`, but none of its arguments."""
     later = reached(read.graph, [read])
     functions = (op for op in later if op.type == "IdentityN" and has_custom_gradient(op.node_def))
     return any(all(a.op not in later for a in custom_gradient_arguments(op)) for op in functions)

@@ -31,7 +31,7 @@ class Recorder:
         weights = [tf.TensorSpec(w.spec.shape, w.spec.dtype) for w in table.values()]
         specs = Values(weights, tracing.specs_of(self.ordinary, (), 0), SEED)
         self._afresh = partial(Recording, self._draw, specs)
-        # Once frozen, the recording from which those for other shapes follow.
+        # Once frozen, the recording from which the recordings for other shapes are made.
         self._frozen: Recording | None = None
         self._is_frozen = False
         self._recordings, self._traces = TraceCache(), TraceCache()
@@ -66,14 +66,14 @@ class Recorder:
         if not self._is_frozen:
             tried = _most_general_first(self._net, like)
             general = next(filter(None, map(self._of_any_batch, tried)), None)
-            # Code that needs the batch's size serves no other, but a change to it is noticed.
+            # Code that needs a static batch size is recorded for 2 examples, to notice a change.
             self._frozen = general or (
                 attempt(lambda: self._record(tried[-1], 2)) if tried else None
             )
             self._is_frozen = True
 
     def at(self, x: Arrays) -> Recording:
-        """The recording for inputs like `x`; for their number too, where the code needs that."""
+        """The recording for inputs like `x`; for their batch size too, if the code needs one."""
         if recording := self._of_any_batch(x):
             return recording
         size = keras.tree.flatten(x)[0].shape[0]

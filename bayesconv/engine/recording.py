@@ -58,8 +58,8 @@ class Recording:
 
     Attributes:
         values: The graph's own tensors for `specs`.
-        result: Those that it returns.
-        current: The pass that made them.
+        result: The tensors that the graph returns.
+        current: The pass that was traced.
     """
 
     def __init__(self, draw: Draw, specs: Values, x: Tensors, source: Draw | None = None) -> None:

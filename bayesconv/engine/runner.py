@@ -20,8 +20,8 @@ from bayesconv.utils.types import Arrays, Data, Network, Tensors
 # For an export: all the numbers that a run needs, and the run as a function of inputs and those.
 Portable = tuple[list[tf.Tensor], Callable[[Tensors, list[tf.Tensor]], Tensors]]
 
+# Bounds a batch of a network so small that its activations would allow any size.
 _MAX_BATCH = 1024
-
 
 # The number of a first draw, some examples, and their outputs `[draws, examples, ...]`.
 Piece = tuple[int, slice, Tensors]
@@ -73,7 +73,7 @@ class Runner:
         return None
 
     def numbers(self) -> Any:
-        """Enough of its values to tell it from a runner of other weights."""
+        """The tensors by which workers check that they hold the same weights."""
         return [value for _, value in self.values]
 
     def network(self) -> Network:
@@ -135,7 +135,7 @@ class OneCall(Runner):
         return self._recorder.trace(x)
 
     def plan(self, x: Arrays, batch_size: int | None) -> tuple[int, int]:
-        # Moments pass over an activation many times, so it is to stay in the cache.
+        # Moments read each activation many times, so a batch's must fit the cache.
         room = execution.current().cache_bytes
         return 1, batch_size or self.program.batch_size(self.trace(x), room, _MAX_BATCH)
 
@@ -153,13 +153,13 @@ class OneCall(Runner):
 
 
 def joined(pieces: Iterable[Piece]) -> Tensors:
-    """The pieces put together, `[draws, n, ...]`. Those of the same draws follow one another."""
+    """The pieces put together, `[draws, n, ...]`. Pieces of the same draws must be adjacent."""
     chunks = itertools.groupby(pieces, lambda piece: piece[0])
     return data.concatenate([data.concatenate([y for *_, y in each], 1) for _, each in chunks])
 
 
 def mean_over_draws(pieces: Iterable[Piece]) -> Tensors:
-    """The mean of what `joined` gives, without holding all of that."""
+    """The mean of `joined(pieces)` over the draws, holding one piece at a time."""
     sums: dict[int, list[tf.Tensor]] = {}
     for first, rows, y in pieces:
         leaves = keras.tree.flatten(y)

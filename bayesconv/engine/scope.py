@@ -48,7 +48,7 @@ class Substitution(Scope):
         return {w: self.written[key][1] for key, w in self._targets.items() if key in self.written}
 
     def written_variables(self) -> dict[int, tuple[keras.Variable, tf.Tensor]]:
-        """The rest of `written`."""
+        """The entries of `written` for variables that are not targets of the pass."""
         return {key: update for key, update in self.written.items() if key not in self._targets}
 
     def read(self, variable: keras.Variable) -> tf.Tensor | None:
@@ -57,9 +57,9 @@ class Substitution(Scope):
             self.seed_reads += 1
             salt = tf.constant([hash_name(f"generator#{self.seed_reads}"), 0], tf.int64)
             seed = tf.bitwise.bitwise_xor(self._seed, salt)
-            return tf.cast(
-                tf.random.stateless_uniform([2], seed, 0, 2**30, tf.int32), variable.dtype
-            )
+            # Below 2**30, the numbers fit a state of 32 bits, whether signed or not.
+            state = tf.random.stateless_uniform([2], seed, 0, 2**30, tf.int32)
+            return tf.cast(state, variable.dtype)
         if key in self.written:
             return self.written[key][1]
         if key in self._targets and self._pass is not None:

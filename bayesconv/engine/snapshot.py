@@ -24,10 +24,12 @@ from bayesconv.utils.progress import SILENT, Bar
 from bayesconv.utils.types import Arrays, Network, Params, Tensors
 from bayesconv.weights.noise import as_seed
 
+# However many the draws, a batch's largest activation may fill 1 MiB, lest each pass be all
+# overhead. `_MAX_BATCH` bounds a batch of a network so small that the memory would allow any.
 _LEAST_ROOM, _MAX_BATCH = 2**20, 4096
 # Summarising takes float64 copies of a piece's outputs, so pieces stay well under budget.
 _OUTPUT_SHARE = 128
-# An export keeps the draws apart past so many bytes, since ONNX limits the size of one tensor.
+# An export keeps the draws apart past so many bytes, since an ONNX tensor must be under 2 GiB.
 _MOST_STACKED = 2**30
 
 
@@ -88,7 +90,7 @@ class Snapshot(Runner):
 
     @cached_property
     def plain(self) -> "Snapshot":
-        """`at_means` as it was, without dropout."""
+        """The network at the means that it had when the snapshot was taken, without dropout."""
         program = Program(self.program.net) if self.program.dropout else self.program
         with tf.init_scope(), Substitution(self.values):
             return self.take(program, WeightSource.at_means(self.executor.table))
@@ -173,6 +175,7 @@ class Snapshot(Runner):
 
     def plan(self, x: Arrays, batch_size: int | None) -> tuple[int, int]:
         trace = self.trace(x)
+        # The largest activation gets a sixteenth of the budget, since a pass holds many at once.
         room = min(execution.current().batch_bytes, self.budget // 16)
         draws = min(self.size, self.source.chunk_size(self.budget))
         outputs = self.budget // (_OUTPUT_SHARE * trace.output_bytes)
@@ -212,5 +215,5 @@ class Snapshot(Runner):
 
 
 def _row(index: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    """The reshape tells the ONNX converter a shape that it loses inside a loop."""
+    """`values[index]`, with the static shape that the ONNX converter would lose inside a loop."""
     return tf.reshape(tf.gather(values, [index]), values.shape[1:])

@@ -26,7 +26,7 @@ class Trace:
         graph, y, current = recording.graph, recording.result.outputs, recording.current
         places, calls, leaves = structure.walk(net), current.calls or [], keras.tree.flatten(y)
         types, (made,) = {node.op for node in recording.nodes}, current.outputs or []
-        # None, unless the network needs to know it before it runs.
+        # None, unless the network's code needs a static batch size.
         self.batch_size = size = keras.tree.flatten(recording.x)[0].shape[0]
 
         self.outputs = specs_of(y, cut=leading)
@@ -67,14 +67,14 @@ def signature(x: Arrays) -> str:
 
 
 def _largest(ops: Iterable[tf.Operation], batch_size: int | None) -> int:
-    """The bytes per example of the largest activation that these read or make."""
+    """The bytes per example of the largest activation that `ops` read or make, or of a float."""
     tensors = (tensor for op in ops for tensor in (*op.inputs, *op.outputs))
     floating = (t for t in tensors if t.dtype.is_floating and t.shape.rank)
     return max((example_bytes(t) for t in floating if t.shape[0] == batch_size), default=4)
 
 
 def _repeated(places: dict[Network, str], called: list[Network]) -> frozenset[RandomWeight]:
-    # Along a time axis, these call the layers in them many times, but are traced as one call.
+    # Along a time axis, these wrappers call their layers many times, but are traced as one call.
     loops = (x for x in places if isinstance(x, keras.layers.TimeDistributed | keras.layers.RNN))
     again = {inner for layer in loops for inner in structure.walk(layer)}
     seen: set[Network] = set()

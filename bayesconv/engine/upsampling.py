@@ -1,7 +1,7 @@
 """Keras's upsampling layers as gathers, which are quicker and which TFLite has at any size.
 
 Keras repeats values in a way that hides the number of channels from the converter wherever a size
-is left open. The next convolution would then need the Flex delegate. Its gradient is the quicker.
+is left open. The next convolution would then need the Flex delegate. Keras's gradient is quicker.
 """
 
 from collections.abc import Callable

@@ -12,6 +12,7 @@ from bayesconv.utils.types import Params
 from bayesconv.weights.noise import as_seed
 from bayesconv.weights.random_weight import Table
 
+# The public default of `memory_budget`, in bytes.
 DEFAULT_BUDGET = 2**30
 # Draws that are to be held are made in chunks of so many bytes of their largest weight. Making them
 # takes several times that, which TensorFlow's allocator never gives back.
@@ -64,7 +65,7 @@ class WeightSource:
         return replace(self, size=size, take=lambda start, count: self.take(first + start, count))
 
     def chunk_size(self, budget: int) -> int:
-        """How many draws to make at once. Making them takes a few times their own size."""
+        """How many draws to make at once: an eighth of `budget`, which leaves room for noise."""
         return self.size if self.in_memory else max(1, budget // (8 * self.bytes_per_draw))
 
     def kept(self, budget: int) -> "WeightSource":

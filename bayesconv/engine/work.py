@@ -10,7 +10,7 @@ from bayesconv.utils.types import Arrays, Network, Tensors
 
 
 def multiply_adds(program: Program, x: Arrays, frozen: float = 1.0) -> float:
-    """Per example: each layer's weights times its positions. Frozen ones count `frozen`."""
+    """Per example: each layer's weights times its positions. A frozen weight counts `frozen`."""
 
     def of_call(layer: Network, inputs: Tensors, outputs: Tensors) -> float:
         is_recurrent = isinstance(layer, keras.layers.RNN)

@@ -49,7 +49,7 @@ def _is_users(module: str | None) -> bool:
 
 
 def is_record(value: Any) -> bool:
-    """Whether its attributes say all about an object: the user's, or a part of a layer."""
+    """Whether `value` is no more than its attributes: a user's object, or a part of a layer."""
     kind = type(value)
     if kind.__module__.startswith(("keras.", "bayesconv.")):
         is_plain = not isinstance(value, (keras.KerasTensor, Iterable, enum.Enum, *_TRAINING))
@@ -60,7 +60,7 @@ def is_record(value: Any) -> bool:
 
 
 def _refers_to_parts(value: Any, depth: int = 4) -> bool:
-    """Whether a callable is tied to a layer or a variable."""
+    """Whether a callable is tied to a layer or a variable. `depth` ends circular references."""
     inner: Iterable[Any] = ()
     if isinstance(value, types.FunctionType):
         cells = (cell for cell in value.__closure__ or () if cell != types.CellType())
@@ -76,8 +76,8 @@ def _refers_to_parts(value: Any, depth: int = 4) -> bool:
 
 @functools.cache
 def _blank() -> tuple[dict[str, Any], frozenset[str], frozenset[str]]:
-    """The attributes that `compile` sets, with their first values; and the names of those that tie
-    an operation into graphs, and of those that hold a Functional model's graph."""
+    """Three sets of attributes: the ones that `compile` sets, with their first values; the ones
+    that tie an operation into graphs; and the ones that hold a Functional model's graph."""
     layer, model = vars(keras.Layer(name="empty")), vars(keras.Model(name="empty"))
     inputs = keras.Input((1,), name="empty")
     graph = vars(keras.Model(inputs, keras.layers.Identity(name="same")(inputs), name="empty"))
@@ -202,7 +202,7 @@ class Copier:
         new = object.__new__(type(old))
         vars(new).update({name: [] for name in links})
         skipped = set(links)
-        # They belong to a TFP distribution, which is not copied.
+        # These variables belong to a TFP distribution, which is not copied.
         for variable in getattr(old, "prior_variables", ()):
             self.register(variable, variable)
         if isinstance(old, keras.Model):

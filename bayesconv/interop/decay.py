@@ -16,7 +16,7 @@ _METHOD, _MARK = "_apply_weight_decay", "_bayesconv_spared"
 
 
 def spare(variables: Iterable[keras.Variable]) -> None:
-    """From now on no Keras optimiser decays these."""
+    """From now on no Keras optimiser decays these variables."""
     for variable in variables:
         _wrap_optimizers()
         setattr(variable, _MARK, True)
@@ -24,7 +24,7 @@ def spare(variables: Iterable[keras.Variable]) -> None:
 
 
 def _mark_contents(variable: Any) -> None:
-    """A tape lists TensorFlow's variables from inside Keras's, which may make theirs only later."""
+    """Marks the `tf.Variable` inside, which a tape lists; if it is deferred, once it is made."""
     if variable._value is not None:
         setattr(variable._value, _MARK, True)
         return

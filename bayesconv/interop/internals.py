@@ -38,7 +38,7 @@ def op_name(operation: Any) -> str | None:
 
 
 def is_rematerialized(layer: Network) -> bool:
-    """Whether it was made under a `keras.RematScope`."""
+    """Whether the layer was made under a `keras.RematScope`."""
     return getattr(layer, "_remat_mode", None) is not None
 
 

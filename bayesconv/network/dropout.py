@@ -39,7 +39,7 @@ def places(net: Network) -> frozenset[str]:
 
 
 def is_custom(layer: Network) -> bool:
-    """Whether it is told of training, and has code of its own that may then drop something."""
+    """Whether the layer has a user's code that takes `training`, and so may drop something."""
     home = type(layer).__module__
     is_known = home.startswith(("keras.", "bayesconv.")) and ".applications." not in home
     return not is_known and not _drops(layer) and "training" in layer.call_signature_parameters
@@ -68,6 +68,7 @@ def switched_on(layer: Network) -> dict[str, Callable[..., Any]]:
 
         if type(layer) is not keras.layers.AlphaDropout:
             return inputs * dropped(ones)
+        # Under one mask the layer is a x + b, so b is its value at 0, and a + b that at 1.
         shift = dropped(tf.zeros_like(ones))
         return inputs * (dropped(ones) - shift) + shift
 

@@ -120,9 +120,9 @@ def replay(steps: list[Step], inputs: list[Any], outputs: Any, given: Any, **fla
 
 
 def released_output_names(net: Network) -> list[str]:
-    """The names of several outputs, once their last layers have been renamed, for new ones to take.
+    """Renames the last layers of a model of several outputs, and returns their old names.
 
-    Targets and likelihoods may find an output by that name.
+    New last layers take these names, by which targets and likelihoods may find an output.
     """
     names = list(getattr(net, "output_names", []))
     if len(names) < 2 or len(set(names)) < len(names):

@@ -24,7 +24,7 @@ _REARRANGING = ("Transpose", "Reshape", "MatMul", "BatchMatMulV2", "Einsum")
 
 
 def source_of(tensor: tf.Tensor, passing: Collection[str] = _PASS_THROUGH) -> tf.Tensor:
-    """The tensor whose values these are, looking past the ops that only hand them on."""
+    """The tensor from which `tensor` has its values, through any ops in `passing`."""
     while tensor.op.type in passing:
         tensor = tensor.op.inputs[0]
     return tensor

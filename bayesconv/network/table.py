@@ -96,7 +96,7 @@ def ordinary_entries(net: Network) -> dict[str, RandomWeight]:
 
 
 def all_entries(net: Network) -> dict[str, RandomWeight]:
-    """The entries of its random weights, and of its ordinary variables."""
+    """The entries of a network's random weights, and of its ordinary variables."""
     return entries(owners(net)) | ordinary_entries(net)
 
 
@@ -116,7 +116,7 @@ def priors_from(table: Table) -> dict[str, priors.Prior]:
 
 
 def with_priors(table: Table, given: Mapping[str, priors.Prior]) -> dict[str, RandomWeight]:
-    """The same weights, over the same variables, with these priors in the place of theirs."""
+    """The same weights, over the same variables, with the `given` priors in place of the old."""
     return {key: w.with_prior(given[key]) if key in given else w for key, w in table.items()}
 
 
@@ -131,7 +131,7 @@ def first_means(table: Table) -> Params:
 
 
 def _has_priors(owner: WeightOwner) -> bool:
-    """Without any, as in a batch normalisation, its weights are points."""
+    """False for an owner whose weights are all points, such as a batch normalisation."""
     return any(weight.prior is not None for weight in owner.random_weights.values())
 
 

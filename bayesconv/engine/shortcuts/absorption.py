@@ -119,7 +119,7 @@ class Chain(NamedTuple):
         return fused(x, kernel, window, "BNHWC", ending)
 
     def _fits(self, x: tf.Tensor, addend: tf.Tensor) -> bool:
-        """Whether it has the outputs' own type and shape, with nothing to broadcast."""
+        """Whether `addend` has the outputs' own type and shape, with nothing to broadcast."""
         shape = tuple(x.shape)
         for step in filter(None, [self.pad, self.conv]):
             shape = tuple(step.compute_output_shape(shape))
@@ -134,7 +134,7 @@ def _read(layer: Any, names: list[str]) -> Params:
 
 
 def _beside(weights: Params) -> contextlib.AbstractContextManager[Any]:
-    """Puts new ops into the graph of `weights`. What all draws share so stays out of their loop."""
+    """Puts new ops into the graph of `weights`, which keeps shared work out of the draws' loop."""
     home, *others = {getattr(value, "graph", None) for value in weights.values()}
     return contextlib.nullcontext() if home is None or others else home.as_default()
 
@@ -165,7 +165,7 @@ def _is_addition(step: Any) -> bool:
 
 
 def joined(before: Any, step: Any, inputs: int) -> Chain | None:
-    """One chain for a step of so many inputs and for what makes one of them, if that can be."""
+    """The chain that joins `step`, of so many `inputs`, to the step `before` it; or None."""
     if isinstance(step, Chain):
         is_padding = type(before) in _PADDINGS and _has_channels_last(before)
         can_pad = is_padding and step.conv.padding == "valid" and _agree(before, step.conv)
@@ -184,7 +184,7 @@ def joined(before: Any, step: Any, inputs: int) -> Chain | None:
 
 
 def _agree(step: Any, conv: keras.Layer) -> bool:
-    """Whether it computes in the convolution's precision. An operation follows its inputs."""
+    """Whether `step` computes in the convolution's precision. An op follows its inputs."""
     if isinstance(step, keras.Layer):
         return step.dtype_policy.name == conv.dtype_policy.name
     return conv.dtype_policy.name == "float32"

@@ -13,7 +13,7 @@ import tensorflow as tf
 from bayesconv.engine import computation
 from bayesconv.utils.types import Tensors
 
-# They count as stateful, but only read.
+# These ops count as stateful, but only read.
 _READS = ("ReadVariableOp", "ResourceGather", "LookupTableFindV2")
 
 PerDraw = Callable[[Any], Tensors]
@@ -22,7 +22,7 @@ PerDraw = Callable[[Any], Tensors]
 def hoist(
     function: Callable[[Any, Any], Tensors], shared: Any, per_draw: Any
 ) -> Callable[[Any], PerDraw] | None:
-    """`f` with `f(shared)(per_draw) == function(shared, per_draw)`, or None if that has state.
+    """`f` with `f(shared)(per_draw) == function(shared, per_draw)`, or None if an op has state.
 
     The first call does all the work that `per_draw` has no part in. The arguments given here are
     structures of specs.

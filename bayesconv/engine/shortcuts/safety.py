@@ -123,7 +123,7 @@ class Safe(NamedTuple):
 
     @property
     def needs_no_trace(self) -> bool:
-        """Whether it runs right without `Overrides`, and has no output that could feed another."""
+        """Whether the network needs no `Overrides`, and has no output that could feed another."""
         layers = [self.net, *(step.operation for step in self.steps)]
         is_overridden = any(is_rematerialized(x) or type(x) in pooling.LAYERS for x in layers)
         return len(self.graph.model.outputs) == 1 and not is_overridden
