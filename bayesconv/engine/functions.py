@@ -23,8 +23,8 @@ from bayesconv.weights.random_weight import Table, check_weights
 
 no_autograph = tf.autograph.experimental.do_not_convert
 
-# For the `network` of draws that are linearised or calibrated, the keys of their weights, and the
-# function from `(x, weights, per_draw)` to their outputs.
+# For each `Draws.network` that is linearised, calibrated or under views: the keys of the draws'
+# weights, and the function from `(x, weights, per_draw)` to the draws' outputs.
 READINGS = weakref.WeakKeyDictionary[Network, tuple[set[str], Callable[..., Tensors]]]()
 
 
@@ -97,11 +97,9 @@ def program_for(net: Network, weights: Params, is_brief: bool = True) -> tuple[P
     """The program of `net`, and its entries for a user's `weights`, which may name any variable."""
     net = structure.unwrap(net)
     keys = list(weights) if isinstance(weights, Mapping) else []
-    if table.owners(net) or not keys:
-        table.require_owners(net)
     program = Program(net, is_brief=is_brief)
     entries = program.table_for(keys)
-    if not entries:
+    if not entries or table.owners(net):
         table.require_owners(net)
     return program, entries
 

@@ -8,9 +8,8 @@ TFLite's converter folds a change of units into the layer next to it, which in 8
 round raw values of unlike sizes to one scale.
 """
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -18,8 +17,6 @@ import keras
 import tensorflow as tf
 
 from bayesconv.layers.scaling import FromRawUnits, ToRawUnits
-from bayesconv.ops import execution
-from bayesconv.utils.context import setting
 from bayesconv.utils.types import Arrays
 
 T = TypeVar("T")
@@ -28,25 +25,16 @@ UNIT_LAYERS = (FromRawUnits, ToRawUnits, keras.layers.Normalization, keras.layer
 
 # True while a graph is being made that will run without our lock.
 exporting: ContextVar[bool] = ContextVar("exporting", default=False)
-# The kind and the index of the device that `on_device` chose.
-_device: ContextVar[tuple[str, int] | None] = ContextVar("device", default=None)
-
-
-@contextlib.contextmanager
-def on_device(name: str) -> Iterator[None]:
-    """`tf.device(name)`, in which a `locked` graph does not wait for calls on other devices."""
-    spec = tf.DeviceSpec.from_string(name)
-    with tf.device(name), setting(_device, (spec.device_type, spec.device_index or 0)):
-        yield
 
 
 def locked(function: Callable[..., T]) -> Callable[..., T]:
     """A graph whose calls are kept apart on each device, since each has its own kernels."""
-    locks: dict[tuple[str, int], threading.Lock] = {}
+    locks: dict[str, threading.Lock] = {}
 
     def call(x: Arrays, *others: Any) -> T:
         x = keras.tree.map_structure(tf.convert_to_tensor, x)
-        with locks.setdefault(_device.get() or (execution.current().device, 0), threading.Lock()):
+        # A new tensor has the full name of the device in scope, however `tf.device` spelled it.
+        with locks.setdefault(tf.constant(0.0).device, threading.Lock()):
             return function(x, *others)
 
     return call
@@ -55,8 +43,8 @@ def locked(function: Callable[..., T]) -> Callable[..., T]:
 def guarded(function: Callable[[], T]) -> T:
     """`function()`, with the same values. In an export, none of its additions can be fused.
 
-    Only a tensor with a single reader is fused away. So each operand gets a second one, which makes
-    a zero that is added to the outputs.
+    Only a tensor with a single reader is fused away. So each operand of a sum of feature maps, of
+    rank 4 or more, gets a second reader, which makes a zero that is added to the outputs.
     """
     if not exporting.get():
         return function()
@@ -79,7 +67,7 @@ def guarded(function: Callable[[], T]) -> T:
 
 
 def fenced(call: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-    """A layer's `call`, which in an export lies between two ops that nothing is folded across."""
+    """A layer's `call`, in an export between two maxima, which clip nothing but stop a fold."""
 
     def fence(x: tf.Tensor) -> tf.Tensor:
         is_needed = exporting.get() and x.dtype == tf.float32

@@ -1,6 +1,7 @@
 """A network under a fixed batch of weights."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -23,12 +24,13 @@ from bayesconv.utils.progress import SILENT, Bar
 from bayesconv.utils.types import Arrays, Network, Params, Tensors
 from bayesconv.weights.noise import as_seed
 
+# However many the draws, a batch's largest activation may fill 1 MiB, lest each pass be all
+# overhead. `_MAX_BATCH` bounds a batch of a network so small that the memory would allow any.
 _LEAST_ROOM, _MAX_BATCH = 2**20, 4096
 # Summarising takes float64 copies of a piece's outputs, so pieces stay well under budget.
 _OUTPUT_SHARE = 128
-# An export keeps the draws apart past so many bytes, since ONNX limits the size of one tensor.
+# An export keeps the draws apart past so many bytes, since an ONNX tensor must be under 2 GiB.
 _MOST_STACKED = 2**30
-_OF_THE_NETWORK = ("program", "values", "executor", "state")
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Snapshot(Runner):
 
     @cached_property
     def plain(self) -> "Snapshot":
-        """`at_means` as it was, without dropout."""
+        """The network at the means that it had when the snapshot was taken, without dropout."""
         program = Program(self.program.net) if self.program.dropout else self.program
         with tf.init_scope(), Substitution(self.values):
             return self.take(program, WeightSource.at_means(self.executor.table))
@@ -120,7 +122,8 @@ class Snapshot(Runner):
 
     def of_network(self, net: Network) -> "Snapshot":
         new = self.take(Program(net, self.program.dropout), self.source, centre=self.state.centre)
-        return replace(self, **{name: getattr(new, name) for name in _OF_THE_NETWORK})
+        network_fields = ("program", "values", "executor", "state")
+        return replace(self, **{name: getattr(new, name) for name in network_fields})
 
     def kept(self) -> "Snapshot":
         """The same snapshot, with its weights in memory if they fit."""
@@ -172,18 +175,18 @@ class Snapshot(Runner):
 
     def plan(self, x: Arrays, batch_size: int | None) -> tuple[int, int]:
         trace = self.trace(x)
+        # The largest activation gets a sixteenth of the budget, since a pass holds many at once.
         room = min(execution.current().batch_bytes, self.budget // 16)
         draws = min(self.size, self.source.chunk_size(self.budget))
         outputs = self.budget // (_OUTPUT_SHARE * trace.output_bytes)
         # Examples are cut before draws, since any trunk runs again for each chunk of draws.
         enough = max(outputs // draws, math.ceil(_LEAST_ROOM / trace.activation_bytes))
         fitting = self.program.batch_size(trace, room, min(enough, _MAX_BATCH))
-        if self.executor.always_folds(trace):
-            fitting = min(fitting, max(room // (self.executor.folded_bytes(trace) * draws), 1))
-        examples = min(batch_size or fitting, data.count(x))
-        draws = min(draws, outputs // examples)
-        if self.executor.always_folds(trace):
-            draws = min(draws, room // (self.executor.folded_bytes(trace) * examples))
+        # How many pairs of a draw and an example fit the room, where they share one pass.
+        folds = self.executor.always_folds(trace)
+        pairs = room // self.executor.folded_bytes(trace) if folds else sys.maxsize
+        examples = min(batch_size or min(fitting, max(pairs // draws, 1)), data.count(x))
+        draws = min(draws, min(outputs, pairs) // examples)
         if draws < self.size:
             draws -= draws % executor.DRAWS_PER_STEP
         return max(1, draws), examples
@@ -212,5 +215,5 @@ class Snapshot(Runner):
 
 
 def _row(index: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    """The reshape tells the ONNX converter a shape that it loses inside a loop."""
+    """`values[index]`, with the static shape that the ONNX converter would lose inside a loop."""
     return tf.reshape(tf.gather(values, [index]), values.shape[1:])

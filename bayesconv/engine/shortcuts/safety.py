@@ -67,11 +67,8 @@ def keeps_the_batch_axis(step: Step) -> bool:
 
 def avoids_the_batch_axis(step: Step) -> bool:
     """No `axis` is the first one."""
-    operation = step.operation
-    axis = getattr(operation, "axis", ())
-    if axis is None:
-        return False
-    return all(each % len(step.inputs[0].shape) for each in np.ravel(axis))
+    axis = getattr(step.operation, "axis", ())
+    return axis is not None and all(each % len(step.inputs[0].shape) for each in np.ravel(axis))
 
 
 def broadcasts_per_example(step: Step) -> bool:
@@ -126,7 +123,7 @@ class Safe(NamedTuple):
 
     @property
     def needs_no_trace(self) -> bool:
-        """Whether it runs right without `Overrides`, and has no output that could feed another."""
+        """Whether the network needs no `Overrides`, and has no output that could feed another."""
         layers = [self.net, *(step.operation for step in self.steps)]
         is_overridden = any(is_rematerialized(x) or type(x) in pooling.LAYERS for x in layers)
         return len(self.graph.model.outputs) == 1 and not is_overridden
