@@ -14,9 +14,10 @@ from bayesconv.predictors.export.formats import Served
 from bayesconv.utils import data
 from bayesconv.utils.types import Arrays, Network, Tensors
 
-# So many inputs are made up. Their open sizes are the first of these that the network takes.
+# So many inputs are made up. Their open sizes are the first of these that the network takes: an
+# odd one, which tries any padding, and then sizes that deep poolings divide.
 _PROBES, _OPEN_SIZES = 3, (33, 32, 256)
-# Of real inputs, at most so many are run, and so many numbers.
+# Bound the time and memory of a check on real inputs.
 _MOST_EXAMPLES, _MOST_NUMBERS = 64, 2**20
 # Errors, in the units of `_errors`: the largest from float32's rounding; and the mean where numbers
 # have 8 or 16 bits. Sound files in 8 bits are near 0.01, and broken ones over 0.2.
@@ -37,14 +38,12 @@ def _scalings(net: Network) -> list[Any]:
 
 
 def _probes(net: Network, signature: Tensors, open_size: int) -> Arrays:
-    """Values from 0 to 1, which are also indices into any table; or that far over a known mean."""
+    """Values from 0 to 1, which are valid token ids too; in standard units where `fit` scales."""
     random, scalings = np.random.default_rng(0), iter(_scalings(net))
 
     def probe(spec: tf.TensorSpec) -> np.ndarray:
-        shape, scaling = (
-            [_PROBES, *(size or open_size for size in spec.shape[1:])],
-            next(scalings, None),
-        )
+        shape = [_PROBES, *(size or open_size for size in spec.shape[1:])]
+        scaling = next(scalings, None)
         if spec.dtype == tf.string:
             return random.choice(["a", "b"], shape).astype(object)
         values = random.random(shape) * (1 if spec.dtype.is_floating else 2)
@@ -53,7 +52,7 @@ def _probes(net: Network, signature: Tensors, open_size: int) -> Arrays:
     return keras.tree.map_structure(probe, signature)
 
 
-def _as_signed(x: Arrays, signature: Tensors) -> Arrays:
+def in_signature(x: Arrays, signature: Tensors) -> Arrays:
     """`x` in the signature's structure and types, with any number of examples that it fixes."""
 
     def signed(a: np.ndarray, spec: tf.TensorSpec) -> np.ndarray:
@@ -70,10 +69,10 @@ def answers(
     """Some real inputs, or else made-up ones, and the predictor's answers for them."""
     if real is not None:
         count = np.clip(_MOST_NUMBERS // data.numbers(real), 1, _MOST_EXAMPLES)
-        return (x := _as_signed(data.take(real, slice(count)), signature)), predict(x)
+        return (x := in_signature(data.take(real, slice(count)), signature)), predict(x)
     for size in _OPEN_SIZES:
         try:
-            return (x := _as_signed(_probes(net, signature, size), signature)), predict(x)
+            return (x := in_signature(_probes(net, signature, size), signature)), predict(x)
         except (ValueError, FloatingPointError, tf.errors.InvalidArgumentError) as error:
             cause = error
     raise ValueError(
@@ -88,6 +87,7 @@ def _errors(p: Prediction, name: str, actual: np.ndarray) -> np.ndarray:
     if actual.shape != expected.shape:
         return np.array([np.inf])
     if not p.is_classification:
+        # With this term, an error of 100 roundings of a large mean stays within `_EXACT`.
         rounding = 100 * np.finfo(actual.dtype).eps * np.abs(p.mean) / _EXACT
         unit = np.sqrt(p.total, dtype=float) + p.mean.std(0, float) + rounding
     errors = np.abs(actual - expected) / unit ** (1 if name == "mean" else 2)
@@ -96,11 +96,11 @@ def _errors(p: Prediction, name: str, actual: np.ndarray) -> np.ndarray:
 
 
 def disagreement(
-    served: Callable[[], Served], x: Arrays, expected: dict[str, Prediction], is_coarse: bool
+    served: Served, x: Arrays, expected: dict[str, Prediction], is_coarse: bool
 ) -> str | None:
     """How the file's answers differ from the expected ones; None if they agree."""
     try:
-        outputs = served()(x)
+        outputs = served(x)
     except Exception as error:  # Each runtime has errors of its own, with no common base.
         return f"it cannot be run: {str(error)[:500]}"
     for prefix, p in expected.items():

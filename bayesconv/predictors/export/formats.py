@@ -2,40 +2,44 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.ops import execution
 from bayesconv.utils.types import Arrays, Tensors
 
-# A file, once it is opened: from a batch of inputs to the outputs by name.
+# Opens a written file as its users will, and runs it on a batch: gives the outputs by name.
 Served = Callable[[Arrays], dict[str, np.ndarray]]
 SCHEMA_NAME = "schema.json"
 
 
+class Endpoint(NamedTuple):
+    """What a file computes: `function(x, weights)`, for an `x` of this `signature`."""
+
+    function: Callable[[Tensors, Tensors], dict[str, tf.Tensor]]
+    signature: Tensors
+    weights: Tensors
+    lookup_tables: list[object]
+
+
 class Format:
-    """Writes a module's function `serve`, and runs the file as its users will.
+    """Writes an `Endpoint` to a file.
 
     Attributes:
         name: As `export` takes it.
         unrolls: Whether each draw needs a branch of its own, in the place of one loop.
         needs_float32: Whether it lacks the ops of mixed precision.
-        typical: Real inputs that it was given, by which it rounds its numbers; or None.
+        typical: Real inputs, whose range sets the scales of 8-bit numbers; or None.
     """
 
     name: str
     unrolls = needs_float32 = False
     typical: Arrays | None = None
 
-    def held(self, numbers: Tensors) -> Tensors:
-        """The weights, as a module is to hold them."""
-        return keras.tree.map_structure(lambda value: tf.Variable(value, trainable=False), numbers)
-
-    def write(self, module: tf.Module, schema: str, path: str) -> None:
-        raise NotImplementedError
-
-    def open(self, module: tf.Module, path: str) -> Served:
+    def write(self, endpoint: Endpoint, schema: str, path: str) -> Served:
         raise NotImplementedError
 
     def refusal(self, cause: str) -> ValueError:
@@ -48,18 +52,28 @@ class Format:
 class SavedModel(Format):
     name = "saved_model"
 
-    def write(self, module: tf.Module, schema: str, path: str) -> None:
-        module.read = list(module.serve.get_concrete_function().variables)
-        tf.saved_model.save(module, path, signatures=module.serve)
+    def write(self, endpoint: Endpoint, schema: str, path: str) -> Served:
+        save_module(endpoint, path)
         (extra := Path(path, "assets.extra")).mkdir()
         (extra / SCHEMA_NAME).write_text(schema)
 
-    def open(self, module: tf.Module, path: str) -> Served:
-        loaded = tf.saved_model.load(path)
-        return lambda x: {name: a.numpy() for name, a in loaded.serve(x).items()}
+        def run(x: Arrays) -> dict[str, np.ndarray]:
+            loaded = tf.saved_model.load(path)
+            return {name: a.numpy() for name, a in loaded.serve(x).items()}
+
+        return run
 
 
-def input_names(module: tf.Module) -> list[str]:
-    """The names under which a converted file takes the arrays of `x`, in their order."""
-    count = len(keras.tree.flatten(module.serve.input_signature))
-    return [tensor.op.name for tensor in module.serve.get_concrete_function().inputs[:count]]
+def save_module(endpoint: Endpoint, path: str) -> list[str]:
+    """Writes a SavedModel, and returns the names of its inputs, in the order of the arrays."""
+    weights = keras.tree.map_structure(lambda a: tf.Variable(a, trainable=False), endpoint.weights)
+
+    def serve(x: Tensors) -> dict[str, tf.Tensor]:
+        return endpoint.function(x, weights)
+
+    module = tf.Module()
+    module.serve = execution.current().traced(serve, input_signature=[endpoint.signature])
+    traced = module.serve.get_concrete_function()
+    module.read, module.tables = list(traced.variables), endpoint.lookup_tables
+    tf.saved_model.save(module, path, signatures=module.serve)
+    return [a.op.name for a in traced.inputs[: len(keras.tree.flatten(endpoint.signature))]]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.ops import execution
-from bayesconv.predictors.export.formats import SCHEMA_NAME, Format, Served
+from bayesconv.predictors.export.formats import SCHEMA_NAME, Endpoint, Format, Served
 from bayesconv.utils import arrays
-from bayesconv.utils.types import Tensors
+from bayesconv.utils.types import Arrays, Tensors
 
+# The latest that tf2onnx 1.17 supports.
 _OPSET = 18
-_UNREAD = "unread/"
 # Weights of more bytes go into a second file, since one file holds only 2 GiB.
 _INLINE_BYTES = 2**29
 # A weight of more bytes is kept from the converter, which copies what it is given many times over.
@@ -35,62 +36,44 @@ def _less_one(context: Any, node: Any, name: str, arguments: list[Any]) -> None:
     context.replace_inputs(node, terms[::sign])
 
 
-def _converted(module: tf.Module) -> Any:
-    """The converter's model, for which the large weights are inputs, and only then constants."""
+def _converted(endpoint: Endpoint) -> Any:
+    """The ONNX model. Large weights pass the converter as inputs, and then become constants."""
     import onnx
-    import tf2onnx
+    from tf2onnx import convert, optimizer, tf_loader, tfonnx
 
-    numbers = [list(each) for each in module.numbers]
-    flat = keras.tree.flatten(numbers)
-    large = {f"weights_{i}": a for i, a in enumerate(flat) if _size(a) > _CONVERTED_BYTES}
+    weights = {f"weights_{i}": a for i, a in enumerate(keras.tree.flatten(endpoint.weights))}
+    large = {k: a for k, a in weights.items() if arrays.example_bytes(a, 0) > _CONVERTED_BYTES}
 
     def serve(x: Tensors, given: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        values = [given.get(f"weights_{i}", a) for i, a in enumerate(flat)]
+        values = keras.tree.pack_sequence_as(endpoint.weights, list((weights | given).values()))
         # As a function of its own, its ops get a prefix. Else some share their names with those in
         # the body of a loop, which ONNX forbids.
-        inner = execution.current().traced(module.serve_under)
-        outputs = inner(x, keras.tree.pack_sequence_as(numbers, values))
-        # The converter takes a captured tensor for an input, and fails on one that no output needs,
-        # such as a weight beyond the layers that a `Novelty` reads. So each gets a reader.
-        captured = tf.compat.v1.get_default_graph().internal_captures
-        return outputs | {
-            f"{_UNREAD}{i}": tf.identity(a)
-            for i, a in enumerate(captured)
-            if a.dtype != tf.resource
-        }
+        return execution.current().traced(endpoint.function)(x, values)
 
-    specs = {name: tf.TensorSpec(a.shape, a.dtype, name) for name, a in large.items()}
-    signature = [*module.serve.input_signature, specs]
-    whole = execution.current().traced(serve, input_signature=signature)
-    handlers: dict[str, Any] = {op: (_less_one, []) for op in _LESS_ONE}
-    model, _ = tf2onnx.convert.from_function(whole, signature, _OPSET, custom_op_handlers=handlers)
-    graph, traced = model.graph, whole.get_concrete_function()
-    for output in [each for each in graph.output if each.name.startswith(_UNREAD)]:
-        graph.output.remove(output)
-    # The converter may have merged a reader with a tensor that the network needs.
-    needed = _read_names(graph)
-    named = [(graph.initializer, a, a.name) for a in graph.initializer]
-    for entries, each, name in named + [(graph.node, n, n.output[0]) for n in graph.node]:
-        if name.startswith(_UNREAD) and name not in needed:
-            entries.remove(each)
-    needed = _read_names(graph)
-    inputs, held = traced.inputs[::-1], traced.captured_inputs[::-1]
-    constants = large | {tensor.name: value for tensor, value in zip(inputs, held, strict=False)}
-    for stray in [each for each in graph.input if each.name in constants]:
-        graph.input.remove(stray)
-        if stray.name in large or stray.name in needed:
-            values = constants[stray.name].numpy()
-            graph.initializer.append(onnx.numpy_helper.from_array(values, stray.name))
+    specs = endpoint.signature, {k: tf.TensorSpec(a.shape, a.dtype, k) for k, a in large.items()}
+    traced = execution.current().traced(serve, input_signature=specs).get_concrete_function()
+    # These are the steps of `convert.from_function`, which takes captured tensors for inputs too.
+    inputs = [a.name for a in traced.inputs[: len(keras.tree.flatten(specs))]]
+    outputs = [a.name for a in traced.outputs]
+    with tf.device("CPU"):
+        frozen = tf_loader.from_function(traced, inputs, outputs)
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(frozen, name="")
+        converted = tfonnx.process_tf_graph(
+            graph,
+            continue_on_error=True,
+            opset=_OPSET,
+            custom_op_handlers={op: (_less_one, []) for op in _LESS_ONE},
+            input_names=inputs,
+            output_names=outputs,
+            tensors_to_rename=convert.tensor_names_from_structed(traced, inputs, outputs),
+        )
+        model = optimizer.optimize_graph(converted).make_model("bayesconv")
+    for given in [each for each in model.graph.input if each.name in large]:
+        model.graph.input.remove(given)
+        values = large[given.name].numpy()
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, given.name))
     return model
-
-
-def _read_names(graph: Any) -> set[str]:
-    """The tensors that some node reads."""
-    return {name for each in _graphs(graph) for node in each.node for name in node.input}
-
-
-def _size(weights: Any) -> int:
-    return arrays.example_bytes(weights, 0)
 
 
 def _graphs(graph: Any) -> Iterator[Any]:
@@ -111,19 +94,12 @@ class ONNX(Format):
         except ImportError as error:
             raise ImportError("`format='onnx'` needs the extra `bayesconv[onnx]`.") from error
 
-    def held(self, numbers: Tensors) -> Tensors:
-        """The small ones are variables, which the converter freezes into its graph."""
-        small = super().held
-        return keras.tree.map_structure(
-            lambda a: a if _size(a) > _CONVERTED_BYTES else small(a), numbers
-        )
-
-    def write(self, module: tf.Module, schema: str, path: str) -> None:
+    def write(self, endpoint: Endpoint, schema: str, path: str) -> Served:
         import onnx
 
         # It warns of each transposition that an unknown size keeps it from removing.
         logging.getLogger("tf2onnx.optimizer.TransposeOptimizer").setLevel(logging.ERROR)
-        model = _converted(module)
+        model = _converted(endpoint)
         # The converter passes on an op that it does not know, and only logs that.
         ops = {(node.op_type, node.domain) for graph in _graphs(model.graph) for node in graph.node}
         if unknown := sorted(op for op, domain in ops if not onnx.defs.has(op, domain)):
@@ -132,18 +108,14 @@ class ONNX(Format):
         size = sum(each.ByteSize() for each in model.graph.initializer)
         options = {"save_as_external_data": size > _INLINE_BYTES}
         onnx.save(model, path, "protobuf", location=f"{Path(path).name}.data", **options)
+        return partial(_run, path)
 
-    def open(self, module: tf.Module, path: str) -> Served:
-        import onnxruntime
 
-        (options := onnxruntime.SessionOptions()).log_severity_level = 4
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        given, made = (
-            [a.name for a in each] for each in (session.get_inputs(), session.get_outputs())
-        )
+def _run(path: str, x: Arrays) -> dict[str, np.ndarray]:
+    import onnxruntime
 
-        def run(x: Any) -> dict[str, Any]:
-            outputs = session.run(made, dict(zip(given, keras.tree.flatten(x), strict=True)))
-            return dict(zip(made, outputs, strict=True))
-
-        return run
+    (options := onnxruntime.SessionOptions()).log_severity_level = 4  # Only fatal errors.
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    given = zip((a.name for a in session.get_inputs()), keras.tree.flatten(x), strict=True)
+    names = [a.name for a in session.get_outputs()]
+    return dict(zip(names, session.run(names, dict(given)), strict=True))

@@ -14,13 +14,12 @@ from bayesconv.engine.runner import Runner
 from bayesconv.interop.internals import attributes
 from bayesconv.network import structure
 from bayesconv.novelty.novelty import Novelty, served
-from bayesconv.ops import execution
 from bayesconv.ops.axes import shape_of
 from bayesconv.prediction.in_graph import summarized
 from bayesconv.prediction.sampling import Sampling
 from bayesconv.predictors import padding
 from bayesconv.predictors.export import check
-from bayesconv.predictors.export.formats import Format, SavedModel
+from bayesconv.predictors.export.formats import Endpoint, Format, SavedModel
 from bayesconv.predictors.export.onnx_format import ONNX
 from bayesconv.predictors.export.tflite import TFLite
 from bayesconv.predictors.sizes import Shapes
@@ -38,7 +37,7 @@ def _not_empty(x: tf.Tensor) -> tf.Tensor:
 
 
 def format_for(name: str | None, path: FilePath, int8: Data | None) -> Format:
-    """The format of this name; or without one, that which the suffix of `path` names."""
+    """The format of this name; or without a name, the one that the suffix of `path` picks."""
     names = ["saved_model", "tflite", "litert", "onnx"]
     kind = Path(path).suffix.lower()[1:] if name is None else checks.one_of(name, "format", names)
     if kind in ("tflite", "litert"):
@@ -62,28 +61,25 @@ def default_signature(net: Network, schema: Schema) -> Tensors:
     return keras.tree.pack_sequence_as(specs, [tf.TensorSpec(spec.shape[:rank], spec.dtype)])
 
 
-def _mixed_layers(net: Network) -> list[Network]:
-    return [layer for layer in structure.walk(net) if layer.compute_dtype != layer.variable_dtype]
-
-
 def _in_float32(runner: Runner) -> Runner:
-    for layer in _mixed_layers(net := runner.network()):
-        layer.dtype_policy = layer.variable_dtype
+    """The same draws, without any mixed precision."""
+    if all(x.compute_dtype == x.variable_dtype for x in structure.walk(runner.program.net)):
+        return runner
+    for layer in structure.walk(net := runner.network()):
+        if layer.compute_dtype != layer.variable_dtype:
+            layer.dtype_policy = layer.variable_dtype
     return runner.of_network(net)
 
 
-def _module(
-    kind: Format,
+def _endpoint(
+    unrolls: bool,
     runner: Runner,
     adjustments: Adjustments,
     sampling: Sampling,
     given: Tensors,
     novelty: Novelty | None,
-) -> tf.Module:
-    """One whose function `serve` takes inputs of the `given` signature.
-
-    Its `numbers` are the weights, and `serve_under` takes others in their place.
-    """
+) -> Endpoint:
+    """From inputs of the `given` signature to the summaries of each output, and any novelty."""
     outputs, net = adjustments.outputs, runner.program.net
     signature = structure.with_channel(net, given)
     axis, specs = outputs.likelihoods[0].axis, keras.tree.flatten(signature)
@@ -93,12 +89,10 @@ def _module(
         pad = padding.needed(runner, signature, axis, TraceCache())
     outputs.check(runner.trace(pad.blank() if pad else signature).heads)
     plain = runner.plain if any(one.about_plain for one in adjustments.each) else None
-    parts = [each.portable(kind.unrolls) for each in filter(None, [runner, plain])]
-    module = tf.Module()
-    module.numbers = kind.held([numbers for numbers, _ in parts])
+    parts = [each.portable(unrolls) for each in filter(None, [runner, plain])]
 
-    def answer(x: Tensors, numbers: Tensors) -> dict[str, tf.Tensor]:
-        values = (list(map(tf.convert_to_tensor, each)) for each in numbers)
+    def answer(x: Tensors, weights: Tensors) -> dict[str, tf.Tensor]:
+        values = (list(map(tf.convert_to_tensor, each)) for each in weights)
         added, x = (pad.added(x), pad.padded(x)) if pad else ([], x)
         raw = [run(x, own) for (_, run), own in zip(parts, values, strict=True)]
         raw = [pad.cropped(y, added) for y in raw] if pad else raw
@@ -107,19 +101,17 @@ def _module(
         results = outputs.named(list(each))
         return results | (served(novelty, x, results.get("epistemic")) if novelty else {})
 
-    def serve_under(x: Tensors, numbers: Tensors) -> dict[str, tf.Tensor]:
+    def serve(x: Tensors, weights: Tensors) -> dict[str, tf.Tensor]:
         examples = shape_of(keras.tree.flatten(x := structure.with_channel(net, x))[0])[0]
         if isinstance(examples, int):
-            return answer(x, numbers)
-        answers = answer(keras.tree.map_structure(_not_empty, x), numbers)
+            return answer(x, weights)
+        answers = answer(keras.tree.map_structure(_not_empty, x), weights)
         return {name: values[:examples] for name, values in answers.items()}
 
-    def serve(x: Tensors) -> dict[str, tf.Tensor]:
-        return serve_under(x, module.numbers)
-
-    module.serve_under = serve_under
-    module.serve = execution.current().traced(serve, input_signature=[given])
-    return module
+    nets = [net, *([novelty._network] if novelty else [])]
+    held = (v for each in nets for x in structure.walk(each) for v in attributes(x).values())
+    tables = [v for v in held if isinstance(v, tf.saved_model.experimental.TrackableResource)]
+    return Endpoint(serve, given, [weights for weights, _ in parts], tables)
 
 
 def export(
@@ -143,22 +135,15 @@ def export(
     is_coarse = kind.typical is not None or any(
         "16" in x.compute_dtype for x in structure.walk(net)
     )
-    runner = _in_float32(runner) if kind.needs_float32 and _mixed_layers(net) else runner
-    module = _module(kind, runner, adjustments, sampling, signature, novelty)
+    runner = _in_float32(runner) if kind.needs_float32 else runner
+    endpoint = _endpoint(kind.unrolls, runner, adjustments, sampling, signature, novelty)
     x, expected = check.answers(predict, net, signature, kind.typical if real is None else real)
     with files.replacing(path, parents=True) as draft:
         with TRACING, setting(fusion.exporting, True):
-            nets = [runner.program.net, *([novelty._network] if novelty else [])]
-            module.tables = _lookup_tables(nets)
-            kind.write(module, json.dumps(schema.get_config()), draft)
-        if fault := check.disagreement(partial(kind.open, module, draft), x, expected, is_coarse):
+            written = kind.write(endpoint, json.dumps(schema.get_config()), draft)
+        if fault := check.disagreement(written, x, expected, is_coarse):
             remedy = "Export without `int8`" if kind.typical is not None else "Try another `format`"
             raise ValueError(
                 f"The {kind.name} file must answer as the predictor does, but {fault}. Nothing was "
                 f"written. {remedy}."
             )
-
-
-def _lookup_tables(nets: list[Network]) -> list[object]:
-    held = (v for net in nets for layer in structure.walk(net) for v in attributes(layer).values())
-    return [v for v in held if isinstance(v, tf.saved_model.experimental.TrackableResource)]
