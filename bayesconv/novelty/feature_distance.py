@@ -10,9 +10,11 @@ from bayesconv.utils import checks
 from bayesconv.utils.reservoir import Reservoir
 from bayesconv.utils.types import Array
 
-# So many rows are kept, from which to tell how far the covariance should be shrunk.
+# Bounds the rows that are kept to estimate the shrinkage (Ledoit and Wolf 2004).
 _SAMPLE = 2048
+# Bounds the covariance's condition number to about 1,000 times its channels, for float32's sake.
 _LEAST_SHRINKAGE = 1e-3
+# Keeps the logarithm and the whitening finite for constant features.
 _TINY = 1e-12
 
 
@@ -31,6 +33,7 @@ class Cloud(NamedTuple):
 def log_distance(cloud: Cloud, features: tf.Tensor) -> tf.Tensor:
     """The log of the least squared distance per channel, for `[..., channels]`."""
     rows = tf.reshape(features - cloud.mean, [-1, features.shape[-1]]) @ cloud.whitening
+    # |r - c|² = |r|² + |c|² - 2 r·c, so one product serves all the centres.
     offsets = tf.reduce_sum(tf.square(cloud.centres), 1)
     offsets -= 2 * tf.matmul(rows, cloud.centres, transpose_b=True)
     squared = tf.reduce_sum(tf.square(rows), 1) + tf.reduce_min(offsets, 1)

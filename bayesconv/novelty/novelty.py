@@ -24,10 +24,11 @@ from bayesconv.utils.schema import Schema
 from bayesconv.utils.types import Array, Arrays, Data, FilePath, Network, Tensors
 
 _KIND = "Novelty"
+# Bounds a batch of small examples, whose features are copied in float64.
 _MAX_BATCH = 1024
-# How many positions of a batch, chosen at random, enter the fit of the maps.
+# Bounds the time to fit the maps: how many positions of a batch, chosen at random, enter it.
 _POSITIONS = 4096
-# Features with fewer channels than this have no direction to speak of.
+# Features with fewer channels than this have no direction to speak of. Saved files depend on it.
 _DIRECTION_CHANNELS = 8
 
 
@@ -163,10 +164,8 @@ class Novelty:
         if len(prediction.mean) != len(distances):
             rule = f"be that for the {len(distances)} examples of `x`"
             raise checks.refuse("prediction", rule, prediction)
-        return [
-            distances,
-            np.asarray(_per_example(prediction.epistemic, *data.concatenate(parts)[1:])),
-        ]
+        masks = data.concatenate(parts)[1:]
+        return [distances, np.asarray(_per_example(prediction.epistemic, *masks))]
 
     def calibrate(self, x: Data, prediction: Prediction | None = None) -> Self:
         """Notes the scores of familiar inputs that training never saw, which `p_value` needs.
@@ -297,7 +296,7 @@ class Novelty:
 
 
 def served(novelty: Novelty, x: Tensors, epistemic: tf.Tensor | None) -> dict[str, tf.Tensor]:
-    """What it adds to an export."""
+    """The outputs that `novelty` adds to an export."""
     (score, *mask), held_out = fusion.guarded(lambda: novelty._distances(x)), novelty._held_out
     if len(held_out) > 1:
         if epistemic is None:
@@ -360,6 +359,7 @@ def _tail(held_out: np.ndarray, scores: Array, is_new: bool = True) -> Array:
 
 
 def _joined(held_out: list[np.ndarray], signals: list[Array], is_new: bool = True) -> tf.Tensor:
+    """Fisher's statistic of the two signals' p-values, `-log(p1 p2)`."""
     first, second = (_tail(*pair, is_new) for pair in zip(held_out, signals, strict=False))
     return -tf.math.log(tf.cast(first * second, tf.float32))
 

@@ -17,10 +17,11 @@ from bayesconv.utils import checks
 from bayesconv.utils.types import Arrays, Network, Tensors
 from bayesconv.weights.current_pass import Call, current_pass
 
+# Bounds the cost, since each depth has a covariance to fit, to store and to multiply by.
 _DEPTHS = 4
 # Outputs with fewer channels than this are a model's answers, and not features.
 _LEAST_WIDTH = 16
-# Of more channels than this, evenly spaced ones are read.
+# Bounds a covariance to 32 MiB: of more channels, evenly spaced ones are read. Files depend on it.
 _MAX_CHANNELS = 2048
 
 
@@ -28,7 +29,7 @@ class Tap(NamedTuple):
     """Where features are read. The defaults are what the files before format 6 mean.
 
     Attributes:
-        place: That of a layer.
+        place: The layer's place in the network.
         side: `"inputs"` or `"outputs"`.
         call: Which of the layer's calls.
         is_masked: Whether some positions are padding. One more channel then says which are not.
@@ -45,7 +46,7 @@ class Tap(NamedTuple):
 
 
 def _mask(calls: list[Call], values: tf.Tensor) -> tf.Tensor | None:
-    """The mask of `values`; or since a convolution drops masks, that of a tensor of like shape."""
+    """The mask of `values`; or since a convolution drops masks, any mask of the same positions."""
     outputs = (each for call in calls for each in keras.tree.flatten(call.outputs))
     like = (
         each
@@ -142,7 +143,7 @@ def _by_name(calls: list[Call], examples: int, names: Sequence[str]) -> list[tup
 
 
 def _by_depth(calls: list[Call], examples: int) -> list[tuple[Call, str]]:
-    """What the kernels read has passed its normalisation, activation and pooling."""
+    """Taps the inputs of layers with kernels, which have been normalised, activated and pooled."""
     flattened = {
         source_of(call.outputs).op: call
         for call in calls

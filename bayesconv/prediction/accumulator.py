@@ -16,9 +16,12 @@ from bayesconv.weights.spec import Moments
 
 # Numbers per step of the arithmetic, so that its float64 temporaries stay in the cache.
 _BLOCK = 2**16
-# Below this a mean probability has lost digits, and its logarithm is worked out from the logits.
+# A step takes at least so many elements, since NumPy is slow along a short last axis.
+_LEAST_ELEMENTS = 64
+# A mean probability below this may have lost terms to float64's limit of 1e-308, so its logarithm
+# is worked out from the logits.
 _SMALLEST = 1e-290
-# Two logits that are no further apart give no probability so small.
+# Two logits that are no further apart give no probability so small: e^-600 is 1e-261.
 _WIDEST_GAP = 600
 
 
@@ -57,7 +60,7 @@ class Accumulator:
     def add(self, first: int, rows: slice, params: Array) -> None:
         """Takes in the `params` of the draws from `first` on, in order for any one example."""
         array = np.asarray(params)
-        # Their number need not be given where they all come at once.
+        # A runner that makes all its draws at once does not know their number beforehand.
         draws, self.draws = slice(first, first + len(array)), max(self.draws, len(array))
         if not np.isfinite(array).all():
             raise FloatingPointError(
@@ -80,7 +83,7 @@ class Accumulator:
             add = self._add_moments
             array = np.stack([likelihood.mean(wide), likelihood.variance(wide)], -1)
         array = np.moveaxis(array.reshape(len(array), -1, array.shape[-1]), -1, 0)
-        step = max(_BLOCK // math.prod(array.shape[:2]), 64)
+        step = max(_BLOCK // math.prod(array.shape[:2]), _LEAST_ELEMENTS)
         for start, count in data.spans(array.shape[-1], step):
             block = array[..., start : start + count]
             add(draws, slice(offset + start, offset + start + count), block)
@@ -106,7 +109,10 @@ class Accumulator:
             np.logaddexp(tiny, np.logaddexp.reduce(logits, 1), out=tiny)
 
     def _merge(self, draws: slice, part: slice, new: Moments, noise: np.ndarray) -> None:
-        """Chan's update, which loses no precision."""
+        """Joins `b` new draws to `a` earlier ones, without cancellation (Chan et al. 1979).
+
+        For means that differ by `d`, the sums of squared deviations add, plus `d² a b / (a + b)`.
+        """
         count = draws.stop - draws.start
         self._running("noise", part, noise)[...] += count * noise
         mean, spread = (self._running(name, part, new.mean) for name in ("mean", "spread"))
@@ -127,15 +133,11 @@ class Accumulator:
             if "tiny" in sums:
                 exact = sums.pop("tiny") - math.log(self.draws)
                 np.copyto(logs, exact, where=sums["mean"] < _SMALLEST)
-            sums["entropy"], sums["information"] = summaries.information(
-                sums["mean"], logs, sums["noise"]
+            probs, share = Moments(sums["mean"], sums["spread"]), sums.pop("share", None)
+            sums["entropy"], sums["noise"], sums["information"] = summaries.entropies(
+                probs, logs, sums["noise"], self.draws if self._is_sample else 0, share
             )
-            if self._is_sample:
-                bias = summaries.information_bias(sums["mean"], sums["spread"], self.draws)
-                sums["information"] += bias
-            if (share := sums.pop("share", None)) is not None:
-                sums["information"] = share * sums["entropy"]
-                sums["noise"] = sums["entropy"] - sums["information"]
+            if share is not None:
                 sums["spread"] = share * sums["mean"] * (1 - sums["mean"])
             if not likelihood.joins_channels:  # Of a yes or no, only the yes is reported.
                 sums |= {name: sums[name][1:] for name in ("mean", "spread")}

@@ -7,9 +7,6 @@ from bayesconv.ops.axes import shape_of
 from bayesconv.prediction import summaries
 from bayesconv.prediction.sampling import Sampling
 
-# Near the least normal float32. A probability below it adds nothing to an entropy.
-_SMALLEST = 1e-37
-
 
 def summarized(
     sampling: Sampling, likelihood: Likelihood, outputs: tf.Tensor
@@ -20,14 +17,11 @@ def summarized(
     if likelihood.has_classes:
         logs = likelihood.class_log_probs(params)
         logs = tf.transpose(tf.reshape(logs, [draws, -1, logs.shape[-1]]), [2, 0, 1])
-        (mean, spread), aleatoric = summaries.moments(*summaries.softmax(logs))
-        log_mean = tf.math.log(tf.maximum(mean, _SMALLEST))
-        total, epistemic = summaries.information(mean, log_mean, aleatoric)
-        if sampling.is_sample:
-            epistemic += summaries.information_bias(mean, spread, draws)
-        if (share := likelihood.epistemic_share(outputs)) is not None:
-            epistemic = tf.reshape(share, [1, -1]) * total
-            aleatoric = total - epistemic
+        probs, noise = summaries.moments(*summaries.softmax(logs))
+        log_mean = tf.math.log(tf.maximum(probs.mean, summaries.NEGLIGIBLE))
+        share, sampled = likelihood.epistemic_share(outputs), draws if sampling.is_sample else 0
+        share = None if share is None else tf.reshape(share, [1, -1])
+        total, aleatoric, epistemic = summaries.entropies(probs, log_mean, noise, sampled, share)
     else:
         variances = tf.reshape(likelihood.variance(params), [draws, -1])
         (_, epistemic), aleatoric = summaries.moments(tf.reshape(values, [1, draws, -1]), variances)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
+import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
@@ -17,7 +18,7 @@ from bayesconv.likelihoods.outputs import checked
 from bayesconv.ops import execution
 from bayesconv.prediction.accumulator import Accumulator
 from bayesconv.prediction.columns import columns
-from bayesconv.storage import prediction_file
+from bayesconv.storage import container
 from bayesconv.utils import checks, data, lazy
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Distribution, FilePath
@@ -170,7 +171,7 @@ class Prediction:
         return cls(first.likelihood, first.num_draws, data.concatenate(sums), kept, first.is_joint)
 
     def _agrees(self, other: "Prediction") -> bool:
-        """Whether the two can be joined. A noise scale is among their parameters."""
+        """Whether the two can be joined. Noise scales may differ, since the draws hold theirs."""
 
         def kind(likelihood: Likelihood) -> str:
             settings = {k: v for k, v in likelihood.get_config().items() if k not in _FREE}
@@ -186,7 +187,13 @@ class Prediction:
         Args:
             path: Where to write, such as `"prediction.h5"`.
         """
-        prediction_file.write(path, self.likelihood, *contents(self))
+        with container.writing(path, "Prediction") as file:
+            file.likelihood(self.likelihood)
+            file.json("mixture", {"num_draws": self.num_draws, "is_joint": self.is_joint})
+            for name, values in self._sums.items():
+                file.array(f"summaries/{name}", values)
+            if self._params is not None:
+                file.array("draws", self._params)
 
     @classmethod
     def load(cls, path: FilePath, *, custom_objects: dict[str, Any] | None = None) -> Self:
@@ -199,7 +206,19 @@ class Prediction:
         Returns:
             The prediction.
         """
-        return cls(*prediction_file.read(path, custom_objects))
+        file = container.Reader(path, "Prediction")
+        likelihood = file.likelihood(custom_objects)
+        file.require(not keras.tree.is_nested(likelihood), "it has several likelihoods")
+        sums = {name: file.array(f"summaries/{name}") for name in file.names("summaries")}
+        params = file.array("draws") if "draws" in file.shapes else None
+        names = ["mean", "spread"] + ["log_mean", "entropy", "information"] * likelihood.has_classes
+        with file.reading():
+            draws, is_joint = (file.json("mixture")[key] for key in ("num_draws", "is_joint"))
+            elements = sums["noise"].shape
+            agree = all(sums[name].shape[: len(elements)] == elements for name in names)
+        agree &= params is None or params.shape[:-1] == (draws, *elements)
+        file.require(agree, "the shapes of its entries disagree")
+        return cls(likelihood, draws, sums, params, is_joint)
 
     def columns(
         self, names: Sequence[str] | None = None, level: float = 0.9
@@ -425,14 +444,14 @@ def contents(p: Prediction) -> tuple[int, dict[str, np.ndarray], np.ndarray | No
 def reused(p: Prediction, copies: float) -> Prediction:
     """`p`, marked as of examples that have also served to stop the training and choose a method.
 
-    Each of those examples is there as so many rows, on average.
+    `copies` is the mean number of rows that repeat one example.
     """
     sums = p._sums | {"copies": np.full(len(p), copies)}
     return Prediction(p.likelihood, p.num_draws, sums, p._params, p.is_joint)
 
 
 def copies_if_reused(p: Prediction) -> float:
-    """The `copies` with which `reused` has marked it; else 0."""
+    """The `copies` that `reused` has recorded in `p`; else 0."""
     return float(np.mean(p._sums.get("copies", 0)))
 
 
@@ -449,10 +468,8 @@ def in_pieces(
 
     The arrays broadcast against `p.mean`. A long run shows a progress bar with the title `bar`.
     """
-    params, results = (
-        p.draws.reshape(p.num_draws, p.mean.size, p.draws.shape[-1]),
-        np.empty(p.mean.size),
-    )
+    params = p.draws.reshape(p.num_draws, p.mean.size, p.draws.shape[-1])
+    results = np.empty(p.mean.size)
     mean, variance, *flat = (
         np.broadcast_to(a, p.mean.shape).ravel() for a in (p.mean, p.variance, *arrays)
     )

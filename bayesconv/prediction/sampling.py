@@ -10,7 +10,7 @@ from bayesconv.utils.types import Array
 
 # Each group takes as much memory as a prediction's mean.
 _MOST_GROUPS = 8
-# So many chains are enough to be the groups. Fewer are cut into stretches.
+# So many chains give the error three degrees of freedom. Fewer are cut into stretches.
 _ENOUGH_CHAINS = 4
 
 
@@ -20,7 +20,7 @@ class Sampling(NamedTuple):
     Attributes:
         is_sample: Whether the draws stand for a distribution, whose mutual information they
             understate by chance.
-        groups: Where draws are not independent, each one's group. The groups nearly are.
+        groups: Where draws are dependent, each one's group. Groups are nearly independent.
     """
 
     is_sample: bool = False
@@ -57,7 +57,11 @@ class GroupMeans:
             self._sums[group, rows] += means[groups == group].sum(0, float)
 
     def squared_error(self) -> np.ndarray:
-        """The squared standard error of the mean over all the draws. NaN for one group."""
+        """The squared standard error of the mean over all the draws. NaN for one group.
+
+        If the mean `m_g` of a group of `n_g` draws has the variance `s² / n_g`, the sum of
+        `n_g (m_g - m)²` over `G` groups estimates `(G - 1) s²`. The result is `s² / draws`.
+        """
         mean = self._sums.sum(0, float) / (draws := len(self._groups))
         pairs = zip(self._sizes, self._sums, strict=True)
         squares = sum(size * np.square(total / size - mean) for size, total in pairs)

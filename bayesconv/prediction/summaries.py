@@ -13,6 +13,9 @@ import tensorflow as tf
 from bayesconv.utils.types import Array
 from bayesconv.weights.spec import Moments
 
+# A probability below this adds nothing to an entropy, and its reciprocal is finite in float32.
+NEGLIGIBLE = 1e-30
+
 
 def _math(like: Array) -> Any:
     return np if isinstance(like, np.ndarray) else keras.ops
@@ -37,7 +40,7 @@ def softmax(logits: Array) -> tuple[Array, Array]:
 def moments(values: Array, noise: Array) -> tuple[Moments, Array]:
     """Over the draws, the moments of their means `values`, and the mean of their `noise`.
 
-    That is their entropy or their variance, `[draws, elements]`.
+    `noise` is each draw's entropy or variance, `[draws, elements]`.
     """
     math = _math(values)
     mean = math.mean(values, 1)
@@ -56,23 +59,32 @@ def of_two_classes(gaps: np.ndarray) -> tuple[Moments, Array]:
     probs = np.exp(gaps)
     total = probs + 1
     probs /= total
+    # For p = e^g / (1 + e^g), the entropy is log(1 + e^g) - p g.
     entropy = np.log(total, out=total).sum(0) - np.einsum("de,de->e", probs, gaps)
     (mean, variance), noise = moments(probs[None], entropy[None] / len(gaps))
     both = np.concatenate([1 - mean, mean])
     return Moments(np.where(is_first, both[::-1], both), variance.repeat(2, 0)), noise
 
 
-def information(mean: Array, log_mean: Array, noise: Array) -> tuple[Array, Array]:
-    """The entropy of the mean probabilities, and its excess over the draws' own mean entropy."""
-    math = _math(mean)
-    entropy = math.maximum(-_dot(mean[:, None], log_mean[:, None], 0), 0)
-    return entropy, math.maximum(entropy - noise, 0)
+def entropies(
+    probs: Moments, log_mean: Array, noise: Array, sampled: int, share: Array | None
+) -> tuple[Array, Array, Array]:
+    """The total, aleatoric and epistemic entropy, each `[1, elements]`.
 
-
-def information_bias(mean: Array, variance: Array, draws: int) -> Array:
-    """How far the entropy of the mean of so many independent draws is too low, on average.
-
-    This is the second-order term, from each class's `variance` across the draws (Miller 1955).
+    Args:
+        probs: The moments of each class's probability over the draws.
+        noise: The mean of the draws' own entropies.
+        sampled: The number of the draws if they are a random sample; else 0.
+        share: The epistemic share of the total, where a student states it.
     """
-    math = _math(mean)
-    return math.sum(variance / math.maximum(mean, 1e-30), 0)[None] / (2 * max(draws - 1, 1))
+    math = _math(probs.mean)
+    total = math.maximum(-_dot(probs.mean[:, None], log_mean[:, None], 0), 0)
+    if share is not None:
+        return total, total - share * total, share * total
+    information = math.maximum(total - noise, 0)
+    if sampled:
+        # The mean p of S draws errs with the variance v / (S - 1), and (-p log p)'' = -1 / p. So to
+        # second order its entropy is too low by the sum of v / (2 p (S - 1)) (Miller 1955).
+        ratios = probs.variance / math.maximum(probs.mean, NEGLIGIBLE)
+        information += math.sum(ratios, 0)[None] / (2 * max(sampled - 1, 1))
+    return total, noise, information

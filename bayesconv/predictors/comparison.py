@@ -103,6 +103,8 @@ def compare(
     def row(name: str) -> dict[str, Any]:
         (losses, weights), best = totals[name], totals[names[0]][0]
         gaps = losses - best if name != names[0] else np.zeros_like(losses)
+        # A weighted mean is a ratio of two sums over the examples. To first order its error is the
+        # sum of each example's gap, less that example's share of the whole gap.
         residuals = (gaps - weights * gaps.sum(1, keepdims=True)).sum(0)
         count = np.count_nonzero(weights.sum(0))
         error = np.sqrt(np.square(residuals).sum() * count / (count - 1 or np.nan))

@@ -12,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from bayesconv import likelihoods
 from bayesconv.calibration.adjustment import Adjustments
 from bayesconv.engine.functions import READINGS, program_for
 from bayesconv.engine.runner import joined
@@ -154,6 +153,7 @@ class Draws(Predictor):
                 y = keras.tree.map_structure(np.array, joined(pieces))
                 results += [arrays.map_arrays(np.array, fn(data.take(y, i))) for i in range(count)]
                 used = sum(a.nbytes for a in keras.tree.flatten(y)) // count
+                # An eighth of the budget, since joining the pieces and `fn` make copies.
                 size = max(1, self._runner.budget // (8 * used))
         return keras.tree.map_structure(lambda *values: np.stack(values), *results)
 
@@ -180,25 +180,9 @@ class Draws(Predictor):
         Returns:
             `[draws, n, steps, k]`.
         """
-        likelihood, runner = likelihoods.single(self.likelihood), self._runner
-        if likelihood.axis != -1:
-            raise checks.refuse("likelihood", "have its channels last", likelihood)
         first, steps = data.as_arrays(x), checks.integer(steps, "steps")
-        self._outputs.check(runner.trace(first).heads)
-
-        def next_values(
-            run: Callable[[Arrays], Tensors], start: int, windows: np.ndarray
-        ) -> Tensors:
-            y = self._adjustments.beside(runner, run(windows), tf.constant(windows), True)
-            return likelihood.read_outputs(y[:, :, -1] if y.shape.rank == 4 else y, start)
-
-        dtype = np.result_type(first.dtype, "float32")
-        random, paths = np.random.default_rng(int(as_seed(seed))) if noise else None, []
-        for start, count in data.spans(len(self), runner.plan(first, len(first))[0]):
-            predict = partial(next_values, runner.under(start, count, own_inputs=True), start)
-            windows = np.stack([first] * count).astype(dtype)
-            paths.append(trajectories(predict, likelihood, windows, steps, random, advance))
-        return np.concatenate(paths)
+        random = np.random.default_rng(int(as_seed(seed))) if noise else None
+        return trajectories(self._runner, self._adjustments, first, steps, random, advance)
 
     def __copy__(self) -> Self:
         new = super().__copy__()
@@ -220,14 +204,11 @@ class Draws(Predictor):
         new = cls(network, snapshot, likelihood, origin=file.array("origin"))
         with file.reading():
             # The versions before 6 do not say, and corrected nothing.
-            new._sampling = Sampling(**file.json("sampling") if "sampling" in file.shapes else {})
+            new._sampling = Sampling(**file.json("sampling", {}))
+            views = [View.from_config(one, **file.keras_options) for one in file.json("views", [])]
         groups = new._sampling.groups
         file.require(groups is None or len(groups) == len(new), "its `sampling` is of other draws")
-        if "views" not in file.shapes:
-            return new
-        with file.reading():
-            views = [View.from_config(each, **file.keras_options) for each in file.json("views")]
-        return under_views(new, views)
+        return under_views(new, views) if views else new
 
     def _custom_objects(self) -> dict[str, Any]:
         own = (f for view in views_of(self) for f in (view.function, view.inverse) if f)
@@ -239,7 +220,7 @@ def views_of(draws: Draws) -> tuple[View, ...]:
 
 
 def under_views(draws: D, views: Sequence[View]) -> D:
-    """A copy whose draws are shared out among these views, in the place of any that it had."""
+    """A copy whose draws are shared out among these views, which replace any earlier ones."""
     new, count = copy.copy(draws), draws._runner.source.size
     new._runner, new._measured = Viewed.of(draws._runner, views), TraceCache()
     new.origin = np.resize(draws.origin[:count], len(new))
@@ -249,7 +230,7 @@ def under_views(draws: D, views: Sequence[View]) -> D:
 
 
 def sampled_as(draws: Draws, sampling: Sampling) -> Draws:
-    """`draws`, for a method that knows better how they depend on one another."""
+    """Records in `draws` how its method made them depend on one another."""
     draws._sampling = sampling
     return draws
 

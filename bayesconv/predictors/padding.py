@@ -17,7 +17,7 @@ from bayesconv.utils.cache import TraceCache
 from bayesconv.utils.progress import SILENT, Bar
 from bayesconv.utils.types import Arrays, Tensors
 
-# Sizes that any of the strides divides. Nothing is run at them: they are only traced.
+# Multiples of the `STRIDES` of poolings by 2, 3 and 5. Nothing is run at them, only traced.
 _BASES = (512, 576, 640)
 
 
@@ -39,13 +39,9 @@ class Padding(NamedTuple):
 
     def added(self, x: Arrays) -> list[Any]:
         """How many positions each axis gains."""
-        shapes: list[Any] = []
-        self.shapes.map(lambda a: shapes.append(shape_of(a) if tf.is_tensor(a) else a.shape), x)
-        sizes = shapes[0][self.shapes.axes]
-        return [
-            rounded - size
-            for rounded, size in zip(map(rounded_up, sizes, self.strides), sizes, strict=True)
-        ]
+        sizes = shape_of(a) if tf.is_tensor(a := self.shapes.spatial(x)) else a.shape
+        pairs = zip(sizes[self.shapes.axes], self.strides, strict=True)
+        return [rounded_up(size, stride) - size for size, stride in pairs]
 
     def padded(self, x: Arrays) -> Arrays:
         added = self.added(x)

@@ -37,7 +37,7 @@ from bayesconv.utils.types import Arrays, Data, FilePath, Ints, Network, Strateg
 
 P = TypeVar("P", bound="Predictor")
 
-# How many numbers of the inputs `evaluate` predicts and scores at once.
+# Bounds the memory of `evaluate`: how many numbers of the inputs it predicts and scores at once.
 _NUMBERS = 2**23
 
 
@@ -212,7 +212,7 @@ class Predictor:
         return self._outputs.pack(list(parts))
 
     def _numbers(self) -> Any:
-        """Enough of its values to tell it from another, as the workers of a strategy must."""
+        """Values by which the workers of a strategy can tell that they hold the same predictor."""
         return self._runner.numbers()
 
     def evaluate(
@@ -342,14 +342,13 @@ class Predictor:
         new = cls._read(file, net, file.likelihood(custom_objects), memory_budget)
         with file.reading():
             # The versions before 4 have no calibration.
-            saved = file.json("calibration") if "calibration" in file.shapes else []
-            each = [Adjustment.from_config(**one) for one in saved]
+            each = [Adjustment.from_config(**one) for one in file.json("calibration", [])]
         new = adjusted(new, each) if any(one != Adjustment() for one in each) else new
         new.diagnostics, new._schema = Diagnostics(file.json("diagnostics")), file.schema()
         return new
 
     def _custom_objects(self) -> dict[str, Any]:
-        """What of the user's `load` has to be given."""
+        """The user's own classes and functions, which `load` has to be given."""
         return structure.custom_objects([self._runner.program.net, *self._outputs.likelihoods])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -429,7 +428,7 @@ def adjusted(predictor: P, each: list[Adjustment]) -> P:
 
 
 def with_schema(predictor: P, schema: Schema) -> P:
-    """`predictor`, which its method has just made, with the form of the data that it was given."""
+    """Records the schema of the training data in a predictor that has just been made."""
     predictor._schema = schema
     if schema.targets is not None:
         predictor._outputs.name_columns(schema.targets)

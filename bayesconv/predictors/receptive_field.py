@@ -16,10 +16,12 @@ from bayesconv.predictors.sizes import STRIDES, Shapes, Sizes, replaced, rounded
 from bayesconv.utils import checks
 from bayesconv.utils.types import Arrays
 
-# A probe is long in one axis and thin in the others, and has at least so many lines along it.
+# A probe is long in one axis, and in the others of the first of these sizes that the network takes.
+# It has at least so many lines along it, so that some line gets a change past every rectifier.
 _THIN, _LINES = (8, 16, 32, 64), 64
+# Bound a probe's length, and with it the reach that can be found and the time that it takes.
 _SHORTEST, _LONGEST = 256, 4096
-# A change under this share of the outputs is rounding.
+# A change under this share of the outputs is rounding: about eight times float32's epsilon.
 _ROUNDING = 1e-6
 # How many times the inputs' range a wild change goes past it. Its rounding grows alike, and a fast
 # convolution such as Winograd's spreads that further than the filter sees.
@@ -133,6 +135,7 @@ def _lengths(valid: int, size: int) -> Iterator[int]:
     """Sizes for a probe: long enough for any reach that matters, and a multiple of any stride."""
     wanted = max(min(max(4 * size, _SHORTEST), _LONGEST), 4 * valid)
     power = 2 ** math.ceil(math.log2(wanted))
+    # With a factor of 9 or 5, for poolings by 3 or by 5.
     yield from (power, power * 9 // 8, power * 5 // 4, rounded_up(wanted, valid))
 
 

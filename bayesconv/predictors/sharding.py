@@ -21,7 +21,7 @@ from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Data, Strategy
 from bayesconv.weights.noise import as_seed
 
-# How many leading numbers of each tensor the workers compare, to see that they hold one model.
+# Bounds the message by which workers see that they hold one model: so many numbers of each tensor.
 _COMPARED = 16
 
 

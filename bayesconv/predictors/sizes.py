@@ -29,19 +29,20 @@ def replaced(sizes: Sizes, axis: int, size: int) -> Sizes:
 class Shapes:
     """Inputs like `x`, which may be specs, at other spatial sizes.
 
-    The spatial inputs are those with the positions of the largest. Any other, such as a vector,
-    stays whole.
+    An input is spatial if it has the same positions as the largest input. Any other, such as a
+    vector, stays whole.
 
     Attributes:
         first: The first spatial axis.
-        axes: All of them.
-        sizes: Those of `x` itself.
+        axes: All the spatial axes.
+        sizes: The spatial sizes of `x` itself.
     """
 
     def __init__(self, x: Arrays, channel_axis: int) -> None:
         self.x, self.first = x, 2 if channel_axis == 1 else 1
         self.axes = slice(2, None) if channel_axis == 1 else slice(1, -1)
         each = [tuple(a.shape)[self.axes] for a in keras.tree.flatten(x)]
+        # An open size counts as larger than any fixed one.
         self.sizes = max(each, key=lambda sizes: (len(sizes), math.prod(s or 2**20 for s in sizes)))
         self._is_spatial = [sizes == self.sizes for sizes in each]
 
@@ -49,6 +50,10 @@ class Shapes:
         shape = list(like)
         shape[self.axes] = sizes
         return shape
+
+    def spatial(self, x: Arrays) -> Any:
+        """The first of the spatial inputs in `x`."""
+        return keras.tree.flatten(x)[self._is_spatial.index(True)]
 
     def map(self, function: Callable[..., Any], x: Arrays, *others: Arrays) -> Arrays:
         """`x` with `function` applied to its spatial inputs, beside those of any `others`."""
@@ -87,7 +92,7 @@ class Shapes:
     def ratios(self, runner: Runner, sizes: Sizes, axis: int) -> list[Fraction]:
         """For each output, how many positions it gains with one more of the input, along an axis.
 
-        For a network that takes no other size, that is a guess.
+        For a network that takes no other size it is a guess: the next power of 2.
         """
         lengths = [each[axis] for each in self.outputs(runner, sizes)]
         if twice := self.outputs(runner, replaced(sizes, axis, 2 * sizes[axis])):

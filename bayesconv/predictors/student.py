@@ -14,6 +14,7 @@ from bayesconv.ops.axes import shape_of
 from bayesconv.predictors.predictor import Predictor
 from bayesconv.utils.types import Network, Tensors
 
+# Saved students predict through these points, so neither their number nor their order may change.
 _POINTS = 16
 
 

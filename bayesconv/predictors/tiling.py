@@ -22,7 +22,7 @@ from bayesconv.utils.types import Arrays, Ints, Tensors
 
 
 class Cut(NamedTuple):
-    """One tile along one axis: what it reads; and of each output, what it keeps and where to."""
+    """One tile along one axis: the input it reads; for each output, the part kept and its place."""
 
     read: slice
     keep: list[slice]
@@ -52,12 +52,14 @@ def _line(size: int, tile: int, margin: int | None, axis: Axis, is_taken: bool) 
         is_possible = axis.reach < math.inf and (
             not axis.fixed or 2 * axis.reach + overlap + stride <= tile
         )
+        # Where no margin can be exact, half of each tile is kept.
         margin = int(axis.reach) + stride * bool(odd) if is_possible else tile // 4
     margin = rounded_up(margin, max(ratio.denominator for ratio in axis.ratios))
     if (waste := 2 * margin + overlap) + stride > tile:
         if axis.fixed:
             margin = max((tile - overlap - stride) // 2, 0)
         else:
+            # At least a third of the enlarged tile is kept.
             tile = rounded_up(waste + max(waste // 2, stride), stride)
     tile = min(tile + odd, padded)
     step = max((tile - odd - 2 * margin - overlap) // stride, 1) * stride
@@ -92,7 +94,7 @@ def _read(where: tuple[slice, ...], x: np.ndarray, like: np.ndarray) -> np.ndarr
 
 
 class Tiling:
-    """How inputs of one shape are cut up, for a network that does this along its `axes`.
+    """How inputs of one shape are cut up, for a network whose strides and reach are in `axes`.
 
     Attributes:
         piece: One example of the shape that the network will be given.

@@ -9,6 +9,7 @@ import tempfile
 import weakref
 import zipfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from bayesconv.utils.cache import TRACING
 from bayesconv.utils.schema import Schema
 from bayesconv.utils.types import FilePath, Network
 
+# A chunk is read and checked whole. So many numbers fit HDF5's chunk cache of 1 MiB in any type.
 _CHUNK_NUMBERS = 2**16
 # Zeros pass HDF5's Fletcher-32 checksum, but are no valid deflate stream. Level 0 only frames them.
 _CHECKED: dict[str, Any] = {"fletcher32": True, "compression": "gzip", "compression_opts": 0}
@@ -96,36 +98,28 @@ class Writer:
             self.array(name, variable.numpy())
 
 
-def _packed_network(net: Network, path: Path) -> np.ndarray:
-    with TRACING:
-        keras.saving.save_model(net, path)
-    packed = np.fromfile(path, "uint8")
-    path.unlink()
-    return packed
-
-
 @contextlib.contextmanager
 def writing(path: FilePath, kind: str, net: Network | None = None) -> Iterator[Writer]:
     """A new file that holds any `net`, and that replaces any old one if the block succeeds."""
-    with files.replacing(path) as draft:
-        packed = None if net is None else _packed_network(net, Path(f"{draft}.keras"))
-        # From this version of HDF5 on, a file's own structure has checksums too.
-        with (
-            _Stream(draft, "w+") as stream,
-            h5py.File(stream, "w", libver=("v110", "v110")) as file,
-        ):
-            file.attrs["kind"] = f"bayesconv.{kind}"
-            file.attrs["format_version"] = config.FORMAT_VERSION
-            writer = Writer(file)
-            if packed is not None:
-                writer.array("network", packed)
-            yield writer
+    # From version 1.10 of HDF5 on, a file's own structure has checksums too.
+    with (
+        files.replacing(path) as draft,
+        _Stream(draft, "w+") as stream,
+        h5py.File(stream, "w", libver=("v110", "v110")) as file,
+    ):
+        file.attrs.update(kind=f"bayesconv.{kind}", format_version=config.FORMAT_VERSION)
+        writer = Writer(file)
+        if net is not None:
+            with TRACING:
+                archive = packed(partial(keras.saving.save_model, net), "network.keras")
+            writer.array("network", np.frombuffer(archive, "uint8"))
+        yield writer
 
 
-def packed(save: Callable[[Path], None]) -> bytes:
-    """The file that `save` writes, for a pickle."""
+def packed(save: Callable[[Path], None], name: str = "packed.h5") -> bytes:
+    """The bytes of the file that `save` writes."""
     with tempfile.TemporaryDirectory() as folder:
-        save(path := Path(folder, "packed.h5"))
+        save(path := Path(folder, name))
         return path.read_bytes()
 
 
@@ -135,8 +129,8 @@ class Reader:
     It stays open for as long as this object lives, so replacing it on the disk changes nothing.
 
     Attributes:
-        shapes: Those of the entries, by name, known before any is read.
-        keras_options: Those with which its network was read, for any other objects of the user's.
+        shapes: Each entry's shape, by name, known before any is read.
+        keras_options: The options that loaded the network, for other objects of the user's.
     """
 
     def __init__(self, source: FilePath | bytes, kind: str) -> None:
@@ -156,10 +150,7 @@ class Reader:
             self._stream = opened.enter_context(stream)
             self._first_status = self._status()
             self._file = opened.enter_context(h5py.File(stream))
-            saved_kind, version = (
-                self._file.attrs.get("kind"),
-                self._file.attrs.get("format_version"),
-            )
+            saved_kind, version = map(self._file.attrs.get, ("kind", "format_version"))
         self.require(
             saved_kind == f"bayesconv.{kind}" and checks.is_integer(version), "it is not one"
         )
@@ -226,7 +217,10 @@ class Reader:
         )
         return self.array(name).reshape(shape)
 
-    def json(self, name: str) -> Any:
+    def json(self, name: str, default: Any = None) -> Any:
+        """An entry of JSON. Any `default` stands for one that earlier versions lack."""
+        if default is not None and name not in self.shapes:
+            return default
         # Before version 5 these were strings, which come as bytes.
         with self.reading():
             return json.loads(bytes(self.array(name)))

@@ -27,30 +27,22 @@ def write(file: container.Writer, snapshot: Snapshot, origin: np.ndarray) -> Non
             entries[key][start : start + count] = value
 
 
-def _number_of_draws(file: container.Reader) -> int:
+def read(file: container.Reader, net: Network, budget: int) -> Snapshot:
     shape = file.shapes.get("origin", ())
     file.require(len(shape) == 1 and shape[0], "it has no `origin` of its draws")
-    file.require(shape[0] <= limits.DRAWS, f"its draws are over the limit of {limits.DRAWS:,}")
-    for key in file.names("weights"):
-        stored = file.shapes[f"weights/{key}"]
-        file.require(
-            stored[:1] == shape, f"it has {shape[0]} origins for '{key}' of shape {stored}"
-        )
-    return shape[0]
-
-
-def read(file: container.Reader, net: Network, budget: int) -> Snapshot:
-    draws = _number_of_draws(file)
-    # Version 1 has no masks.
-    seed, dropout = 0, frozenset[str]()
+    (draws,) = shape
+    file.require(draws <= limits.DRAWS, f"its draws are over the limit of {limits.DRAWS:,}")
     with file.reading():
-        if "masks" in file.shapes:
-            seed, dropout = (masks := file.json("masks"))["seed"], frozenset(masks["dropout"])
+        masks = file.json("masks", {"seed": 0, "dropout": []})  # Version 1 has none.
+        seed, dropout = masks["seed"], frozenset(masks["dropout"])
     program, keys = Program(net, dropout), file.names("weights")
     table = program.table_for(keys)
     wanted = {key: weight.spec.shape for key, weight in table.items()}
-    stored = {key: file.shapes[f"weights/{key}"][1:] for key in keys}
-    file.require(stored == wanted, f"its network has the weights {wanted}, and its draws {stored}")
+    stored = {key: file.shapes[f"weights/{key}"] for key in keys}
+    file.require(
+        stored == {key: (draws, *shape) for key, shape in wanted.items()},
+        f"it has {draws} origins, its network has the weights {wanted}, and its draws {stored}",
+    )
 
     def take(start: int, count: int) -> Params:
         rows = slice(start, start + count)

@@ -13,6 +13,7 @@ from bayesconv.weights.spec import Moments
 _TINY = 1e-30
 # Beyond so many deviations from its kink, a rectifier is linear to float32's precision.
 _REACH = 5.5
+# Exact for polynomials up to degree 17. They miss a kink by some hundredths of the deviation.
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
 
 
@@ -30,7 +31,8 @@ def rectified(x: Moments, slope: float | tf.Tensor = 0.0) -> Moments:
     """The moments of a leaky ReLU: `x` above zero and `slope * x` below.
 
     For a deviation `s` and `z = mean / s`, a ReLU has the mean `s a`, where `a = z Φ(z) + φ(z)`,
-    and the variance `s² (Φ(z) + a (z - a))`. That form loses no digits to a large mean.
+    and the mean square `s² (Φ(z) + z a)` (Frey and Hinton 1999). So its variance is
+    `s² (Φ(z) + a (z - a))`, a form that loses no digits to a large mean.
     """
     mean, variance = x
     # In units of √2 s, which spares some passes over the tensor.
@@ -42,7 +44,7 @@ def rectified(x: Moments, slope: float | tf.Tensor = 0.0) -> Moments:
     positive = tf.maximum(unit * a, mean)
     if isinstance(slope, float) and slope == 0:
         return Moments(positive, variance * share)
-    # The covariance of x and its ReLU is s² Φ(z).
+    # It is slope x + (1 - slope) ReLU(x), and the covariance of those two is s² Φ(z).
     share = slope**2 + 2 * slope * (1 - slope) * above + (1 - slope) ** 2 * share
     return Moments(slope * mean + (1 - slope) * positive, variance * tf.nn.relu(share))
 

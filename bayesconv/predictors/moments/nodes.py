@@ -80,7 +80,7 @@ class Corrected(Node):
     """A node with a fitted factor on the variance that it inherits, and a fitted shift of its mean.
 
     Attributes:
-        axis: That of the channels, each of which has its own factor and shift.
+        axis: The axis of the channels, each of which has its own factor and shift.
     """
 
     axis: int
@@ -94,26 +94,19 @@ class Corrected(Node):
 
     def passed_on(self, change: tf.Tensor) -> tf.Tensor:
         """What a change of the input does to the output."""
-        return change
+        raise NotImplementedError
 
     def inherited(self, variance: tf.Tensor) -> tf.Tensor:
         """The part of the output's variance that comes from the input's."""
-        return variance * self.along(self.gain, variance)
-
-    def drawn(self, inputs: list[tf.Tensor], normal: Normal) -> list[tf.Tensor]:
-        return inputs
-
-    def moments(self, inputs: list[Moments]) -> list[Moments]:
-        ((mean, variance),) = inputs
-        return [Moments(mean + self.along(self.shift, mean), self.inherited(variance))]
+        raise NotImplementedError
 
 
 @dataclass(eq=False)
 class Scale(Corrected):
-    """A batch normalisation, as a `factor` and an `offset` for each channel."""
+    """A `factor` and an `offset` for each channel: a batch normalisation, or a bare correction."""
 
-    factor: np.ndarray
-    offset: np.ndarray
+    factor: Any = 1.0
+    offset: Any = 0.0
 
     def passed_on(self, change: tf.Tensor) -> tf.Tensor:
         return change * self.along(self.factor, change)
@@ -134,10 +127,11 @@ class Scale(Corrected):
 class Linear(Corrected):
     """One kernel of a dense or convolutional layer, and a bias. Both hold NumPy arrays.
 
-    For an input of mean `m` and variance `v`, the variance is `m² * σ² + v * (σ² + μ²)`.
+    An input of mean `m` and variance `v`, times an independent weight of mean `μ` and variance
+    `σ²`, has the variance `(m² + v) (μ² + σ²) - m² μ² = m² σ² + v (σ² + μ²)`. These terms add up.
 
     Attributes:
-        source: The layer in the network, for which `layer` may only stand in.
+        source: The layer in the network. For a Keras layer, `layer` is our namesake of it.
     """
 
     layer: LinearLayer

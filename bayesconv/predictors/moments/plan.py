@@ -33,7 +33,7 @@ class Plan:
         axes: Once there are corrections, the axis of each output's channels.
         nodes: In the order in which they run.
         inputs: The numbers of the network's input tensors.
-        outputs: Those of its outputs, in their structure.
+        outputs: The numbers of its output tensors, in their structure.
         random: The numbers of all the tensors that a random weight reaches.
     """
 
@@ -111,7 +111,7 @@ class Plan:
         return [self._ruled(OpCall(operation, (arguments[0], kwargs)), inputs)]
 
     def _add(self, kind: Callable[..., Node], inputs: list[int], *settings: Any) -> int:
-        """Appends a node with one output, and returns that."""
+        """Appends a node with one output, and returns the output's number."""
         node = kind(inputs, [], *settings)
         is_random = getattr(node, "is_random", False) or not self.random.isdisjoint(inputs)
         node.outputs = [self.new(is_random)]
@@ -165,7 +165,7 @@ class Plan:
         return self._add(Scale, [number], layer.axis, *as_affine(means, layer.epsilon))
 
     def _merge(self, rewrite: Callable[[Node, Node], list[Node] | None]) -> None:
-        """Offers `rewrite` each node with the one before it whose output it alone reads."""
+        """Offers `rewrite` each pair of nodes of which the second is the first's only reader."""
         readers, makers = self.readers(), dict[int, Node]()
         for node in list(self.nodes):
             before = makers.get(node.inputs[0]) if len(node.inputs) == 1 else None
@@ -187,7 +187,7 @@ class Plan:
 
     @staticmethod
     def _pool_first(first: Node, second: Node) -> list[Node] | None:
-        """An activation costs much more than a maximum, which leaves it fewer entries."""
+        """Swaps a rising activation and a maximum pooling, so that fewer entries are activated."""
         if not (isinstance(first, Ruled) and isinstance(second, Ruled)):
             return None
         if not (
@@ -199,7 +199,7 @@ class Plan:
         return [first, second]
 
     def add_corrections(self, likelihood: Likelihoods) -> None:
-        """Puts one after each pooling, and at each random output."""
+        """Puts a correction after each pooling, and at each random output."""
         outputs = Outputs(self.network, likelihood)
         self.axes = outputs.like_leaves([each.axis for each in outputs.likelihoods], self.outputs)
         for node in list(self.nodes):
@@ -207,10 +207,10 @@ class Plan:
                 keeps_channels_first = getattr(operation, "data_format", None) == "channels_first"
                 index, (number,) = self.nodes.index(node), node.outputs
                 node.outputs = [self.new(is_random=True)]
-                added = Corrected(node.outputs, [number], 1 if keeps_channels_first else -1)
+                added = Scale(node.outputs, [number], 1 if keeps_channels_first else -1)
                 self.nodes.insert(index + 1, added)
         numbers = [
-            self._add(Corrected, [number], axis) if number in self.random else number
+            self._add(Scale, [number], axis) if number in self.random else number
             for number, axis in zip(keras.tree.flatten(self.outputs), self.axes, strict=True)
         ]
         self.outputs = keras.tree.pack_sequence_as(self.outputs, numbers)

@@ -62,16 +62,12 @@ class MomentPredictor(Predictor):
             *args: Ignored.
             **kwargs: Ignored.
         """
-        raise _needs_draws("map")
+        raise ValueError(
+            "Each of `map` and `rollout` needs whole draws of the network, and moments hold only "
+            "each element's own mean and variance. Call it on `model.draw()`."
+        )
 
-    def rollout(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refuses, since this needs whole draws.
-
-        Args:
-            *args: Ignored.
-            **kwargs: Ignored.
-        """
-        raise _needs_draws("rollout")
+    rollout = map
 
     def _numbers(self) -> Any:
         return super()._numbers(), self._readouts
@@ -96,10 +92,3 @@ class MomentPredictor(Predictor):
             points = file.array(f"points/{index}")
             readouts.append(Readout(points, file.shaped(f"tilts/{index}", (5, points.shape[-1]))))
         return cls(plan, likelihood, readouts)
-
-
-def _needs_draws(name: str) -> ValueError:
-    return ValueError(
-        f"`{name}` needs whole draws of the network, and moments hold only each element's own mean "
-        f"and variance. Use `model.draw().{name}`."
-    )

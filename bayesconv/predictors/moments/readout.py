@@ -8,7 +8,7 @@ import tensorflow as tf
 from bayesconv.ops.axes import shape_of
 from bayesconv.weights.spec import Moments
 
-# The factor stops growing at so many deviations from the centre.
+# The factor stops growing at so many deviations from the centre. Saved files depend on it.
 REACH = 3.0
 
 

@@ -86,10 +86,10 @@ def _largest(call: OpCall, inputs: list[Moments]) -> Moments:
 
 def _operands(call: OpCall, inputs: list[Moments]) -> list[Moments]:
     """The operands of an arithmetic operation, constants included."""
-    args, _ = call.fill([functools.partial(Moments, *each) for each in inputs])
+    args, _ = call.fill(inputs)
     flat = args[0] if isinstance(call.operation, keras.Layer) else args
     dtype = next(each.mean.dtype for each in inputs if each.variance is not None)
-    return [each() if callable(each) else Moments(tf.cast(each, dtype)) for each in flat]
+    return [a if isinstance(a, Moments) else Moments(tf.cast(a, dtype)) for a in flat]
 
 
 def _summed(call: OpCall, inputs: list[Moments]) -> Moments:
@@ -132,7 +132,7 @@ def _rectified(call: OpCall, inputs: list[Moments]) -> Moments:
         return _by_quadrature(call, inputs)
     if isinstance(operation, keras.layers.PReLU):
         return gaussian.rectified(x, tf.cast(operation.alpha, x.mean.dtype))
-    default = 0.2 if operation is keras.activations.leaky_relu else 0.0
+    default = 0.2 if operation is keras.activations.leaky_relu else 0.0  # Keras's own.
     return gaussian.rectified(x, float(getattr(operation, "negative_slope", default)))
 
 

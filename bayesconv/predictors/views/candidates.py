@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from bayesconv.predictors.views.view import View
 
-# Shifts go so many positions, and so large shares of an axis. None passes the last share.
+# The candidates of `docs/methods.md`, among which held-out data chooses. Shifts are in positions
+# and in shares of an axis, and none hides more than `_MOST_SHARE` of the axis.
 _SHIFTS, _SHARES, _MOST_SHARE = (1, 2), (1 / 32, 1 / 16), 1 / 4
 _ZOOMS, _GAIN = (1.04, 1.1), 1.1
 

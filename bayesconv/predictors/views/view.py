@@ -15,7 +15,7 @@ Function = Callable[[Tensors], Tensors]
 
 
 def _nearest(a: tf.Tensor, axis: int, places: tf.Tensor) -> tf.Tensor:
-    """The values at whole `places`. Beyond the ends stand the ends' own."""
+    """The values at integer `places`, with the edge values repeated beyond the ends."""
     return tf.gather(a, tf.clip_by_value(places, 0, shape_of(a)[axis] - 1), axis=axis)
 
 
@@ -64,7 +64,7 @@ class View(NamedTuple):
 
     @property
     def may_hide(self) -> bool:
-        """Whether some positions may be out of its sight."""
+        """Whether the network may not get to see some positions of the input."""
         return any(self.shift) or self.inverse is not None
 
     def applied(self, a: tf.Tensor, first: int) -> tf.Tensor:

@@ -96,7 +96,7 @@ class Viewed(Snapshot):
 
     @classmethod
     def of(cls, snapshot: Snapshot, views: Sequence[View]) -> Snapshot:
-        """The snapshot under these views, in the place of any that it had."""
+        """The snapshot under these views, which replace any earlier ones."""
         own = {field.name: getattr(snapshot, field.name) for field in fields(Snapshot)}
         return cls(**own, views=tuple(views)) if len(views) > 1 else Snapshot(**own)
 
@@ -127,7 +127,10 @@ class Viewed(Snapshot):
         return len(self._draws)
 
     def numbers(self) -> list[Any]:
-        return [*super().numbers(), [view[1:6] for view in self.views]]
+        return [
+            *super().numbers(),
+            [(v.order, v.flips, v.shift, v.zoom, v.gain) for v in self.views],
+        ]
 
     def part(self, start: int, count: int) -> "Viewed":
         return replace(self, window=self._draws[start : start + count])
