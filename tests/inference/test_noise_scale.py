@@ -57,6 +57,17 @@ def test_without_targets_there_is_a_warning(method):
         method()
 
 
+@pytest.mark.parametrize("axis", [-1, 1])
+def test_a_chain_starts_at_the_errors_of_each_output_in_any_units(axis):
+    zero = keras.layers.Dense(2, use_bias=False, kernel_initializer="zeros")
+    last = [keras.layers.Permute((2, 1))] if axis == 1 else []
+    net, y = keras.Sequential([keras.Input((4, 1)), zero, *last]), normal(50, 4, 2) * [1e7, 3e8]
+    likelihood = bc.likelihoods.Gaussian(outputs=2, axis=axis)
+    x, targets = normal(50, 4, 1, seed=1), np.moveaxis(y, -1, axis)
+    states = bc.inference.LogPosterior(net, x, targets, likelihood=likelihood).initial_states(3)
+    np.testing.assert_allclose(np.exp(states[:, -2:]), [np.mean(y**2, (0, 1)) ** 0.5] * 3, 0.01)
+
+
 def test_a_given_scale_is_kept():
     options = {"likelihood": bc.likelihoods.Gaussian(0.7), "prior_precision": 1}
     assert laplace(X, Y, validation_data=(X, Y), **options).likelihood.scale == 0.7

@@ -19,9 +19,12 @@ from bayesconv.weights.noise import as_seed
 # The positions, `[chains, size]`, and whatever else a sampler carries from step to step.
 State = tuple[tf.Tensor, Any]
 
-# With fewer draws a chain cannot be diagnosed.
+# Split R-hat compares the variances of a chain's halves, which fewer draws would not show.
 LEAST_DRAWS = 8
-_STEPS_PER_CALL, _R_HAT_LIMIT = 50, 1.05
+# After so many steps the progress bar moves, and the chains are checked for divergence.
+_STEPS_PER_CALL = 50
+# Chains count as unmixed above this R-hat, or if this share of the draws diverged.
+_R_HAT_LIMIT, _DIVERGENT_SHARE = 1.05, 0.01
 
 
 class Sampler:
@@ -53,7 +56,7 @@ class Sampler:
         return state
 
     def diagnostics(self, state: State) -> dict[str, float]:
-        """Figures of its own, from the last state."""
+        """The sampler's own diagnostics, from the last state."""
         return {}
 
 
@@ -100,10 +103,9 @@ def run_chains(
     first = sampler.start(target, target.initial_states(chains, base, sampler.jitter), base)
     state = execution.current().graph(lambda: sampler.init(target, first))()
     done, wanted, positions = 0, set(kept), []
+    checked = range(_STEPS_PER_CALL, kept[-1], _STEPS_PER_CALL)
     with progress(kept[-1], "Sampling", verbose) as bar:
-        for stop in sorted(
-            {*kept, *sampler.pauses, *range(_STEPS_PER_CALL, kept[-1], _STEPS_PER_CALL)}
-        ):
+        for stop in sorted({*kept, *sampler.pauses, *checked}):
             state = advance(state, done, stop)
             if not np.isfinite(state[0]).all():
                 raise FloatingPointError(
@@ -120,7 +122,7 @@ def run_chains(
     if len(states) >= LEAST_DRAWS:
         diagnostics |= _diagnose(target.predictions(result).reshape(len(states), chains, -1))
         diagnostics["r_hat_weights"] = _diagnose(states)["r_hat"]
-        diverges = diagnostics.get("divergences", 0) > len(result) / 100
+        diverges = diagnostics.get("divergences", 0) > _DIVERGENT_SHARE * len(result)
         if sampler.if_unmixed and (diverges or not diagnostics["r_hat"] <= _R_HAT_LIMIT):
             warnings.warn(
                 "The chains have not mixed, so these draws may misstate the posterior: "

@@ -16,7 +16,9 @@ from bayesconv.utils import checks, lazy, limits
 from bayesconv.utils.types import Arrays, Network
 from bayesconv.weights.noise import Noise
 
+# The defaults that `hmc` and `nuts` share. Four chains and an acceptance of 0.8 are Stan's too.
 _DRAWS, _CHAINS, _WARMUP, _TARGET_ACCEPT = 250, 4, 300, 0.8
+# The parts of the warm-up: two set the mass, and the last tunes the step size to that mass.
 _WINDOWS = 3
 # What dual averaging has learned of the step size.
 _AVERAGES = ("step", "error_sum", "log_averaging_step", "log_shrinkage_target")
@@ -142,8 +144,8 @@ class _Hamiltonian(Sampler):
     """A kernel of TFP's, whose step size and diagonal mass are tuned in windows of the warm-up.
 
     Each window tunes the step size anew. Its later half then sets the mass, except in the last.
-    The kernel moves in the coordinates of a `Metric`. Beside those and TFP's results, the state
-    sums the steps, their chances of acceptance and the divergences.
+    The kernel moves in the coordinates of a `Metric`. The state holds the coordinates, TFP's
+    results, and the sums of the steps, their chances of acceptance and the divergences.
     """
 
     jitter = 0.1
@@ -172,6 +174,7 @@ class _Hamiltonian(Sampler):
 
     def init(self, target: LogPosterior, positions: tf.Tensor) -> State:
         tfp, window, zeros = lazy.tfp(), self._window, tf.zeros_like(positions)
+        # Leapfrog steps are stable up to 2 / √curvature. The first are a quarter of that.
         length = tf.constant(0.5 / self._metric.largest**0.5, positions.dtype)
         kernel = self._make(lambda coordinates: target(self._positions(coordinates)), length)
         tuned = tfp.mcmc.DualAveragingStepSizeAdaptation(kernel, window, self._accept)
@@ -190,6 +193,7 @@ class _Hamiltonian(Sampler):
         coordinates, results = self._kernel.one_step(coordinates, results, seed=seeds[1])
         own = results.inner_results.inner_results
         log_ratio = tf.cast(own.log_accept_ratio, tf.float32)
+        # HMC reports no divergences, so it gets the limit of TFP's NUTS on the energy's error.
         diverged = getattr(own, "has_divergence", ~(log_ratio > -1000))
         chance = tf.where(tf.math.is_nan(log_ratio), 0.0, tf.exp(tf.minimum(log_ratio, 0)))
         added = [1.0, tf.reduce_mean(chance), tf.math.count_nonzero(diverged, dtype=tf.float32)]

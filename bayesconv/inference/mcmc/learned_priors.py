@@ -10,13 +10,15 @@ from bayesconv.inference.mcmc.log_posterior import LogPosterior
 from bayesconv.inference.mcmc.metric import times
 from bayesconv.weights.spec import WeightSpec
 
-# The logarithms of the priors' scales and of the noise's move at this share of the weights' pace.
+# The logarithms of the priors' scales and of the noise's move at this share of the weights' pace,
+# since each acts on many weights or targets, and so has far more curvature.
 _PACE = 0.1
+# The median scale of a bias's prior, which unlike a kernel's has no fan-in to go by.
 _BIAS_SCALE = 0.3
 
 
 def usual_scale(spec: WeightSpec) -> float:
-    """The size of a weight in a network whose inputs and outputs are standardised."""
+    """The size of a weight in a network on standardised data (He et al. 2015)."""
     return _BIAS_SCALE if spec.is_bias else math.sqrt(2 / spec.fan_in)
 
 
@@ -82,5 +84,6 @@ class Coordinates:
             scale = self._usual[key] * tf.exp(log := next(each_log))[:, None]
             weights.append(part if is_centred else scale * part)
             total -= tf.reduce_sum(tf.square(part / scale if is_centred else part), 1) / 2
+            # The density of the weights themselves has a factor of 1 / scale for each.
             total -= part.shape[1] * log if is_centred else 0
         return tf.concat([*weights, noise], 1), total

@@ -5,6 +5,8 @@ The Gauss-Newton matrix is the mean outer product of gradients along random prob
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +18,13 @@ from bayesconv.layers.base import fold, unfold
 from bayesconv.ops import execution
 from bayesconv.utils.arrays import widen
 
-# A round takes so many probes, on at most so many examples.
+# A round is one backward pass, with so many probes on at most so many examples.
 _PROBES, _EXAMPLES = 16, 128
-# A linear model gets at least so many rounds; and up to this size, the whole matrix.
+# A linear model is measured only at the start, so it gets at least so many rounds. Up to this size
+# it gets the whole matrix, which takes 8 probes for each weight.
 _LINEAR_ROUNDS, _MOST_DENSE = 16, 256
-# To find its mode, L-BFGS runs so often, for so many iterations, each time under a new metric.
+# To find a linear model's mode, L-BFGS runs so often, for so many passes over the data or a few
+# more. Between the runs, the noise scale and the metric are measured anew.
 _SEARCHES, _ITERATIONS = 4, 25
 # A network's curvature is taken to hold this share of what equal odds for its classes would give.
 _UNSURE_SHARE = 1 / 16
@@ -30,7 +34,7 @@ class Metric(NamedTuple):
     """Coordinates in which the posterior's deviations are about 1.
 
     Attributes:
-        root: Takes them to changes of a state: a symmetric matrix, or its diagonal.
+        root: Takes the coordinates to changes of a state: a symmetric matrix, or its diagonal.
         largest: The largest curvature in those coordinates.
         typical: The mean curvature that the examples add, which is also their gradients' variance.
     """
@@ -45,13 +49,23 @@ def times(values: tf.Tensor, root: tf.Tensor) -> tf.Tensor:
     return values * root if root.shape.rank == 1 else tf.matmul(values, root)
 
 
+def value_and_gradient(
+    function: Callable[..., tf.Tensor], states: tf.Tensor, *others: Any
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """`function(states, *others)`, and the gradient of each state's value."""
+    with tf.GradientTape() as tape:
+        tape.watch(states)
+        value = function(states, *others)
+    return value, tape.gradient(value, states)
+
+
 class Curvature:
     """The curvature of a log posterior, at any states."""
 
     def __init__(self, target: LogPosterior, seed: tf.Tensor) -> None:
         self._target, self._random = target, np.random.default_rng(int(seed))
         self._round = execution.current().traced(self._gradients)
-        self._piece = execution.current().traced(self._value_and_gradient, reduce_retracing=True)
+        self._piece = execution.current().graph(partial(value_and_gradient, target))
 
     def _probes(
         self, y: list[tf.Tensor], states: tf.Tensor, rows: tf.Tensor, seed: tf.Tensor
@@ -99,15 +113,13 @@ class Curvature:
     def _of_priors(self, states: tf.Tensor) -> np.ndarray:
         """Each entry's curvature beside that of the probes: the priors', and the noise scales'."""
         target, curvatures = self._target, []
-        with tf.GradientTape() as tape:
-            tape.watch(states)
-            value = target.log_prior(states)
-        slopes = target.split(tape.gradient(value, states))
+        slopes = target.split(value_and_gradient(target.log_prior, states)[1])
         for prior, slope in zip(target.priors.values(), slopes, strict=False):
             # The mean square of a density's slope is its mean curvature.
             precision = prior.precision()
             precision = 1 + np.mean(np.square(slope)) if precision is None else precision
             curvatures.append(np.broadcast_to(precision, prior.spec.shape).ravel())
+        # A Gaussian target's Fisher information in the logarithm of its scale is 2.
         return np.concatenate([*curvatures, 2 * target.noise.targets])
 
     def metric(self, states: tf.Tensor) -> Metric:
@@ -124,7 +136,8 @@ class Curvature:
         if is_dense:
             values, basis = np.linalg.eigh(probed.T @ probed + np.diag(priors))
             root = basis / np.sqrt(np.maximum(values, priors.min())) @ basis.T
-            # The probes' own error lets the true curvature reach about this.
+            # With 8 probes a weight, the estimate can be as low as (1 - √(1/8))² of the curvature
+            # in some direction (Marchenko and Pastur 1967). So the largest is about 2.
             return Metric(tf.constant(root, states.dtype), 2.0, 1.0)
         if not target.is_linear:
             # An idle unit has no curvature now, but may have as much as the others once it wakes.
@@ -133,12 +146,6 @@ class Curvature:
         probed *= (root := (diagonal + priors) ** -0.5)
         largest = 1 + np.linalg.eigvalsh(probed @ probed.T)[-1]
         return Metric(tf.constant(root, states.dtype), largest, np.square(probed).sum() / len(root))
-
-    def _value_and_gradient(self, states: tf.Tensor, rows: tf.Tensor) -> list[tf.Tensor]:
-        with tf.GradientTape() as tape:
-            tape.watch(states)
-            value = self._target(states, rows)
-        return [value, tape.gradient(value, states)]
 
     def on_all_examples(self, state: tf.Tensor) -> tuple[float, tf.Tensor]:
         """The target's value and gradient at one state, `[1, size]`."""

@@ -23,11 +23,12 @@ from bayesconv.utils.types import Arrays, Network
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.priors import Normal
 
+# The step size from which the tuning starts. It can grow e-fold in 50 steps.
 _FIRST_STEP = 0.003
 # In tuning, the logarithm of the step moves by this rate, times the relative excess of the energy's
-# squared error, which counts up to the limit.
+# squared error, which counts up to the limit. So one wild step shortens the next by at most 17%.
 _TUNING_RATE, _MOST_EXCESS = 0.02, 10.0
-# A step whose squared error is so many times the aim is undone.
+# A step whose squared error is so many times the aim has diverged. It is undone, and reversed.
 _UNDONE = 1000
 # A network's chains start so far apart, in units of the prior, and take so many steps of Adam.
 _APART, _ADAM_STEPS, _ADAM_RATE = 0.3, 500, 0.02
@@ -43,7 +44,13 @@ class Particle(NamedTuple):
 
 
 def _turned(velocity: tf.Tensor, gradient: tf.Tensor, time: tf.Tensor) -> list[tf.Tensor]:
-    """The velocity once it has turned downhill for `time`, and the change of kinetic energy."""
+    """The velocity once it has turned downhill for `time`, and the change of kinetic energy.
+
+    With `e` the unit vector downhill and `δ = time |gradient| / (d - 1)`, the velocity `u` becomes
+    `u + (sinh δ + e·u (cosh δ - 1)) e`, normalised. The energy changes by
+    `(d - 1) log(cosh δ + e·u sinh δ)` (Robnik et al. 2023). Both are in `z = exp(-δ)` here, which
+    cannot overflow.
+    """
     others = velocity.shape[1] - 1
     steepness = tf.norm(gradient, axis=1, keepdims=True)
     down = tf.math.divide_no_nan(-gradient, steepness)
@@ -84,10 +91,8 @@ class Microcanonical(Sampler):
         self._target, self._error, self._warmup = target, energy_error, warmup
         # On a CPU, XLA speeds up small dense layers, and slows down convolutions.
         program, entries = target.data.program, target.data.table
-        is_dense = program.can_fold(entries) and all(
-            len(w.spec.shape) <= 2 for w in program.whole.values()
-        )
-        self.jit_compile = is_dense
+        is_dense = all(len(w.spec.shape) <= 2 for w in program.whole.values())
+        self.jit_compile = is_dense and program.can_fold(entries)
         if self.jit_compile and len(rows) == 1:
             # Copying a table's rows for each chain costs less than transposing the activations.
             rows = [*rows] * chains
@@ -150,7 +155,8 @@ class Microcanonical(Sampler):
         back = old._replace(velocity=-old.velocity)
         new = Particle(*(tf.where(is_kept, a, b) for a, b in zip(tried, back, strict=True)))
 
-        # The velocity forgets its direction over a path as long as a draw from the prior.
+        # The velocity forgets its direction over a path as long as a draw from the prior, L = √d.
+        # Noise of variance (exp(2 step / L) - 1) / d leaves it a correlation of exp(-step / L).
         noise = Noise(seed, "mclmc", index * chains, chains, step.dtype).normal([size])
         noise *= tf.sqrt(tf.math.expm1(2 * step / math.sqrt(size)) / size)
         new = new._replace(velocity=tf.math.l2_normalize(new.velocity + noise, 1))
@@ -175,7 +181,6 @@ class _FromTheModel(Microcanonical):
 
     def start(self, target: LogPosterior, positions: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         usual, positions = self._in_the_units_of_the_data(positions)
-        shape = len(positions), positions.dtype
         if target.is_linear:
             wide = {key: Normal(math.e * scale) for key, scale in usual.items()}
             target.priors |= table.priors_from(table.with_priors(target.data.free, wide))
@@ -184,8 +189,9 @@ class _FromTheModel(Microcanonical):
             positions = tf.repeat(mode, len(positions), 0)
         else:
             self.coordinates = Coordinates(target, usual)
-        apart = Noise(seed, "start", 0, *shape).normal([self.coordinates.size])
-        first = self.coordinates.of(positions) + _APART * apart * self.coordinates.is_weight
+        first = self.coordinates.of(positions)
+        apart = Noise(seed, "start", 0, len(first), first.dtype).normal([self.coordinates.size])
+        first += _APART * apart * self.coordinates.is_weight
         if target.is_linear:
             return self.coordinates(first)[0]
         return target.with_likeliest_noise(self.coordinates(self._descended(first))[0])
@@ -207,7 +213,7 @@ class _FromTheModel(Microcanonical):
         return usual, target.with_likeliest_noise(target.flatten(weights))
 
     def _descended(self, coordinates: tf.Tensor) -> tf.Tensor:
-        """The scales stay as they are, since their mode is no typical value."""
+        """The coordinates after Adam. The scales stay, since their mode is no typical value."""
         rate = tf.constant(_ADAM_RATE * self.coordinates.is_weight, coordinates.dtype)
 
         def step(index: tf.Tensor, adam: Adam) -> tuple[tf.Tensor, Adam]:

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.calibration.by_example import pick
 from bayesconv.likelihoods import Likelihood, Likelihoods
 from bayesconv.likelihoods.base import Observed
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.utils.types import Arrays
 
-# A scale's logarithm has a Gaussian prior of this deviation, about that of the targets' own.
+# A scale's logarithm has a Gaussian prior of this deviation, about the logarithm of the targets'
+# deviation. So a noise of 1/400 of that deviation is still within two standard deviations.
 _PRIOR_WIDTH = 3.0
-# The most rounds of the fixed point that gives the likeliest scale.
-_ROUNDS = 30
 
 
 def _deviation(likelihood: Likelihood, y: Arrays) -> float:
@@ -67,18 +67,15 @@ class SampledNoise:
 
     def likeliest(self, params: list[tf.Tensor], observed: list[Observed]) -> np.ndarray:
         """`[draws, size]`: the vector that suits each draw's errors best."""
-        values = np.tile(self.first, [params[0].shape[0], 1])
-        for _ in range(_ROUNDS):
-            now, before = self.applied(params, tf.constant(values)), values.copy()
-            for draw, row in enumerate(values):
-                sums = [
-                    k.squared_errors(now[i][draw : draw + 1], observed[i])
-                    for i, k in self._own.items()
-                ]
-                total, weight = np.concatenate([np.reshape(each, [2, -1]) for each in sums], 1)
-                row[weight > 0] = 0.5 * np.log(total[weight > 0] / weight[weight > 0])
-            if np.allclose(values, before, 0, 0.02):
-                break
+        values, rows = np.tile(self._centre, [len(params[0]), 1]), np.arange(params[0].shape[1])
+        params = self.applied(params, tf.constant(values))
+        parts = np.split(values, np.cumsum(self._sizes)[:-1], 1)
+        for (index, one), part in zip(self._own.items(), parts, strict=True):
+            for log_scales, own in zip(part, params[index].numpy(), strict=True):
+                picked = pick(one, own[None], observed[index], rows, len(rows))
+                # An output that these examples have no target of stays at the prior's centre.
+                if picked.weights.any((0, 1)).all():
+                    log_scales += np.log(picked.fit(one).adjustment.temperature)
         return values
 
     def likelihoods(self, values: np.ndarray) -> Likelihoods:

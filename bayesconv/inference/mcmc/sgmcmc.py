@@ -10,19 +10,18 @@ import tensorflow as tf
 from bayesconv.inference.mcmc import standardized
 from bayesconv.inference.mcmc.chains import Sampler, State, run_chains
 from bayesconv.inference.mcmc.log_posterior import LogPosterior
-from bayesconv.inference.mcmc.metric import Curvature, times
+from bayesconv.inference.mcmc.metric import Curvature, times, value_and_gradient
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.predictors.draws import Draws
 from bayesconv.utils import checks, limits
 from bayesconv.utils.types import Arrays, Network
 from bayesconv.weights.noise import Noise
 
-# By default a run has at least so many epochs, and so many steps.
+# By default a run has at least so many epochs, and so many steps, as small data has short epochs.
 _EPOCHS, _STEPS = 20, 2000
-# The steps after which a network's curvature is measured anew: these, and then at this spacing.
+# The steps after which a network's curvature is measured anew: often at first, while the chain is
+# leaving its start, and then at this spacing.
 _FIRST_PAUSES, _SPACING = (10, 25, 50), 100
-# The square of a step, times the largest curvature. The steps are stable up to 4.
-_STIFFNESS = 1.0
 # A network's curvature holds only nearby. So a step without momentum is at most this share of a
 # typical weight; and a gradient's push, which is under 1 in equilibrium, is cut off at this.
 _MOST_MOVE, _MOST_PUSH = 0.1, 3.0
@@ -32,8 +31,8 @@ _MOST_MOVE, _MOST_PUSH = 0.1, 3.0
 class _Stochastic(Sampler):
     """Langevin dynamics in the splitting BAOAB (Leimkuhler and Matthews 2013), on minibatches.
 
-    It has a Gaussian's variance right at any stable step. The state holds the velocities, and a
-    `Metric.root` that is multiplied by the longest step.
+    It has a Gaussian's variance right at any stable step, which is up to `2 / √curvature`. Half of
+    that is the longest taken. The state holds the velocities, and a `Metric.root` times that step.
 
     Attributes:
         rate: The user's learning rate, or None to take the steps from the curvature.
@@ -56,8 +55,9 @@ class _Stochastic(Sampler):
             return positions
         self.pauses = ()
         mode, metric = self._curvature.mode(positions[:1])
-        self._first_root = metric.root * math.sqrt(_STIFFNESS / metric.largest)
+        self._first_root = metric.root / math.sqrt(metric.largest)
         # The steps have to bear a sampled noise scale that is three deviations under its mode.
+        # With ν degrees of freedom, its logarithm has the deviation 1 / √(2 ν).
         self._first_root *= math.exp(-3 / math.sqrt(2 * target.spare_targets))
         if self.batch_size < target.examples:
             self._anchor = mode, self._curvature.on_all_examples(mode)[1]
@@ -66,7 +66,11 @@ class _Stochastic(Sampler):
         return tf.repeat(mode, len(positions), 0)
 
     def _calm_step(self, variance: float) -> float:
-        """The step at which gradients with this much noise heat the chain by a quarter."""
+        """The step at which gradients with this much noise heat the chain by a quarter.
+
+        A step `h` adds `h² variance` to the velocity's variance, and friction takes off a share of
+        about `2 (1 - momentum)`. So the temperature rises by their ratio.
+        """
         return math.sqrt((1 - self.momentum) / (2 * variance + 1e-30))
 
     def _root(self, positions: tf.Tensor) -> tf.Tensor:
@@ -74,11 +78,12 @@ class _Stochastic(Sampler):
         if self.rate is None:
             metric = self._curvature.metric(positions)
             calm = self._calm_step(metric.typical * n / self.batch_size * (self.batch_size < n))
-            root = metric.root * min(math.sqrt(_STIFFNESS / metric.largest), calm)
+            root = metric.root * min(metric.largest**-0.5, calm)
             size = np.sqrt(np.mean(np.square(positions[:, : target.size - target.noise.size])))
             return tf.minimum(root, _MOST_MOVE * math.sqrt(1 - self.momentum) * float(size or 1))
         # A small noise scale multiplies the gradients, and no user can allow for a sampled one.
         least = np.exp(np.min(target.split(positions)[-1], initial=0))
+        # A step h moves by h² (1 + momentum) / 2 times the gradient, where SGD moves by rate / n.
         step = math.sqrt(2 * self.rate / (n * (1 + self.momentum)))
         of_noise = self._calm_step(n / self.batch_size) * (2 * target.noise.targets) ** -0.5
         root = np.r_[np.full(target.size - len(of_noise), step * least), of_noise]
@@ -95,14 +100,11 @@ class _Stochastic(Sampler):
 
     def _gradient(self, positions: tf.Tensor, rows: tf.Tensor | None) -> tf.Tensor:
         """A minibatch's gradient. A linear model's has a control variate (Baker et al. 2019)."""
-        states = positions if self._anchor is None else tf.concat([positions, self._anchor[0]], 0)
-        with tf.GradientTape() as tape:
-            tape.watch(states)
-            value = self._target(states, rows)
-        gradients = tape.gradient(value, states)
-        return (
-            gradients if self._anchor is None else gradients[:-1] - gradients[-1:] + self._anchor[1]
-        )
+        if self._anchor is None:
+            return value_and_gradient(self._target, positions, rows)[1]
+        mode, exact = self._anchor
+        _, gradients = value_and_gradient(self._target, tf.concat([positions, mode], 0), rows)
+        return gradients[:-1] - gradients[-1:] + exact
 
     def step(self, target: LogPosterior, state: State, index: tf.Tensor, seed: tf.Tensor) -> State:
         (positions, (velocity, root)), n, rows = state, target.examples, None
@@ -200,9 +202,8 @@ def sghmc(
     steps = np.arange(rounds * length)
     eligible = steps[steps % length >= burn_in * length] + 1
     if len(eligible) < draws:
-        raise checks.refuse(
-            "epochs", f"leave a step after burn-in for each of {draws} draws", epochs
-        )
+        rule = f"leave a step after burn-in for each of {draws} draws"
+        raise checks.refuse("epochs", rule, epochs)
     kept = eligible[np.arange(1, draws + 1) * len(eligible) // draws - 1].tolist()
     sampler = _Stochastic(
         rate, momentum, temperature, batch, length if cycles else None, eligible[0]
