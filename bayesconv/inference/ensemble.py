@@ -43,7 +43,7 @@ def stack(models: Sequence[Network], *, logits: bool = False) -> Network:
                 f"`models` must compute one function of their variables. Received: model {index}, "
                 f"which differs from model 0 in {differing[0]}"
             )
-    choice = _members_own(models)
+    choice = _per_member(models)
     finish = with_logits if logits and (choice.variables or choice.statistics) else None
     options = {"posterior": "point", "members": len(models)}
     net, sources = convert.carry_out(models[0], choice, options, logits, finish)
@@ -51,7 +51,7 @@ def stack(models: Sequence[Network], *, logits: bool = False) -> Network:
     return net
 
 
-def _members_own(models: list[Network]) -> selection.Choice:
+def _per_member(models: list[Network]) -> selection.Choice:
     """The layers that ours replace, and every other variable in which the models differ."""
     layers = subjects.with_normalizations(models[0])
     replaced = {id(variable) for layer in layers for variable in layer.weights}

@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import keras
 import numpy as np
 
-from bayesconv.calibration.by_example import Picked, pick, standard_error
-from bayesconv.engine.program import Program
+from bayesconv.calibration.by_example import Picked, pick
+from bayesconv.calibration.fitting import Fit, is_clearly_better
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.inference import subjects
 from bayesconv.likelihoods import Likelihood, LikelihoodArgument
@@ -27,32 +28,25 @@ from bayesconv.utils.progress import Bar, progress
 from bayesconv.utils.reservoir import Reservoir
 from bayesconv.utils.types import Arrays, Data, Network, Tensors
 
+# Each view costs a pass. Nine hold the identity and four changes with their opposites.
 MOST_VIEWS = 9
 # Views are tried under at most so many draws, on at most so many examples and so many numbers.
+# These bound the time of the choice, and the memory of its inputs at 256 MiB.
 _TRIED_DRAWS, _MOST_EXAMPLES, _MOST_NUMBERS = 4, 4000, 2**26
 # A gain of fewer nats than this is rounding, or not worth a pass.
 _LEAST_GAIN = 2e-4
-# The standard errors that a gain must exceed.
-_GAIN_ERRORS = 2
+# A Bayesian model gets as many draws as the other methods make by default.
 _DEFAULT_DRAWS = 32
 
 
-class Scored(NamedTuple):
-    """The NLL per target, summed over the outputs, and each example's; at the best temperatures."""
+def _fits(likelihoods: list[Likelihood], each: list[Picked]) -> list[Fit]:
+    """Each output's best temperature, scored by the NLL alone: views gain nothing by its prior."""
+    fits = map(Picked.fit, each, likelihoods)
+    return [replace(fit, score=float(fit.losses.mean())) for fit in fits]
 
-    nll: float
-    losses: np.ndarray
-    temperatures: list[Any]
 
-    @classmethod
-    def of(cls, likelihoods: list[Likelihood], each: list[Picked]) -> "Scored":
-        fits = [picked.fit(one) for one, picked in zip(likelihoods, each, strict=True)]
-        losses = np.sum([fit.losses for fit in fits], 0)
-        return cls(float(losses.mean()), losses, [fit.adjustment.temperature for fit in fits])
-
-    def is_clearly_under(self, other: "Scored") -> bool:
-        error = standard_error(self.losses, other.losses)
-        return other.nll - self.nll > max(_GAIN_ERRORS * error, _LEAST_GAIN)
+def _nll(fits: list[Fit]) -> float:
+    return sum(fit.score for fit in fits)
 
 
 def takes_tokens(net: Network) -> bool:
@@ -63,7 +57,7 @@ def takes_tokens(net: Network) -> bool:
 
 
 def suited(net: Network, x: Arrays, outputs: Tensors) -> list[Group]:
-    """The candidates for a network with such inputs and outputs."""
+    """The groups of views that a network with such inputs and outputs can be tried under."""
     shapes = Shapes(x, viewed.channel_axis(net))
     placed = (spec for spec in keras.tree.flatten(outputs) if viewed.has_positions(shapes, spec))
     sizes = [tuple(spec.shape)[shapes.axes] for spec in placed]
@@ -91,18 +85,18 @@ def choose(
                 p._replace(params=p.params[:, :, :, -draws * len(group) :]) for p in predicted
             ]
         bar.update()
-    chosen, now = [IDENTITY], Scored.of(likelihoods, mixed)
+    chosen, now = [IDENTITY], _fits(likelihoods, mixed)
 
     def beside(group: Group) -> list[Picked]:
         return [a.joined([b]) for a, b in zip(mixed, tried[group], strict=True)]
 
     while left := [g for g in tried if len(chosen) + len(g) <= most and g[0] not in chosen]:
-        scores = {group: Scored.of(likelihoods, beside(group)) for group in left}
-        gains = {g: now.nll - scores[g].nll for g in left if scores[g].is_clearly_under(now)}
-        if not gains:
+        fits = {group: _fits(likelihoods, beside(group)) for group in left}
+        gains = {g: _nll(now) - _nll(fits[g]) for g in left if is_clearly_better(fits[g], now)}
+        if max(gains.values(), default=0) <= _LEAST_GAIN:
             break
         best = max(gains, key=gains.__getitem__)
-        chosen, mixed, now = chosen + list(best), beside(best), scores[best]
+        chosen, mixed, now = chosen + list(best), beside(best), fits[best]
     return chosen
 
 
@@ -114,26 +108,21 @@ def _as_draws(
             raise checks.refuse("likelihood", "be None beside draws, which have one", likelihood)
         return under_views(model, ())
     subject = subjects.prepare(model, likelihood, lambda _: [], x, allow_members=True)
-    (program := Program(subject.network)).trace(x)
+    (program := subject.program).trace(x)
     members = table.members(program.owners) or 1
     count = members * -(-_DEFAULT_DRAWS // members) if program.own else 1
-    snapshot = Snapshot.of_posterior(program, count, seed)
-    return Draws(subject.network, snapshot, subject.likelihood, origin=np.arange(count) % members)
+    return subject.draws(Snapshot.of_posterior(program, count, seed))
 
 
-def _sample(given: Data | tuple) -> data.Batch:
-    """The held-out examples, or as many of them as are needed."""
+def _sample(batches: Iterable[data.Batch]) -> data.Batch:
+    """The held-out examples, or as many as are needed. A standard error takes at least 20."""
     kept = Reservoir()
-    for batch in data.labelled(*given) if isinstance(given, tuple | list) else data.labelled(given):
-        if batch.y is None:
-            raise checks.refuse("validation_data", "hold inputs and their targets", type(given))
-        for piece in batch.split(_MOST_EXAMPLES):
-            most = np.clip(_MOST_NUMBERS // data.numbers(piece.x), 20, _MOST_EXAMPLES)
-            kept.add([part for part in piece if part is not None], most)
-    return data.Batch(*kept.rows)
+    for piece in (piece for batch in batches for piece in batch.split(_MOST_EXAMPLES)):
+        kept.add(piece, np.clip(_MOST_NUMBERS // data.numbers(piece.x), 20, _MOST_EXAMPLES))
+    return kept.rows
 
 
-def _own(given: Sequence[Function | tuple[Function, Function]]) -> list[Group]:
+def _user_views(given: Sequence[Function | tuple[Function, Function]]) -> list[Group]:
     pairs: list[Any] = [each if isinstance(each, tuple) else (each, None) for each in given]
     if not all(len(pair) == 2 and callable(pair[0]) for pair in pairs):
         raise checks.refuse("extra", "hold functions, or pairs of one and its inverse", given)
@@ -143,7 +132,7 @@ def _own(given: Sequence[Function | tuple[Function, Function]]) -> list[Group]:
 def _picked(
     draws: Draws, batch: data.Batch, run: Callable[[Arrays], list[Tensors]]
 ) -> list[Picked]:
-    """`run` gives some of the draws' outputs, once or for each of several views."""
+    """A sample of the targets and their predictions. `run` gives a list of outputs, one a view."""
     outputs, total, parts = draws._outputs, data.count(batch.x), []
     runner = draws._padded(draws._runner)
     draws_held = max(len(draws), 3 * _TRIED_DRAWS)
@@ -210,10 +199,10 @@ def views(
         >>> draws.diagnostics["nll"] <= draws.diagnostics["nll_without"]
         True
     """
-    most, own = checks.integer(most, "most"), _own(extra)
+    most, own = checks.integer(most, "most"), _user_views(extra)
     is_arrays = isinstance(validation_data, tuple | list)
     schema = subjects.schema_of(model, *validation_data[:2] if is_arrays else ())  # type: ignore[index]
-    batch = _sample(schema.arranged_set(validation_data))
+    batch = _sample(subjects.validation_batches(validation_data, schema))
     plain = _as_draws(model, likelihood, batch.x, seed)
     stateful.refuse(net := plain._runner.program.net, "views")
     batch = batch._replace(x=structure.with_channel(net, batch.x))
@@ -228,8 +217,8 @@ def views(
 
         return _picked(plain, batch, run)
 
-    def scored(draws: Draws) -> Scored:
-        return Scored.of(likelihoods, _picked(draws, batch, lambda x: [draws(x)]))
+    def scored(draws: Draws) -> list[Fit]:
+        return _fits(likelihoods, _picked(draws, batch, lambda x: [draws(x)]))
 
     before = scored(plain)
     one = data.take(plain(data.take(batch.x, slice(1))), 0)
@@ -238,16 +227,13 @@ def views(
         chosen = choose(likelihoods, groups, predict, most, bar)
     result = under_views(plain, chosen)
     # The choice had every draw see every view, which the result does not.
-    if (after := scored(result) if chosen[1:] else before).nll >= before.nll:
+    if _nll(after := scored(result) if chosen[1:] else before) >= _nll(before):
         chosen, result, after = [IDENTITY], plain, before
-    pairs = zip(plain._adjustments.each, after.temperatures, strict=True)
     each = [
-        old._replace(temperature=np.multiply(old.temperature, new).tolist()) for old, new in pairs
+        old._replace(temperature=np.multiply(old.temperature, fit.adjustment.temperature).tolist())
+        for old, fit in zip(plain._adjustments.each, after, strict=True)
     ]
     result = with_schema(adjusted(result, each), schema)
-    result.diagnostics |= {
-        "views": [view.name for view in chosen],
-        "nll": after.nll,
-        "nll_without": before.nll,
-    }
+    names = [view.name for view in chosen]
+    result.diagnostics |= {"views": names, "nll": _nll(after), "nll_without": _nll(before)}
     return result

@@ -1,5 +1,6 @@
 """The Laplace approximation (MacKay 1992)."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -12,29 +13,26 @@ from bayesconv.engine import linearity
 from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.inference import noise_scale, subjects
-from bayesconv.inference.curvature import kronecker, linear_views
+from bayesconv.inference.curvature import gauss_newton, kronecker, linear_views
 from bayesconv.inference.curvature import prior_precision as precisions
-from bayesconv.inference.curvature.gauss_newton import Block, PerExample, Summand
-from bayesconv.inference.curvature.linear_views import LinearView
+from bayesconv.inference.curvature.gauss_newton import Block, Summand
 from bayesconv.inference.curvature.training_data import TrainingData
 from bayesconv.inference.gaussian import gaussian_draws
 from bayesconv.inference.subjects import Subject
 from bayesconv.likelihoods import LikelihoodArgument
-from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import stateful, structure, table
 from bayesconv.prediction.sampling import Sampling
 from bayesconv.predictors.draws import Draws, sampled_as
 from bayesconv.predictors.predictor import adjusted, with_schema
 from bayesconv.utils import checks, data, limits
-from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Data, Network, Params
 from bayesconv.weights.noise import Noise, as_seed
 
-# How many draws show whether a prior is too wide.
+# So many draws run in each trial of whether a prior is too wide.
 _TRIAL_DRAWS = 8
-# Up to so many weights, the full matrix costs little.
+# Up to so many weights, the full matrix takes at most 8 MiB.
 _SMALL = 1024
-# Those of the fixed point between the noise scale and the prior.
+# The rounds of the fixed-point iteration between the noise scale and the prior.
 _ROUNDS = 5
 
 
@@ -111,65 +109,52 @@ def laplace(
         prior_precision = checks.positive(prior_precision, "prior_precision")
     schema = subjects.schema_of(model, x, y)
     training = TrainingData(*schema.arranged(x, y), sample_weight)
-    held_out = _held_out(schema.arranged_set(validation_data))
+    held_out = []
+    if validation_data is not None:
+        held_out = list(subjects.validation_batches(validation_data, schema))
     subject = subjects.prepare(model, likelihood, _replaced(subset, curvature), training.first.x)
     stateful.refuse(subject.network, "`laplace`")
-    program = Program(subject.network)
     is_given = [each.has_given_scale for each in subject.outputs.likelihoods]
-    fits_noise = noise_scale.is_missing(subject.outputs) and subject.outputs.single and not held_out
-    subject = _with_noise(subject, program, training, held_out)
-    outputs = subject.outputs
+    if lacked_noise := noise_scale.is_missing(subject):
+        if not held_out and training.first.y is None:
+            rule = (
+                "hold the targets, to which a noise scale is fitted; or else pass "
+                "`validation_data`, or give the scale, as in `Gaussian(0.1)`"
+            )
+            raise checks.refuse("y", rule, None)
+        batches = held_out or training.batches(again=True)
+        noise_scale.fit(subject, Snapshot.at_means(subject.program), batches, not held_out)
+    program, outputs = subject.program, subject.outputs
 
-    summands, is_linear = _summands(subject, program, subset, curvature, training.first.x, seed)
-    with progress(None, "Laplace", verbose) as bar:
-        for examples in training.examples(program, outputs, size):
-            for summand in summands:
-                summand.add(examples)
-            bar.update(data.count(examples.x))
+    keys, summands, is_linear = _summands(subject, subset, curvature, training.first.x, seed)
+    blocks = gauss_newton.summed(summands, training.examples(program, outputs, size), verbose)
     factor = (dataset_size or training.count) / training.count
-    gaussian = _LaplacePosterior(program, summands, factor, is_linear, seed)
+    gaussian = _LaplacePosterior(program, keys, blocks, factor, is_linear, seed)
+    targets, sample = training.targets * factor, training.sample.rows
 
-    if _is_determined(program, outputs, training, factor):
-        # The approximation is good here, so the marginal likelihood can be trusted.
-        if fits_noise:
-            wider = gaussian.allow_for_overfitting(training.targets * factor, prior_precision)
-            subject = subject._replace(likelihood=outputs.likelihoods[0].calibrated(wider))
-        precision = prior_precision or gaussian.precision_of_most_evidence()
-        if prior_precision is None and not is_linear:
-            # As in the search below, a network that cannot be linearised is refused at once.
-            gaussian.snapshot(precision)(data.take(training.first.x, slice(1)))
-    elif prior_precision is not None:
-        precision = prior_precision
-    else:
-        least, sample = gaussian.precision_of_most_evidence(), training.sample.rows
-        precision = precisions.harmless(least, outputs, lambda at: gaussian.snapshot(at)(sample))
+    # Where the approximation is good, the marginal likelihood can be trusted.
+    is_trusted = _is_determined(subject, sample, targets)
+    if is_trusted and lacked_noise and not held_out:
+        wider = gaussian.allow_for_overfitting(targets, prior_precision)
+        subject.likelihood = outputs.likelihoods[0].calibrated(wider)
+    precision = prior_precision or gaussian.precision_of_most_evidence()
+    if prior_precision is None and not is_trusted:
+        precision = precisions.harmless(precision, outputs, lambda p: gaussian.snapshot(p)(sample))
+    elif prior_precision is None and not is_linear:
+        # As in that search, a network that cannot be linearised is refused at once.
+        gaussian.snapshot(precision)(data.take(sample, slice(1)))
 
+    @functools.cache
     def fit(value: float) -> list[fitting.Fit]:
         collected = fitting.collect([gaussian.snapshot(value, draws)], outputs, held_out, verbose)
         pairs = zip(collected, is_given, strict=True)
         return [fitting.best_temperature(rows, is_free=not given) for rows, given in pairs]
 
-    fits: list[fitting.Fit] = []
     if held_out and prior_precision is None:
-        precision, fits = precisions.of_least_nll(precision, fit)
-    elif held_out:
-        fits = fit(precision)
-    result = Draws(subject.network, gaussian.snapshot(precision, draws), subject.likelihood)
-    result = with_schema(result, schema)
+        precision = precisions.of_least_nll(precision, fit)
+    result = with_schema(subject.draws(gaussian.snapshot(precision, draws)), schema)
     sampled_as(result, Sampling.of_pairs(draws)).diagnostics["prior_precision"] = precision
-    return adjusted(result, [each.adjustment for each in fits]) if fits else result
-
-
-def _held_out(given: Data | tuple[Arrays, ...] | None) -> list[data.Batch]:
-    """`validation_data` in memory, since each precision is scored on it."""
-    if given is None:
-        return []
-    is_arrays = isinstance(given, tuple | list) and len(given) in (2, 3)
-    batches = list(data.labelled(*given if is_arrays else [given]))
-    if batches[0].y is None:
-        rule = "be `(x, y)`, `(x, y, sample_weight)` or a dataset of those"
-        raise checks.refuse("validation_data", rule, type(given))
-    return batches
+    return adjusted(result, [each.adjustment for each in fit(precision)]) if held_out else result
 
 
 def _replaced(subset: str, curvature: str) -> Callable[[Network], list[Network]]:
@@ -181,125 +166,98 @@ def _replaced(subset: str, curvature: str) -> Callable[[Network], list[Network]]
     return lambda model: [layer for layer in kinds(model) if layer.trainable_weights]
 
 
-def _with_noise(
-    subject: Subject, program: Program, training: TrainingData, held_out: list[data.Batch]
-) -> Subject:
-    """Fits any missing noise scale to the plain network's errors."""
-    if not noise_scale.is_missing(subject.outputs):
-        return subject
-    if not held_out and training.first.y is None:
-        rule = (
-            "hold the targets, to which a noise scale is fitted; or else pass `validation_data`, "
-            "or give the scale, as in `Gaussian(0.1)`"
-        )
-        raise checks.refuse("y", rule, None)
-    batches = held_out or training.batches(again=True)
-    likelihoods = noise_scale.fitted(
-        Snapshot.at_means(program), subject.outputs, batches, not held_out
-    )
-    return subject._replace(likelihood=likelihoods)
-
-
-def _is_determined(
-    program: Program, outputs: Outputs, training: TrainingData, factor: float
-) -> bool:
-    """Whether the model is small and linear, and its data settles the weights."""
-    free = table.trainable(program.whole)
-    size, sample = table.size(free), training.sample.rows
-    if not (outputs.single and 0 < size <= _SMALL and linearity.is_linear(program, free, sample)):
+def _is_determined(subject: Subject, x: Arrays, targets: float) -> bool:
+    """Whether the model is small and linear, and so many targets settle its weights."""
+    program, outputs = subject.program, subject.outputs
+    size = table.size(free := table.trainable(program.whole))
+    if not (outputs.single and 0 < size <= _SMALL and linearity.is_linear(program, free, x)):
         return False
-    (y,) = outputs.flat(Snapshot.at_means(program)(sample))
-    return precisions.has_enough(outputs.likelihoods[0], y[0], training.targets * factor, size)
+    (y,) = outputs.flat(Snapshot.at_means(program)(x))
+    return precisions.has_enough(outputs.likelihoods[0], y[0], targets, size)
 
 
-def _of_shared(program: Program, outputs: Outputs, view: LinearView, seed: int) -> Summand:
-    """The gradients of a layer's calls can cancel, which Kronecker factors would miss."""
-    free = {key: program.whole[key] for key in view.keys}
-    return PerExample(program, outputs, free, seed, table.size(free) <= _SMALL, view.keys[0])
-
-
-def _summands(
-    subject: Subject, program: Program, subset: str, curvature: str, x: Arrays, seed: int
-) -> tuple[list[Summand], bool]:
-    """What sums the curvature, and whether the outputs are known to be linear in those weights."""
-    outputs, full, x = subject.outputs, curvature == "full", data.take(x, slice(2))
-    outputs.check(program.trace(x).heads)
-    if subset == "all":
-        free, views = subjects.trained(program), []
-        if curvature == "kronecker":
-            candidates = linear_views.find(subject.network, program, x).values()
-            views = [view for view in candidates if view and set(view.keys) <= set(free)]
-        summands = [_of_shared(program, outputs, view, seed) for view in views if view.is_shared]
-        if single := [view for view in views if not view.is_shared]:
-            summands.append(kronecker.Layers(program, outputs, single, seed))
-        covered = {key for view in views for key in view.keys}
-        if rest := {key: weight for key, weight in free.items() if key not in covered}:
-            summands.append(PerExample(program, outputs, rest, seed, full))
-        return summands, False
-    if not outputs.single:
-        raise checks.refuse("subset", "be 'all' for a network with several outputs", subset)
-    place, view = [(None, None), *linear_views.find(subject.network, program, x).items()][-1]
+def _last_layer(subject: Subject, x: Arrays) -> linear_views.LinearView:
+    if not subject.outputs.single:
+        raise checks.refuse("subset", "be 'all' for a network with several outputs", "last")
+    place, view = [(None, None), *linear_views.find(subject, x).items()][-1]
     if view is None:
-        names = [layer.name for layer, at in structure.walk(program.net).items() if at == place]
+        names = [layer.name for layer, at in structure.walk(subject.network).items() if at == place]
         raise ValueError(
             "`subset` must be 'all' unless the last linear layer is a plain dense, convolutional, "
             "transposed or depthwise one, outside any loop. Received: subset='last', with "
             + (f"'{names[0]}' last" if names else "no such layer")
         )
-    is_output = kronecker.is_output(program, outputs, view, x)
-    if is_output and curvature != "diagonal":
-        # With one output, the full matrix is no larger than the patches' factor.
-        full |= view.shape[2] == 1 and view.shape[1] <= _SMALL
-        return [kronecker.OutputLayer(program, outputs, view, full)], True
-    if curvature == "kronecker" and view.is_shared:
-        return [_of_shared(program, outputs, view, seed)], False
-    if curvature == "kronecker":
-        return [kronecker.Layers(program, outputs, [view], seed)], False
-    free = {key: program.whole[key] for key in view.keys}
-    return [PerExample(program, outputs, free, seed, full)], is_output
+    return view
+
+
+def _summands(
+    subject: Subject, subset: str, curvature: str, x: Arrays, seed: int
+) -> tuple[list[str], list[Summand], bool]:
+    """The weights' keys and curvature, and whether the outputs are known to be linear in them."""
+    program, outputs, x = subject.program, subject.outputs, data.take(x, slice(2))
+    outputs.check(program.trace(x).heads)
+    full, is_factored, is_output = curvature == "full", curvature == "kronecker", False
+    if subset == "all":
+        free = subjects.trained(program)
+        candidates = linear_views.find(subject, x).values() if is_factored else ()
+        views = [view for view in candidates if view and set(view.keys) <= set(free)]
+    else:
+        last = _last_layer(subject, x)
+        is_output = kronecker.is_output(program, outputs, last, x)
+        if is_output and curvature != "diagonal":
+            # With one output, the full matrix is no larger than the patches' factor.
+            full |= last.shape[2] == 1 and last.shape[1] <= _SMALL
+            return last.keys, [kronecker.output_layer(program, outputs, last, full)], True
+        free, views = {key: program.whole[key] for key in last.keys}, [last] * is_factored
+    per_example = functools.partial(gauss_newton.per_example, program, outputs, seed=seed)
+    # The gradients of a layer's several calls can cancel, which Kronecker factors would miss.
+    shared = {view.name: {key: free[key] for key in view.keys} for view in views if view.is_shared}
+    summands = [per_example(w, full=table.size(w) <= _SMALL, name=k) for k, w in shared.items()]
+    if single := [view for view in views if not view.is_shared]:
+        summands.append(kronecker.layers(program, outputs, single, seed))
+    if rest := {key: w for key, w in free.items() if not any(key in view.keys for view in views)}:
+        summands.append(per_example(rest, full=full))
+    return list(free), summands, is_output
 
 
 class _LaplacePosterior:
-    """The approximate posterior, under a prior of any precision."""
+    """The approximate posterior, under a prior of any precision. `factor` scales the curvature."""
 
     def __init__(
-        self, program: Program, summands: list[Summand], factor: float, is_linear: bool, seed: int
+        self,
+        program: Program,
+        keys: list[str],
+        blocks: dict[str, Block],
+        factor: float,
+        is_linear: bool,
+        seed: int,
     ) -> None:
         self._program, self._is_linear, self._seed = program, is_linear, seed
-        self._keys = [key for summand in summands for key in summand.keys]
-        self._entries = program.table_for(self._keys)
+        self._entries, self._blocks = program.table_for(keys), blocks
         self._means = table.means(self._entries)
-        self._blocks = {
-            name: Block(np.maximum(block.eigenvalues, 0) * factor, block.rotate)
-            for summand in summands
-            for name, block in summand.finish().items()
-        }
+        self._norm = sum(np.square(self._means[key], dtype=float).sum() for key in keys)
+        self._eigenvalues = [np.maximum(b.eigenvalues, 0) * factor for b in blocks.values()]
 
     def precision_of_most_evidence(self) -> float:
-        norm = sum(np.square(np.asarray(self._means[key], "float64")).sum() for key in self._keys)
-        return precisions.of_most_evidence([b.eigenvalues for b in self._blocks.values()], norm)
+        return precisions.of_most_evidence(self._eigenvalues, self._norm)
 
     def allow_for_overfitting(self, targets: float, precision: float | None) -> float:
         """Widens a noise scale that was fitted in training, and returns the factor (MacKay 1992).
 
-        Each direction that the data determines takes up the error of one of the `targets`.
+        Each of the γ directions that the data determines takes up the error of one of the `n`
+        targets. So the noise's variance grows by `n / (n - γ)`, and the curvature falls as much.
         """
-        blocks, ratio = self._blocks, 1.0
+        first, ratio = self._eigenvalues, 1.0
         for _ in range(_ROUNDS):
             prior = precision or self.precision_of_most_evidence()
-            used = sum(
-                np.sum(b.eigenvalues / (b.eigenvalues + prior)) for b in self._blocks.values()
-            )
-            ratio = targets / (targets - used)
-            self._blocks = {
-                k: b._replace(eigenvalues=b.eigenvalues / ratio) for k, b in blocks.items()
-            }
+            ratio = targets / (targets - precisions.determined(self._eigenvalues, prior))
+            self._eigenvalues = [values / ratio for values in first]
         return math.sqrt(ratio)
 
     def snapshot(self, precision: float, draws: int = _TRIAL_DRAWS) -> Snapshot:
         parts = [
-            (name, tf.constant(np.float32((block.eigenvalues + precision) ** -0.5)), block.rotate)
-            for name, block in self._blocks.items()
+            (name, tf.constant(np.float32((values + precision) ** -0.5)), block.rotate)
+            for (name, block), values in zip(self._blocks.items(), self._eigenvalues, strict=True)
         ]
 
         def deviations(noise_of: Callable[[str], Noise]) -> Params:

@@ -2,7 +2,6 @@
 
 import warnings
 
-import numpy as np
 import tensorflow as tf
 
 from bayesconv.engine.program import Program
@@ -11,7 +10,7 @@ from bayesconv.engine.weight_source import WeightSource
 from bayesconv.inference import noise_scale, subjects
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import dropout as masks
-from bayesconv.network import structure, table
+from bayesconv.network import structure
 from bayesconv.predictors.draws import Draws
 from bayesconv.predictors.predictor import with_schema
 from bayesconv.utils import limits
@@ -72,15 +71,13 @@ def dropout(
             "whatever `training` is, and hand them the flag.",
             stacklevel=2,
         )
-    noise_scale.warn_if_missing(subject.outputs, "Call `calibrate` on the result")
+    noise_scale.warn_if_missing(subject, "Call `calibrate` on the result")
     snapshot = Snapshot.take(program, WeightSource.drawing(program.own, count, seed), seed=seed)
-    origin = np.arange(count) % (table.members(program.owners) or 1)
-    made = Draws(subject.network, snapshot, subject.likelihood, origin=origin)
-    return with_schema(made, subjects.schema_of(model))
+    return with_schema(subject.draws(snapshot), subjects.schema_of(model))
 
 
 def _custom_places(net: Network, specs: Tensors | None) -> frozenset[str]:
-    """The layers of the user's whose own code draws random numbers once it is told to train."""
+    """The places of custom layers that are random in training, from the first kernel on."""
     candidates = frozenset(at for x, at in structure.walk(net).items() if masks.is_custom(x))
     if specs is None or not candidates:
         return frozenset()

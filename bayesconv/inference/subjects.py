@@ -1,27 +1,34 @@
-"""How every inference method takes a user's model."""
+"""How every inference method takes a user's model and data."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import keras
+import numpy as np
 
 from bayesconv import likelihoods
 from bayesconv.conversion import convert, selection
 from bayesconv.conversion.logits import with_logits
 from bayesconv.engine.program import Program
+from bayesconv.engine.snapshot import Snapshot
 from bayesconv.likelihoods import LikelihoodArgument, Likelihoods
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import links, structure, table
+from bayesconv.predictors.draws import Draws
 from bayesconv.predictors.predictor import Predictor
-from bayesconv.utils import checks
+from bayesconv.utils import checks, data
 from bayesconv.utils.schema import Schema
-from bayesconv.utils.types import Arrays, Network
+from bayesconv.utils.types import Arrays, Data, Network
 from bayesconv.weights.random_weight import Table
 
+# The likelihood that suits a network which ends in each op.
 _NAMES = {"Softmax": "categorical", "Sigmoid": "bernoulli"}
 
 
-class Subject(NamedTuple):
+@dataclass
+class Subject:
     """The network on which a method works.
 
     Attributes:
@@ -38,6 +45,15 @@ class Subject(NamedTuple):
     def outputs(self) -> Outputs:
         return Outputs(self.network, self.likelihood)
 
+    @cached_property
+    def program(self) -> Program:
+        return Program(self.network)
+
+    def draws(self, snapshot: Snapshot) -> Draws:
+        """The network under a snapshot's weights, which come from any members in turn."""
+        origin = np.arange(snapshot.size) % (table.members(snapshot.program.owners) or 1)
+        return Draws(self.network, snapshot, self.likelihood, origin=origin)
+
 
 def likelihood_of(model: Network, given: LikelihoodArgument | None) -> Likelihoods:
     if given is None and not isinstance(model, structure.NetworkWrapper):
@@ -49,6 +65,16 @@ def schema_of(model: Any, x: Any = None, y: Any = None) -> Schema:
     """The form of the data that a `BayesianModel` or a predictor learned from; else of `x`, `y`."""
     known = model.schema if isinstance(model, structure.NetworkWrapper) else Schema()
     return (model._schema if isinstance(model, Predictor) else known).or_of(x, y)
+
+
+def validation_batches(given: Data | tuple, schema: Schema) -> Iterator[data.Batch]:
+    """The batches of a user's `validation_data`, which must have targets."""
+    is_arrays, arranged = isinstance(given, tuple | list), schema.arranged_set(given)
+    for batch in data.labelled(*arranged if is_arrays and len(arranged) <= 3 else [arranged]):
+        if batch.y is None:
+            rule = "be `(x, y)`, `(x, y, sample_weight)` or a dataset of those"
+            raise checks.refuse("validation_data", rule, type(given))
+        yield batch
 
 
 def prepare(
@@ -69,12 +95,12 @@ def prepare(
     if not table.owners(net):
         ordinary = convert.built(net)
         has_classes = [each.has_classes for each in keras.tree.flatten(resolved)]
-        logits = all(has_classes)
         if any(has_classes):
             _refuse_other_links(ordinary, resolved, x)
         finish = (lambda copy: with_logits(copy, x, resolved)) if any(has_classes) else None
         choice = selection.Choice(replaced(ordinary), [], [])
-        net, sources = convert.carry_out(ordinary, choice, {"posterior": "point"}, logits, finish)
+        options = {"posterior": "point"}
+        net, sources = convert.carry_out(ordinary, choice, options, all(has_classes), finish)
         convert.copy_values(net, sources, [ordinary])
     elif (members := table.members(table.require_owners(net))) and not allow_members:
         raise checks.refuse("members", "be None for this inference method", members)
@@ -100,9 +126,8 @@ def with_normalizations(model: Network) -> list[Network]:
 
 
 def unfrozen(model: Network) -> list[Network]:
-    """The layers that training changes. Frozen ones are stored, and where possible run, once."""
-    layers = with_normalizations(model)
-    return [layer for layer in layers if layer.trainable]
+    """The layers that training changes. Frozen ones are left out, so all draws share them."""
+    return [layer for layer in with_normalizations(model) if layer.trainable]
 
 
 def trained(program: Program) -> Table:

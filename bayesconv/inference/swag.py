@@ -26,18 +26,10 @@ from bayesconv.ops import execution
 from bayesconv.predictors.draws import Draws
 from bayesconv.predictors.predictor import with_schema
 from bayesconv.utils import checks, data
-from bayesconv.utils.types import Arrays, Data, Network, Params, Tensors
+from bayesconv.utils.types import Arrays, Data, Params, Tensors
 from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.random_weight import Table
-
-
-def _iterate(model: Network) -> dict[str, np.ndarray]:
-    """The values of the trainable variables, by key."""
-    net = structure.unwrap(model)
-    entries = table.all_entries(net)
-    means = table.means(table.trainable(entries))
-    return {key: np.array(mean, "float64") for key, mean in means.items()}
 
 
 class SWAG(keras.callbacks.Callback):
@@ -103,7 +95,9 @@ class SWAG(keras.callbacks.Callback):
 
     def _collect(self) -> None:
         self._count += 1
-        iterate = _iterate(self.model)
+        means = table.means(table.trainable(table.all_entries(structure.unwrap(self.model))))
+        iterate = {key: np.array(mean, "float64") for key, mean in means.items()}
+        # Welford's (1962) running mean, and sum of squared deviations.
         for key, value in iterate.items():
             step = value - self._mean[key]
             self._mean[key] = self._mean[key] + step / self._count
@@ -144,12 +138,13 @@ class SWAG(keras.callbacks.Callback):
                 f"Received: {self._count}"
             )
         subject = subjects.prepare(self.model, likelihood, subjects.unfrozen)
-        program, rank = Program(subject.network), len(self._recent)
+        program, rank = subject.program, len(self._recent)
         collected = {key: subject.sources.get(key, key) for key in program.whole}
         collected = {key: source for key, source in collected.items() if source in self._mean}
         momenta = _momenta(program)
         entries = program.table_for([*collected, *momenta])
         means, scales, factors = table.means(entries), {}, {}
+        # The covariance is `(diag(variances) + D D' / (rank - 1)) / 2`, for the deviations `D`.
         for key, source in collected.items():
             mean = self._mean[source]
             means[key] = tf.cast(tf.constant(mean), means[key].dtype)
@@ -166,17 +161,16 @@ class SWAG(keras.callbacks.Callback):
             }
 
         drawn = gaussian_draws(entries, means, deviations, draws, seed)
-        is_read = x is not None and (momenta or noise_scale.is_missing(subject.outputs))
-        schema = subjects.schema_of(self.model, x, y)
+        lacks_noise, schema = noise_scale.is_missing(subject), subjects.schema_of(self.model, x, y)
+        is_read = x is not None and (momenta or lacks_noise)
         batches = list(data.labelled(*schema.arranged(x, y))) if is_read else []
         if momenta:
             drawn = _with_statistics(program, entries, momenta, drawn, batches, batch_size)
         snapshot = Snapshot.take(program, drawn).kept()
-        if noise_scale.is_missing(subject.outputs) and batches and batches[0].y is not None:
-            fitted = noise_scale.fitted(snapshot, subject.outputs, batches)
-            subject = subject._replace(likelihood=fitted)
-        noise_scale.warn_if_missing(subject.outputs, "Pass `x` and `y`")
-        return with_schema(Draws(subject.network, snapshot, subject.likelihood), schema)
+        if lacks_noise and batches and batches[0].y is not None:
+            noise_scale.fit(subject, snapshot, batches)
+        noise_scale.warn_if_missing(subject, "Pass `x` and `y`")
+        return with_schema(subject.draws(snapshot), schema)
 
 
 def _momenta(program: Program) -> dict[str, float]:
@@ -197,14 +191,12 @@ def _with_statistics(
 ) -> WeightSource:
     """`source` with each draw's batch statistics measured on `batches`."""
     if not batches:
-        raise checks.refuse(
-            "x", "hold training inputs for a network with batch normalisation", None
-        )
-    x = data.concatenate([batch.x for batch in batches])
+        raise checks.refuse("x", "hold training inputs, for the batch normalisation", None)
+    pieces = list(data.Batch(data.concatenate([batch.x for batch in batches])).split(batch_size))
 
     @partial(execution.current().traced, reduce_retracing=True)
     def measure(batch: Tensors, weights: Params, seed: tf.Tensor) -> Params:
-        """A batch's statistics, read off from how far it would move the stored ones."""
+        """A batch's statistics `b`, from the update `stored ← m stored + (1 - m) b`."""
         current = Pass(passes.by_weight(entries, weights), 1, needs_gradients=False)
         passes.one_draw(program.net, batch, current, seed=seed, training=True)
         stored = {key: weights[key][0] for key in momenta}
@@ -215,17 +207,15 @@ def _with_statistics(
             if entries[key] in current.written
         }
 
-    spans, measured = data.spans(data.count(x), batch_size), collections.defaultdict(list)
-    sizes = [count for _, count in spans]
+    sizes, measured = [data.count(piece.x) for piece in pieces], collections.defaultdict(list)
     for index in range(source.size):
         weights = source.take(index, 1)
-        seeds = (tf.constant([index, start], tf.int64) for start, _ in spans)
-        parts = [measure(part.x, weights, next(seeds)) for part in data.Batch(x).split(batch_size)]
-        for place in {key[: key.rfind("/") + 1] for key in parts[0]}:
-            means, variances = (
-                np.stack([part[place + name] for part in parts]) for name in STATISTICS
-            )
+        seeds = (tf.constant([index, i * batch_size], tf.int64) for i in range(len(pieces)))
+        by_piece = passes.stack([measure(piece.x, weights, next(seeds)) for piece in pieces])
+        for place in {key[: key.rfind("/") + 1] for key in by_piece}:
+            means, variances = (by_piece[place + name].numpy() for name in STATISTICS)
             mean = np.average(means, 0, sizes)
+            # The law of total variance.
             variance = np.average(np.maximum(variances, 0) + (means - mean) ** 2, 0, sizes)
             for name, value in zip(STATISTICS, (mean, variance), strict=True):
                 measured[place + name].append(value.astype(means.dtype))

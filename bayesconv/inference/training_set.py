@@ -7,7 +7,6 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.engine import live, passes
-from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.engine.weight_source import DEFAULT_BUDGET
 from bayesconv.inference import subjects
@@ -18,25 +17,25 @@ from bayesconv.utils import arrays, data
 from bayesconv.utils.types import Array, Params, Tensors
 from bayesconv.weights.current_pass import Pass
 
-# The most examples in one pass.
+# The most examples in one pass, which bounds its memory where the largest activation is small.
 _MAX_BATCH = 4096
 
 
 class TrainingSet:
-    """Holds checked examples as tensors. What frozen first layers make of them is found once.
+    """Holds checked examples as tensors. The outputs of frozen first layers are computed once.
 
     The methods take the `rows` of some examples, or None for all.
 
     Attributes:
         free: The entries of the variables that training moves.
-        table: Those, and the rest of the network's own.
+        table: The `free` entries, and the network's other random weights.
         trace: What a trace tells of the network on these inputs.
         piece: For how many examples the pass of one draw fits the memory.
     """
 
     def __init__(self, subject: subjects.Subject, batch: data.Batch) -> None:
         self.x, self.size = batch.x, data.count([batch.x, batch.y], "x` and `y")
-        self.program, self.outputs = Program(subject.network), subject.outputs
+        self.program, self.outputs = subject.program, subject.outputs
         self.trace = self.program.trace(self.x)
         self.outputs.check(self.trace.heads)
         masks = Snapshot.at_means(self.program).masks(self.x)
@@ -48,12 +47,12 @@ class TrainingSet:
             self.trace, execution.current().gradient_bytes, _MAX_BATCH
         )
         features = self._frozen_features()
-        inputs = data.to_tensors(self.x) if features is None else features
-        self._inputs, self.skips_trunk = inputs, features is not None
+        self._inputs = data.to_tensors(self.x) if features is None else features
+        self.skips_trunk = features is not None
         self._y, self._weights = (_tensors(each) for each in (batch.y, weights))
 
     def _frozen_features(self) -> Tensors | None:
-        """What frozen first layers make of all the inputs, if it can be worked out just once."""
+        """The outputs of frozen first layers on all the inputs; None if absent or too large."""
         program = self.program
         is_frozen = any(
             not w.home.trainable and w.target is not None for w in program.whole.values()
@@ -89,7 +88,7 @@ class TrainingSet:
         return self.run_on(weights, self.inputs(rows), rows is not None and len(rows.shape) > 1)
 
     def run_on(self, weights: Params, x: Tensors, are_own: bool = False) -> Tensors:
-        """`run`, on what `inputs` gave."""
+        """`run` on the result of `inputs`, which with `are_own` is `[draws, n, ...]`."""
         draws, program = shape_of(next(iter(weights.values())))[0], self.program
         if not self.skips_trunk or program.split is None:
             return live.run(program, program.table_for(weights), x, weights, draws, are_own)

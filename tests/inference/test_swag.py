@@ -11,6 +11,7 @@ from tests.helpers import (
     LinearGaussian,
     assert_gaussian,
     assert_same,
+    assert_within_errors,
     images,
 )
 
@@ -36,22 +37,29 @@ def test_swag_has_the_moments_of_its_iterates():
     )
 
 
-def collected(swag, together=1, **options):
+def steps_drawn(swag, together=1, **options):
+    """Draws of a bias that counts the steps of training, of which an epoch has 20."""
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-    model.compile("sgd", "mse", steps_per_execution=together)
-    model.fit(np.ones((20, 1)), np.ones(20), 1, callbacks=[swag], verbose=0, **options)
-    return swag._count
+    model.compile(keras.optimizers.SGD(1.0), lambda _, y: -y, steps_per_execution=together)
+    model.fit(np.zeros((20, 1)), np.ones(20), 1, callbacks=[swag], verbose=0, **options)
+    return swag.draw(100_000, 0, likelihood=bc.likelihoods.Gaussian(1.0)).weights["0/bias"]
 
 
-def test_swag_counts_the_steps_inside_an_execution():
-    assert collected(bc.inference.SWAG(every=8), together=8, epochs=4) == 10
-    assert collected(bc.inference.SWAG(every=1), together=8, epochs=4) == 80
+def assert_centred_on(drawn, steps):
+    """One iterate more or less at either end would move the mean by over six standard errors."""
+    assert_within_errors(np.mean(drawn), np.mean(steps), np.std(drawn) / len(drawn) ** 0.5)
+
+
+@pytest.mark.parametrize("every", [8, 1])
+def test_swag_counts_the_steps_inside_an_execution(every):
+    drawn = steps_drawn(bc.inference.SWAG(every=every, rank=80), together=8, epochs=4)
+    assert_centred_on(drawn, range(every, 81, every))
 
 
 def test_swag_warns_of_iterates_lost_before_a_resumed_run():
     with pytest.warns(UserWarning, match="no iterates from before epoch 7"):
-        collected(bc.inference.SWAG(2), initial_epoch=7, epochs=10)
-    assert collected(bc.inference.SWAG(7), initial_epoch=7, epochs=10) == 3
+        steps_drawn(bc.inference.SWAG(2), initial_epoch=7, epochs=10)
+    assert_centred_on(steps_drawn(bc.inference.SWAG(7), initial_epoch=7, epochs=10), [20, 40, 60])
 
 
 def test_each_swag_draw_has_its_own_batch_statistics():

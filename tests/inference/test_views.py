@@ -179,7 +179,7 @@ def test_files_and_exports_agree_with_the_live_views(flipped, tmp_path):
     [
         ({"most": 0}, "`most` must"),
         ({"extra": ["flip"]}, "`extra` must hold functions"),
-        ({"validation_data": normal(4, 8, 1)}, "`validation_data` must hold inputs and their"),
+        ({"validation_data": normal(4, 8, 1)}, "`validation_data` must be .*x, y.* or a dataset"),
         ({"likelihood": None}, "`likelihood` must"),
     ],
 )

@@ -5,9 +5,8 @@ likelihood's Fisher information, then those of their gradients add up to the Gau
 """
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,14 +15,20 @@ from bayesconv.engine import example_gradients
 from bayesconv.engine.program import Program
 from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.outputs import Outputs
+from bayesconv.network import table
 from bayesconv.utils import checks, data
-from bayesconv.utils.types import Params, Tensors
+from bayesconv.utils.progress import progress
+from bayesconv.utils.types import Array, Params, Tensors
 from bayesconv.weights.random_weight import Table
 
+# A full matrix of this size takes 800 MB, and its eigenvectors as much again.
 _MAX_FULL = 10_000
-# An example gets up to so many probes, until the examples have had this many in all. After that one
-# each is enough, since the errors of random probes average out.
+# Each probe costs a backward pass. An example gets up to so many, until the examples have had the
+# budget in all. Then one each is enough, since the errors of random probes average out.
 _MAX_PROBES, _PROBE_BUDGET = 64, 2**15
+
+# Arrays under their names: one batch's share in a curvature, or the float64 sums over all batches.
+Terms = dict[str, Array]
 
 
 class WeightedInputs(NamedTuple):
@@ -41,19 +46,31 @@ class Block(NamedTuple):
     rotate: Callable[[tf.Tensor], Params]
 
 
-class Summand(Protocol):
-    """Sums the curvature of the weights `keys` over batches of examples."""
+class Summand(NamedTuple):
+    """The curvature of some weights, as a sum over batches of examples."""
 
-    keys: list[str]
+    terms: Callable[[WeightedInputs], Iterator[Terms]]
+    # Takes the summed terms to blocks, under names that address their noise.
+    blocks: Callable[[Terms], dict[str, Block]]
 
-    def add(self, examples: WeightedInputs) -> None: ...
 
-    def finish(self) -> dict[str, Block]:
-        """The blocks, under names that address their noise."""
+def summed(
+    summands: list[Summand], batches: Iterable[WeightedInputs], verbose: bool
+) -> dict[str, Block]:
+    """The blocks of all the summands, from one pass over the examples."""
+    sums: Terms = {}
+    with progress(None, "Laplace", verbose) as bar:
+        for examples in batches:
+            for terms in (each for summand in summands for each in summand.terms(examples)):
+                for name, term in terms.items():
+                    total = sums.setdefault(name, np.zeros(term.shape))
+                    total += np.asarray(term)
+            bar.update(data.count(examples.x))
+    return {name: block for summand in summands for name, block in summand.blocks(sums).items()}
 
 
 class Probes:
-    """Makes the unit vectors from which `along` makes probes.
+    """Makes vectors whose outer products add up to the identity, for `probe` to scale.
 
     Args:
         seed: Fixes the random ones.
@@ -81,17 +98,16 @@ class Probes:
 
 
 def probe(likelihood: Likelihood, y: tf.Tensor, unit: tf.Tensor) -> tf.Tensor:
-    """The probe at the outputs `y`: `unit` times a root of the Fisher information."""
+    """The probe at the outputs `y`: `unit` times a root `B` of the Fisher information.
+
+    That is `diag(d) - u u'`, where `u` is zero, or equals `d` and sums to 1. In both cases
+    `B = diag(√d) - u √d'` has this `B B'`.
+    """
     d, u = likelihood.fisher(tf.cast(y, tf.float64))
     change = tf.sqrt(d) * unit
     if u is not None:
         change -= u * tf.reduce_sum(change, likelihood.axis, keepdims=True)
     return tf.cast(change, y.dtype)
-
-
-def along(outputs: Outputs, flat: list[tf.Tensor], units: list[tf.Tensor]) -> list[tf.Tensor]:
-    """The `probe` of each output."""
-    return list(map(probe, outputs.likelihoods, flat, units))
 
 
 def check_full(size: int) -> None:
@@ -106,63 +122,40 @@ def full_block(matrix: np.ndarray, unflatten: Callable[[tf.Tensor], Params]) -> 
     return Block(values, lambda z: unflatten(tf.cast(z, tf.float64) @ rotation))
 
 
-class PerExample:
-    """The diagonal, or the whole matrix, for any variables."""
+def per_example(
+    program: Program, outputs: Outputs, free: Table, seed: int, full: bool, name: str = "full"
+) -> Summand:
+    """The diagonal, or the whole matrix, for any variables, from each example's own gradient."""
+    if full:
+        check_full(table.size(free))
+    size, probes = example_gradients.batch_size(program, free), Probes(seed, exact=full, many=full)
 
-    def __init__(
-        self,
-        program: Program,
-        outputs: Outputs,
-        free: Table,
-        seed: int,
-        full: bool = False,
-        name: str = "full",
-    ) -> None:
-        self._name = name
-        self.keys, self._shapes = list(free), [weight.spec.shape for weight in free.values()]
-        self._program, self._outputs, self._full = program, outputs, full
-        if full:
-            check_full(sum(map(math.prod, self._shapes)))
-        self._size = example_gradients.batch_size(program, free)
-        self._probes, self._totals = Probes(seed, exact=full, many=full), Totals()
+    def of_probe(x: Tensors, units: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Each key's summed squared gradients; for the whole matrix, its `[n, size]` gradients."""
+        gradients = example_gradients.at_means(
+            program, outputs, free, x, lambda y: list(map(probe, outputs.likelihoods, y, units))
+        )
+        n = data.count(x)
+        return [tf.reshape(g, [n, -1]) if full else tf.reduce_sum(g * g, 0) for g in gradients]
 
-    def _products(self, x: Tensors, units: list[tf.Tensor]) -> list[tf.Tensor]:
-        n, probes = data.count(x), partial(along, self._outputs, units=units)
-        gradients = example_gradients.at_means(self._program, self._outputs, self.keys, x, probes)
-        if not self._full:
-            return [tf.reduce_sum(tf.square(gradient), 0) for gradient in gradients]
-        return [tf.concat([tf.cast(tf.reshape(g, [n, -1]), tf.float64) for g in gradients], 1)]
-
-    def add(self, examples: WeightedInputs) -> None:
-        for start, count in data.spans(data.count(examples.x), self._size):
+    def terms(examples: WeightedInputs) -> Iterator[Terms]:
+        for start, count in data.spans(data.count(examples.x), size):
             part = data.take(examples, slice(start, start + count))
-            units = self._probes.units(part)
-            terms = [self._program.call(self._products, part.x, u) for u in units]
-            if self._full:
-                rows = np.concatenate([each for (each,) in terms])
-                self._totals.add([rows.T @ rows])
+            by_probe = [program.call(of_probe, part.x, units) for units in probes.units(part)]
+            if full:
+                rows = np.concatenate([np.hstack(each) for each in by_probe], dtype=float)
+                yield {name: rows.T @ rows}
             else:
-                self._totals.add(*terms)
+                yield from (dict(zip(free, each, strict=True)) for each in by_probe)
 
-    def _unflatten(self, flat: tf.Tensor) -> Params:
-        parts = tf.split(flat, list(map(math.prod, self._shapes)), 1)
-        each = zip(self.keys, parts, self._shapes, strict=True)
+    def unflatten(flat: tf.Tensor) -> Params:
+        shapes = [weight.spec.shape for weight in free.values()]
+        each = zip(free, tf.split(flat, list(map(math.prod, shapes)), 1), shapes, strict=True)
         return {key: tf.reshape(part, [-1, *shape]) for key, part, shape in each}
 
-    def finish(self) -> dict[str, Block]:
-        if self._full:
-            return {self._name: full_block(self._totals.sums[0], self._unflatten)}
-        pairs = zip(self.keys, self._totals.sums, strict=True)
-        return {key: Block(total, lambda z, key=key: {key: z}) for key, total in pairs}  # type: ignore[misc]
+    def blocks(sums: Terms) -> dict[str, Block]:
+        if full:
+            return {name: full_block(sums[name], unflatten)}
+        return {key: Block(sums[key], lambda z, key=key: {key: z}) for key in free}  # type: ignore[misc]
 
-
-class Totals:
-    """Running float64 sums of a list of arrays."""
-
-    def __init__(self) -> None:
-        self.sums: list[np.ndarray] = []
-
-    def add(self, terms: list[tf.Tensor]) -> None:
-        self.sums = self.sums or [np.zeros(term.shape) for term in terms]
-        for total, term in zip(self.sums, terms, strict=True):
-            total += np.asarray(term)
+    return Summand(terms, blocks)

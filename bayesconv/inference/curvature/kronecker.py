@@ -1,11 +1,13 @@
 """Curvatures that use a linear layer's structure.
 
-That of one layer is about `A ⊗ G` (Martens and Grosse 2015). `A` is the mean outer product of its
-patches, and `G` the sum, over examples and positions, of that of the probes' gradients at its
-outputs. This is exact where those gradients do not depend on the patch or on other positions.
+A layer's Gauss-Newton matrix is about `A ⊗ G` (Martens and Grosse 2015). `A` is the mean outer
+product of its patches. `G` is the summed outer product, over examples and positions, of the probes'
+gradients at its outputs. This is exact where those gradients do not depend on the patch or on other
+positions. The eigenvalues of `A ⊗ G` are the products of the two factors' eigenvalues.
 """
 
 import contextlib
+from collections.abc import Iterator
 
 import keras
 import numpy as np
@@ -13,17 +15,19 @@ import tensorflow as tf
 
 from bayesconv.engine.program import Program
 from bayesconv.inference.curvature import gauss_newton
-from bayesconv.inference.curvature.gauss_newton import Block, Probes, Totals, WeightedInputs
+from bayesconv.inference.curvature.gauss_newton import Block, Summand, Terms, WeightedInputs
 from bayesconv.inference.curvature.linear_views import LinearView
 from bayesconv.interop.patching import patched
-from bayesconv.likelihoods import Likelihood, targets
+from bayesconv.likelihoods import targets
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network.links import IN_PLACE, source_of
 from bayesconv.utils import data
 from bayesconv.utils.arrays import widen
-from bayesconv.utils.types import Tensors
+from bayesconv.utils.types import Params, Tensors
+from bayesconv.weights.current_pass import Call
 
-# A factor with more rows than the first is worked out in float32; than the second, as a diagonal.
+# A factor with more rows than the first is worked out in float32, which is quicker. One with more
+# than the second is kept as a diagonal: its sums would take over 512 MiB.
 _PRECISE_ROWS, _MAX_ROWS = 1024, 8192
 
 
@@ -38,14 +42,19 @@ def _outer_sum(rows: tf.Tensor) -> tf.Tensor:
     return tf.matmul(rows, rows, transpose_a=True)
 
 
+def _patches(view: LinearView, calls: list[Call]) -> tf.Tensor:
+    (inputs,) = (call.inputs for call in calls if call.layer is view.layer)
+    return view.patches(widen(inputs))
+
+
 def _patch_terms(
-    view: LinearView, inputs: tf.Tensor, outputs: Outputs, weights: list[tf.Tensor]
-) -> list[tf.Tensor]:
+    view: LinearView, calls: list[Call], outputs: Outputs, weights: list[tf.Tensor]
+) -> Terms:
     """The weighted sum of the patches' outer products, and the sum of their weights.
 
     A patch has the weight of the outputs at its own position, or else of its whole example.
     """
-    patches, shares = view.patches(widen(inputs)), []
+    patches, shares = _patches(view, calls), []
     positions = patches.shape[1:-1]
     for likelihood, each in zip(outputs.likelihoods, weights, strict=True):
         share = tf.reduce_mean(each, likelihood.axis) if each.shape.rank > 1 else each
@@ -57,7 +66,7 @@ def _patch_terms(
         shares.append(tf.broadcast_to(share, tf.shape(patches)[1:-1]))
     share = tf.add_n(shares)
     weighted = patches * tf.cast(tf.sqrt(share), patches.dtype)[..., None]
-    return [_outer_sum(weighted), tf.reduce_sum(share)]
+    return {f"A {view.name}": _outer_sum(weighted), f"weight {view.name}": tf.reduce_sum(share)}
 
 
 def _eigen(factor: np.ndarray) -> tuple[np.ndarray, tf.Tensor | None]:
@@ -70,10 +79,11 @@ def _eigen(factor: np.ndarray) -> tuple[np.ndarray, tf.Tensor | None]:
     return np.maximum(values, 0, dtype="float64"), tf.constant(np.array(bases, "float32"))
 
 
-def _block(view: LinearView, patches: np.ndarray, weight: float, gradients: np.ndarray) -> Block:
-    (a, left), (g, right) = _eigen(patches / (weight or 1)), _eigen(gradients)
+def _block(view: LinearView, sums: Terms) -> Block:
+    a, left = _eigen(sums[f"A {view.name}"] / (sums[f"weight {view.name}"] or 1))
+    g, right = _eigen(sums[f"G {view.name}"])
 
-    def rotate(z: tf.Tensor) -> dict[str, tf.Tensor]:
+    def rotate(z: tf.Tensor) -> Params:
         # Not `matmul`: before TensorFlow 2.22, oneDNN corrupts memory on `[d,1,i,j] @ [1,j,k]`.
         z = z if left is None else tf.einsum("gij,dgjk->dgik", left, z)
         return view.weights(z if right is None else tf.einsum("dgij,gkj->dgik", z, right))
@@ -81,48 +91,35 @@ def _block(view: LinearView, patches: np.ndarray, weight: float, gradients: np.n
     return Block(a[:, :, None] * g[:, None], rotate)
 
 
-class Layers:
+def layers(program: Program, outputs: Outputs, views: list[LinearView], seed: int) -> Summand:
     """The Kronecker factors of linear layers that are called once each."""
+    probes = gauss_newton.Probes(seed, exact=True)
 
-    def __init__(
-        self, program: Program, outputs: Outputs, views: list[LinearView], seed: int
-    ) -> None:
-        self.keys = [key for view in views for key in view.keys]
-        self._program, self._outputs, self._views = program, outputs, views
-        self._probes, self._totals = Probes(seed, exact=True), (Totals(), Totals())
+    def of_patches(x: Tensors, weights: list[tf.Tensor]) -> list[Terms]:
+        _, calls = program.calls(x)
+        return [_patch_terms(view, calls, outputs, weights) for view in views]
 
-    def _patch_terms(self, x: Tensors, weights: list[tf.Tensor]) -> list[tf.Tensor]:
-        _, calls = self._program.calls(x)
-        terms: list[tf.Tensor] = []
-        for view in self._views:
-            (inputs,) = (call.inputs for call in calls if call.layer is view.layer)
-            terms += _patch_terms(view, inputs, self._outputs, weights)
-        return terms
-
-    def _gradient_terms(self, x: Tensors, units: list[tf.Tensor]) -> list[tf.Tensor]:
-        before: list[list[tf.Tensor]] = [[] for _ in self._views]
+    def of_gradients(x: Tensors, units: list[tf.Tensor]) -> Terms:
+        before: list[list[tf.Tensor]] = [[] for _ in views]
         tape = tf.GradientTape(watch_accessed_variables=False)
         with tape, contextlib.ExitStack() as stack:
-            for view, noted in zip(self._views, before, strict=True):
+            for view, noted in zip(views, before, strict=True):
                 stack.enter_context(_noting_activations(view.layer, tape, noted))
-            flat = list(map(widen, self._outputs.flat(self._program.calls(x)[0])))
-        gradients = tape.gradient(
-            flat, before, gauss_newton.along(self._outputs, flat, units), "zero"
-        )
-        return [
-            _outer_sum(view.by_group(tf.convert_to_tensor(gradient)))
-            for view, (gradient,) in zip(self._views, gradients, strict=True)
-        ]
+            y = list(map(widen, outputs.flat(program.calls(x)[0])))
+        along = list(map(gauss_newton.probe, outputs.likelihoods, y, units))
+        return {
+            f"G {view.name}": _outer_sum(view.by_group(tf.convert_to_tensor(gradient)))
+            for view, (gradient,) in zip(
+                views, tape.gradient(y, before, along, "zero"), strict=True
+            )
+        }
 
-    def add(self, examples: WeightedInputs) -> None:
-        self._totals[0].add(self._program.call(self._patch_terms, *examples))
-        for units in self._probes.units(examples):
-            self._totals[1].add(self._program.call(self._gradient_terms, examples.x, units))
+    def terms(examples: WeightedInputs) -> Iterator[Terms]:
+        yield from program.call(of_patches, *examples)
+        for units in probes.units(examples):
+            yield program.call(of_gradients, examples.x, units)
 
-    def finish(self) -> dict[str, Block]:
-        patches, gradients = (totals.sums for totals in self._totals)
-        factors = zip(self._views, patches[::2], patches[1::2], gradients, strict=True)
-        return {view.keys[0]: _block(view, a, float(weight), g) for view, a, weight, g in factors}
+    return Summand(terms, lambda sums: {view.name: _block(view, sums) for view in views})
 
 
 def _noting_activations(
@@ -139,48 +136,39 @@ def _noting_activations(
     return patched(layer, "activation", noting)
 
 
-class OutputLayer:
-    """A layer whose outputs are the network's: its curvature needs no probes and no gradients."""
+def output_layer(program: Program, outputs: Outputs, view: LinearView, full: bool) -> Summand:
+    """A layer whose outputs are the network's: its curvature needs no probes and no gradients.
 
-    def __init__(self, program: Program, outputs: Outputs, view: LinearView, full: bool) -> None:
-        self.keys, self._view, self._full = view.keys, view, full
-        self._program, self._outputs, self._totals = program, outputs, Totals()
-        if full:
-            gauss_newton.check_full(view.shape[1] * view.shape[2])
+    A patch `p` whose outputs have the Fisher information `diag(d) - u u'` adds exactly
+    `p p' ⊗ diag(d) - (p ⊗ u) (p ⊗ u)'`. The first part is one block for each output.
+    """
+    (likelihood,), (_, size, channels) = outputs.likelihoods, view.shape
+    if full:
+        gauss_newton.check_full(size * channels)
 
-    def _products(self, x: Tensors, weights: list[tf.Tensor]) -> list[tf.Tensor]:
-        y, calls = self._program.calls(x)
-        (likelihood,), (y,), view = self._outputs.likelihoods, self._outputs.flat(y), self._view
-        (inputs,) = (call.inputs for call in calls if call.layer is view.layer)
-        d, u = likelihood.fisher(tf.cast(y, tf.float64))
-        u = tf.zeros_like(d) if u is None else u * tf.sqrt(weights[0])
-        d, u = _rows(likelihood, d * weights[0]), _rows(likelihood, u)
-        if not self._full:
+    def of_batch(x: Tensors, weights: list[tf.Tensor]) -> Terms:
+        y, calls = program.calls(x)
+        d, u = likelihood.fisher(tf.cast(outputs.flat(y)[0], tf.float64))
+        weighted = d * weights[0], tf.zeros_like(d) if u is None else u * tf.sqrt(weights[0])
+        d, u = (tf.reshape(targets.move(a, likelihood.axis, -1), [-1, channels]) for a in weighted)
+        if not full:
             fisher = tf.linalg.diag(tf.reduce_sum(d, 0)) - tf.matmul(u, u, transpose_a=True)
-            return [*_patch_terms(view, inputs, self._outputs, weights), fisher[None]]
-        seen = tf.cast(tf.reshape(view.patches(widen(inputs)), [-1, view.shape[1]]), tf.float64)
-        spread = tf.reshape(seen[:, :, None] * u[:, None], [-1, view.shape[1] * view.shape[2]])
-        blocks = tf.einsum("mi,mjk->kij", seen, seen[:, :, None] * d[:, None])
-        return [blocks, tf.matmul(spread, spread, transpose_a=True)]
+            return _patch_terms(view, calls, outputs, weights) | {f"G {view.name}": fisher[None]}
+        p = tf.cast(tf.reshape(_patches(view, calls), [-1, size]), tf.float64)
+        spread = tf.reshape(p[:, :, None] * u[:, None], [-1, size * channels])
+        by_output = tf.einsum("mi,mjk->kij", p, p[:, :, None] * d[:, None])
+        return {"of d": by_output, "of u": tf.matmul(spread, spread, transpose_a=True)}
 
-    def add(self, examples: WeightedInputs) -> None:
-        self._totals.add(self._program.call(self._products, *examples))
+    def unflatten(flat: tf.Tensor) -> Params:
+        return view.weights(tf.reshape(flat, [-1, *view.shape]))
 
-    def finish(self) -> dict[str, Block]:
-        view, sums = self._view, self._totals.sums
-        if not self._full:
-            return {"last": _block(view, sums[0], float(sums[1]), sums[2])}
-        matrix = np.einsum("kij,kl->ikjl", sums[0], np.eye(view.shape[2])).reshape(sums[1].shape)
+    def blocks(sums: Terms) -> dict[str, Block]:
+        if not full:
+            return {"last": _block(view, sums)}
+        of_d = np.einsum("kij,kl->ikjl", sums["of d"], np.eye(channels)).reshape(sums["of u"].shape)
+        return {"last": gauss_newton.full_block(of_d - sums["of u"], unflatten)}
 
-        def unflatten(flat: tf.Tensor) -> dict[str, tf.Tensor]:
-            return view.weights(tf.reshape(flat, [-1, *view.shape]))
-
-        return {"last": gauss_newton.full_block(matrix - sums[1], unflatten)}
-
-
-def _rows(likelihood: Likelihood, values: tf.Tensor) -> tf.Tensor:
-    values = targets.move(values, likelihood.axis, -1)
-    return tf.reshape(values, [-1, values.shape[-1]])
+    return Summand(lambda examples: iter([program.call(of_batch, *examples)]), blocks)
 
 
 def is_output(program: Program, outputs: Outputs, view: LinearView, x: Tensors) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv.engine.program import Program
+from bayesconv.inference.subjects import Subject
 from bayesconv.layers import namesakes
 from bayesconv.layers.depthwise import DepthwiseConv
 from bayesconv.layers.linear import LinearLayer
@@ -25,16 +25,16 @@ class LinearView:
 
     Attributes:
         layer: The layer in the program's network.
-        keys: Those of its kernel and of any bias.
+        keys: The keys of its kernel and of any bias. The first is its `name`.
         is_shared: Whether the network calls it more than once.
-        shape: The matrices', `[groups, patch size, outputs per group]`.
+        shape: The shape of the matrices, `[groups, patch size, outputs per group]`.
     """
 
     def __init__(self, layer: Network, namesake: LinearLayer, place: str, is_shared: bool) -> None:
-        self.is_shared = is_shared
-        self.layer, self._namesake = layer, namesake
+        self.layer, self._namesake, self.is_shared = layer, namesake, is_shared
         self.is_channels_first = namesake.channels_first
         self.keys = [place + name for name in namesake.random_weights]
+        self.name = self.keys[0]
         is_depthwise = isinstance(namesake, DepthwiseConv)
         groups = namesake.input_depth if is_depthwise else getattr(namesake, "groups", 1)
         depth = namesake.output_depth(namesake.input_depth)
@@ -63,11 +63,12 @@ class LinearView:
         return dict(zip(self.keys, [kernel, joined[:, -1]], strict=False))
 
 
-def find(original: Network, program: Program, x: Arrays) -> dict[str, LinearView | None]:
+def find(subject: Subject, x: Arrays) -> dict[str, LinearView | None]:
     """The linear layers by place, in the order of their last calls on inputs like `x`.
 
     None stands for one that has no view: it has two kernels or code of its own, or a loop calls it.
     """
+    program, original = subject.program, subject.network
     places, looped, shared = structure.walk(program.net), set(), set()
     shapes: dict[Network, Any] = {}
 

@@ -19,23 +19,33 @@ from bayesconv.utils.types import Arrays
 _LOGIT_VARIANCE, _MEMORISED_VARIANCE = 0.1, 0.5
 # It counts as memorising once its uncertain cases have, on average, less variance than this.
 _LITTLE_VARIANCE = 0.1
-# To any other likelihood they may add this share of its own noise's variance.
+# To any other likelihood they may add this share of the noise's variance: 12% to an interval.
 _NOISE_SHARE = 0.25
 # Each class gets so much variance, or a network that is certain would leave nothing to weigh by.
 _LEAST_VARIANCE = 1e-6
-_LABELS_PER_WEIGHT, _STEPS = 5, 8
-# The factor between the precisions that held-out data chooses among.
-_RATIO = 4.0
+# With fewer labels for each weight, a linear classifier may separate them, and is not trusted.
+_LABELS_PER_WEIGHT = 5
+# A search takes at most so many steps, each of which runs draws. On held-out data, a step changes
+# the precision by this ratio, and so the prior's deviation by a factor of 2.
+_STEPS, _RATIO = 8, 4.0
+
+
+def determined(eigenvalues: Collection[np.ndarray], precision: float) -> float:
+    """The number of directions that the data determines, and not the prior: MacKay's γ (1992)."""
+    return sum((v / (v + precision)).sum() for v in eigenvalues)
 
 
 def of_most_evidence(eigenvalues: Collection[np.ndarray], squared_norm: float) -> float:
-    """The precision that maximises the marginal likelihood of weights of that norm."""
+    """The precision λ, within `exp(±20)`, of the highest marginal likelihood.
+
+    Up to a constant, twice its logarithm is `-λ |w|² - Σ log(1 + v / λ)`, over the curvature's
+    eigenvalues `v`. That is concave in `log λ`, with the slope `γ - λ |w|²`.
+    """
     from scipy.optimize import brentq
 
     def slope(log_precision: float) -> float:
-        """The slope of the log marginal likelihood, which is concave in `log_precision`."""
         precision = math.exp(log_precision)
-        return sum((v / (v + precision)).sum() for v in eigenvalues) - precision * squared_norm
+        return determined(eigenvalues, precision) - precision * squared_norm
 
     is_inside = slope(-20) > 0 > slope(20)
     return math.exp(brentq(slope, -20, 20, xtol=1e-6) if is_inside else math.copysign(20, slope(0)))
@@ -80,7 +90,6 @@ def harmless(least: float, outputs: Outputs, run: Callable[[float], Arrays]) -> 
     The marginal likelihood trusts the curvature, and a network that fits its training set exactly
     has next to none. `run(precision)` gives the outputs of some draws on some training inputs.
     """
-
     from scipy.optimize import brentq
 
     @functools.cache
@@ -97,23 +106,16 @@ def harmless(least: float, outputs: Outputs, run: Callable[[float], Arrays]) -> 
     return math.exp(high)
 
 
-def of_least_nll(start: float, fit: Callable[[float], list[Fit]]) -> tuple[float, list[Fit]]:
-    """Walks from `start` for as long as the held-out score improves, and returns its fits too.
+def of_least_nll(start: float, fit: Callable[[float], list[Fit]]) -> float:
+    """Walks down or up from `start` while the held-out score improves, if the whole gain is clear.
 
-    It stays at `start` unless the gain is clear.
+    `fit` is asked for some precisions more than once, so it should cache its results.
     """
-    first = fit(start)
-
-    def walk(ratio: float) -> tuple[float, list[Fit]]:
-        best, fits = start, first
+    best = start
+    for ratio in (1 / _RATIO, _RATIO):
         for _ in range(_STEPS):
-            tried = fit(best * ratio)
-            if sum(f.score for f in tried) > sum(f.score for f in fits) - 5 * fitting.TIE:
+            here, there = (sum(each.score for each in fit(at)) for at in (best, best * ratio))
+            if there > here - 5 * fitting.TIE:
                 break
-            best, fits = best * ratio, tried
-        return best, fits
-
-    precision, fits = walk(1 / _RATIO)
-    if precision == start:
-        precision, fits = walk(_RATIO)
-    return (precision, fits) if fitting.is_clearly_better(fits, first) else (start, first)
+            best *= ratio
+    return best if fitting.is_clearly_better(fit(best), fit(start)) else start

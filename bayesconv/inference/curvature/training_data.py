@@ -17,7 +17,7 @@ from bayesconv.utils import checks, data
 from bayesconv.utils.reservoir import Reservoir
 from bayesconv.utils.types import Arrays, Data
 
-# The sample holds at most so many examples, and numbers.
+# Each trial of a prior runs on a sample, which holds at most so many examples, and numbers.
 _SAMPLE_EXAMPLES, _SAMPLE_NUMBERS = 256, 2**20
 
 
@@ -28,7 +28,7 @@ class TrainingData:
         first: Its first batch.
         count: How many examples `examples` has yielded.
         targets: The summed weights of the numbers in their outputs.
-        sample: Some of their inputs.
+        sample: Some of those examples' inputs.
     """
 
     def __init__(self, x: Data, y: Arrays | None, sample_weight: Arrays | None) -> None:
@@ -38,7 +38,7 @@ class TrainingData:
         self.sample = Reservoir()
 
     def batches(self, again: bool = False) -> Iterable[data.Batch]:
-        """All of them. With `again` they will be asked for once more, so an iterator's are kept."""
+        """All the batches. With `again`, an iterator's are kept in memory for a second pass."""
         stream, self._unread = self._unread or data.labelled(*self._given), None
         if again and isinstance(self._given[0], Iterator):
             stream = self._unread = list(stream)

@@ -9,13 +9,11 @@ import numpy as np
 from bayesconv.calibration.adjustment import Adjustment
 from bayesconv.conversion import convert, scaling, starts
 from bayesconv.conversion.to_keras import to_keras
-from bayesconv.engine.program import Program
 from bayesconv.engine.tracing import specs_of
 from bayesconv.engine.work import multiply_adds
-from bayesconv.inference import agreement, input_views, subjects
-from bayesconv.inference.distillation import soft_targets, training
+from bayesconv.inference import agreement, subjects
+from bayesconv.inference.distillation import soft_targets, training, transfer
 from bayesconv.inference.distillation.heads import with_heads
-from bayesconv.inference.distillation.transfer import Inventor
 from bayesconv.interop.copying import Copier
 from bayesconv.layers.scaling import ToRawUnits
 from bayesconv.likelihoods import Likelihood, distilled
@@ -23,7 +21,6 @@ from bayesconv.network import stateful, structure, table
 from bayesconv.predictors.draws import Draws, under_views
 from bayesconv.predictors.predictor import adjusted, with_schema
 from bayesconv.predictors.student import Student
-from bayesconv.predictors.views import viewed
 from bayesconv.utils import checks, data
 from bayesconv.utils.progress import progress
 from bayesconv.utils.reservoir import Reservoir
@@ -38,7 +35,7 @@ _MOST_INPUTS, _MOST_NUMBERS, _TEACHER_WORK, _LEAST_INPUTS = 20_000, 2**26, 2e12,
 _GIVEN_SHARE, _HELD_SHARE = 0.15, 0.1
 # A run is at most so many steps, and takes so many multiply-adds; but never has fewer steps.
 _MOST_STEPS, _STUDENT_WORK, _LEAST_STEPS = 6000, 4e12, 500
-# The result is compared with its teacher on about so many outputs.
+# The result is compared with its teacher on about so many outputs, which bounds that memory.
 _JUDGED_NUMBERS = 2**20
 # A student does not start from a draw that is so many times further from the others than is usual,
 # on so many inputs. Such a member may be dead, and could learn nothing.
@@ -61,8 +58,8 @@ def _given_student(
     if table.owners(given):
         raise checks.refuse("student", "be an ordinary Keras model", given.name)
     ordinary = convert.built(given if given.built else structure.built_for(Copier()(given), x))
-    net = subjects.prepare(ordinary, draws.likelihood, lambda _: [], x).network
-    program, specs = Program(net), draws._runner.trace(x).outputs
+    subject = subjects.prepare(ordinary, draws.likelihood, lambda _: [], x)
+    net, program, specs = subject.network, subject.program, draws._runner.trace(x).outputs
     wanted, actual = map(keras.tree.flatten, (specs, program.trace(x).outputs))
     theirs, ours = ([tuple(spec.shape) for spec in each] for each in (wanted, actual))
     if ours != theirs:
@@ -70,9 +67,9 @@ def _given_student(
     if starts.is_pretrained(ordinary):
         return net, False
     before = scaling.direct_layers(scaling.of_inputs(program, x))
-    each = zip(draws._outputs.likelihoods, taught, strict=True)
+    each = zip(draws._outputs.by_leaf(), taught, strict=True)
     after = [None if one.has_classes else _units_of(one, target) for one, target in each]
-    return scaling.wrapped(net, before, draws._outputs.like_leaves(after, specs)), True
+    return scaling.wrapped(net, before, after), True
 
 
 def _units_of(likelihood: Likelihood, target: np.ndarray) -> Network:
@@ -83,7 +80,7 @@ def _units_of(likelihood: Likelihood, target: np.ndarray) -> Network:
 
 
 def _likelihood(likelihood: Any) -> Likelihood:
-    """The student's, for the teacher's. A noise scale is that of a typical draw."""
+    """The student's likelihood for one of the teacher's, with a typical draw's noise scale."""
     if likelihood.has_classes:
         return distilled.for_student(likelihood)
     if likelihood.has_one_scale:
@@ -103,25 +100,18 @@ def _inputs(draws: Draws, x: Data, random: np.random.Generator) -> tuple[Arrays,
         kept.add(block, count)
     if (size := data.count(x := kept.rows)) < 2:
         raise checks.refuse("x", "hold two examples or more, to hold one out", f"{size} example")
-    net, parts = runner.program.net, []
-    groups = input_views.suited(net, x, runner.trace(x).outputs)
-    views = [view for group in groups for view in group]
-    goes_far = not any(one.has_classes for one in draws._outputs.likelihoods)
+    parts = []
     held, rest = np.split(random.permutation(size), [math.ceil(_HELD_SHARE * size)])
     for rows, wanted in [(rest, count), (held, math.ceil(_HELD_SHARE * count))]:
-        given = data.take(x, rows)
-        invent = Inventor(
-            given, views, viewed.channel_axis(net), input_views.takes_tokens(net), goes_far
-        )
-        repeats = math.ceil(_GIVEN_SHARE * wanted / len(rows))
-        parts.append(data.concatenate([given] * repeats + [invent(wanted, random)]))
+        copies = [data.take(x, rows)] * math.ceil(_GIVEN_SHARE * wanted / len(rows))
+        new = transfer.invented(draws, copies[0], wanted, random)
+        parts.append(data.concatenate([*copies, new]))
     return parts[0], parts[1], work
 
 
 def _agreement(student: Student, teacher: Draws, held: data.Batch) -> dict[str, float]:
     x = data.take(held.x, slice(None, None, -(-sum(map(np.size, held.y)) // _JUDGED_NUMBERS)))
-    both = (each.predict_distribution(x, verbose=False) for each in (student, teacher))
-    figures = list(map(agreement.figures, *map(teacher._outputs.unpack, both)))
+    figures = agreement.figures(student, teacher, x, verbose=False)
     for each in figures:
         del each["equivalent_draws"]
     return teacher._outputs.named(figures)
@@ -180,19 +170,16 @@ def distill(
     schema = subjects.schema_of(draws, x)
     *inputs, work = _inputs(draws, schema.arranged(x)[0], random)
     outputs, few = draws._outputs, data.take(inputs[1], slice(_LEAST_INPUTS))
-    some = soft_targets.of(draws, few, lambda _: None)
-    base, is_new = (
-        (_member(draws, few), False)
-        if student is None
-        else _given_student(student, draws, few, some)
-    )
+    some = soft_targets.of(draws, few)
+    if student is None:
+        base, is_new = _member(draws, few), False
+    else:
+        base, is_new = _given_student(student, draws, few, some)
 
-    specs = draws._runner.trace(few).outputs
-    likelihoods, some = (outputs.like_leaves(each, specs) for each in (outputs.likelihoods, some))
+    likelihoods = outputs.by_leaf()
     net = with_heads(base, specs_of(few), likelihoods, some, random)
     with progress(sum(map(data.count, inputs)), "Asking the teacher", verbose) as bar:
-        taught = [outputs.like_leaves(soft_targets.of(draws, a, bar.update), specs) for a in inputs]
-    train, held = map(data.Batch, inputs, taught)
+        train, held = (data.Batch(each, soft_targets.of(draws, each, bar)) for each in inputs)
     affordable = _STUDENT_WORK / (work * training.batch_size(some))
     steps = steps or int(np.clip(affordable, _LEAST_STEPS, _MOST_STEPS))
     losses = list(map(soft_targets.loss_for, likelihoods, some))
@@ -200,9 +187,8 @@ def distill(
 
     result = Student(net, outputs.pack(list(map(_likelihood, outputs.likelihoods))))
     # The targets hold the teacher's calibration, but for what a user's likelihood applies itself.
-    if any(one._temperature != 1 for one in outputs.likelihoods):
-        result = adjusted(
-            result, [Adjustment(temperature=one._temperature) for one in outputs.likelihoods]
-        )
+    own = [Adjustment(temperature=one._temperature) for one in outputs.likelihoods]
+    if any(one.temperature != 1 for one in own):
+        result = adjusted(result, own)
     result.diagnostics |= _agreement(result, draws, held) | {"steps": steps}
     return with_schema(result, schema)

@@ -11,8 +11,8 @@ from bayesconv.likelihoods import Likelihood
 from bayesconv.network import graph, structure
 from bayesconv.utils.types import Network, Tensors
 
-# A head's hidden layer has at most so many units, and this share of the network's weights. With
-# fewer units than the last number, it is left out.
+# A head's hidden layer has at most so many units, and this share of the network's weights, which
+# keeps a student near one network's size. With fewer units than the last number, it is left out.
 _MOST_UNITS, _WEIGHT_SHARE, _LEAST_UNITS = 32, 0.1, 4
 
 
@@ -22,7 +22,7 @@ def _keeps_positions(layer: Any) -> bool:
 
 
 def _features(steps: list[graph.Step], output: keras.KerasTensor, axis: int) -> Any:
-    """What the last layer with weights reads, if that has the output's positions; else None."""
+    """The input of the last layer with weights, if it has the output's positions; else None."""
     makers = {id(tensor): step for step in steps for tensor in step.outputs}
     step = makers.get(id(output))
     while step and len(step.inputs) == 1 and not getattr(step.operation, "weights", None):
@@ -83,9 +83,9 @@ def with_heads(
     A head reads the last layer's input, where a graph shows that; and else the layer's output.
 
     Args:
-        specs: Those of the network's inputs.
-        likelihoods: In the order of the outputs' leaves.
-        taught: For each, some examples of what the student is to give, channels last.
+        specs: The specs of the network's inputs.
+        likelihoods: One for each output, in the order of the outputs' leaves.
+        taught: For each output, some examples of what the student is to give, channels last.
     """
     inputs, outputs, features = _called(network, specs, [one.axis for one in likelihoods])
     names, joined = graph.released_output_names(network), []
@@ -100,9 +100,8 @@ def with_heads(
             moments = answers.mean(0, float).tolist(), answers.std(0, float).tolist()
             own = FromRawUnits(*moments, axis, name=f"{name}_input", dtype=y.dtype)(y)
         units = min(units, int(_WEIGHT_SHARE * network.count_params() / own.shape[axis]))
-        head = _head(
-            own, uncertainties.mean(0), likelihoods[index], units, int(random.integers(2**31)), name
-        )
+        seed = int(random.integers(2**31))
+        head = _head(own, uncertainties.mean(0), likelihoods[index], units, seed, name)
         options = {"name": names[index] if names else f"{name}_joined"}
         options["dtype"] = "float64" if y.dtype == "float64" else "float32"
         joined.append(keras.layers.Concatenate(axis, **options)([y, head]))

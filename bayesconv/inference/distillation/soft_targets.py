@@ -4,8 +4,8 @@ A soft target has the channels that the student is to give, last: see `predictor
 """
 
 from collections.abc import Callable
-from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -14,13 +14,15 @@ from bayesconv.ops import execution
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.predictors.predictor import Predictor
 from bayesconv.utils import data
+from bayesconv.utils.progress import SILENT, Bar
 from bayesconv.utils.types import Arrays
 
-# The epistemic share of an entropy is taught within these limits.
+# The epistemic share of an entropy is taught as a logit, which these limits keep finite.
 _SHARES = (1e-3, 0.98)
-# Log-probabilities are taught down to this.
+# Log-probabilities are taught down to this, so that a class of probability 0 has a finite target.
 _LEAST_LOG = -20.0
-# At this temperature unlikely classes count too, which rank the inputs that the teacher is sure of.
+# At this temperature unlikely classes count too, which rank the inputs that the teacher is sure of
+# (Hinton et al. 2015).
 _SOFTENING = 4.0
 # The weight of the epistemic share's error, beside that of the classes.
 _SHARE_WEIGHT = 0.05
@@ -40,7 +42,8 @@ def _of_values(likelihood: Likelihood, outputs: np.ndarray) -> np.ndarray:
     y = np.moveaxis(np.atleast_3d(outputs), 2 if likelihood.axis == 1 else -1, -1)
     mean, deviation = y.mean(0, float), y.std(0, float)
     if likelihood.link_op == "Exp":
-        # The log-normal with the rates' mean and variance. One tiny rate hardly changes those.
+        # The log-normal with the rates' mean m and variance v, which one tiny rate hardly changes:
+        # σ² = log(1 + v / m²), and μ = log m - σ² / 2.
         shares = np.exp(y - (top := y.max(0)), dtype=float)
         variance = np.log1p(shares.var(0) / shares.mean(0) ** 2)
         mean, deviation = top + np.log(shares.mean(0)) - variance / 2, np.sqrt(variance)
@@ -48,21 +51,24 @@ def _of_values(likelihood: Likelihood, outputs: np.ndarray) -> np.ndarray:
     return np.concatenate([mean, log_deviation], -1).astype(y.dtype)
 
 
-def of(teacher: Predictor, x: Arrays, tick: Callable[[int], Any]) -> list[np.ndarray]:
-    """One for each likelihood. `tick` is told how many inputs have been done."""
-    outputs, parts, runner = teacher._outputs, [], teacher._runner
-    each = outputs.likelihoods
-    size = execution.current().examples_per_block(runner.size, runner.trace(x).output_bytes)
+def of(teacher: Predictor, x: Arrays, bar: Bar = SILENT) -> list[np.ndarray]:
+    """The soft targets of `x`, in the order of the leaves of the teacher's outputs."""
+    outputs, parts, trace = teacher._outputs, [], teacher._runner.trace(x)
+    each = outputs.of(trace.heads).by_leaf()
+    size = execution.current().examples_per_block(teacher._runner.size, trace.output_bytes)
     for piece in data.Batch(x).split(size):
-        predictions: list[Any] = [None] * len(each)
         if any(one.has_classes for one in each):
-            predictions = outputs.unpack(teacher.predict_distribution(piece.x, verbose=False))
-        raw = (
-            predictions if all(one.has_classes for one in each) else outputs.flat(teacher(piece.x))
+            predicted = outputs.unpack(teacher.predict_distribution(piece.x, verbose=False))
+            predicted = outputs.like_leaves(predicted, trace.outputs)
+        if not all(one.has_classes for one in each):
+            raw = keras.tree.flatten(teacher(piece.x))
+        parts.append(
+            [
+                _of_classes(predicted[i]) if one.has_classes else _of_values(one, raw[i])
+                for i, one in enumerate(each)
+            ]
         )
-        both = zip(each, predictions, raw, strict=True)
-        parts.append([_of_classes(p) if k.has_classes else _of_values(k, y) for k, p, y in both])
-        tick(data.count(piece.x))
+        bar.update(data.count(piece.x))
     return data.concatenate(parts)
 
 
@@ -90,11 +96,8 @@ def loss_for(
         wanted, uncertainty = tf.split(tf.cast(target, y.dtype), [answers, -1], -1)
         predicted, own = tf.split(targets.move(y, likelihood.axis, -1), [answers, -1], -1)
         if not likelihood.has_classes:
-            total = (
-                _huber((predicted - wanted) / (tf.exp(uncertainty) + typical))
-                + _huber(own - uncertainty) / 2
-            )
-            return tf.cast(total, tf.float32)
+            errors = (predicted - wanted) / (tf.exp(uncertainty) + typical)
+            return tf.cast(_huber(errors) + _huber(own - uncertainty) / 2, tf.float32)
         if not likelihood.joins_channels:
             wanted, predicted = (tf.stack([0 * a, a], -1) for a in (wanted, predicted))
         softened = _SOFTENING * _divergence(wanted / _SOFTENING, predicted / _SOFTENING)

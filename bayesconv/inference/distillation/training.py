@@ -12,7 +12,7 @@ from bayesconv.utils import arrays, data
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays, Network
 
-# A step takes at most so many inputs and so many targets.
+# A step takes at most so many inputs and so many targets, which bounds its time for large masks.
 _BATCH, _BATCH_TARGETS = 64, 2**11
 # A run is scored so many times, and ends after so many scores without a gain.
 ROUNDS, _PATIENCE = 20, 6
@@ -70,10 +70,8 @@ def train(
 
         return tf.while_loop(lambda index: index < length, step, [0], parallel_iterations=1)
 
-    run_round, score = (
-        execution.current().graph(run),
-        execution.current().graph(lambda x, taught: loss(x, taught, False)),
-    )
+    run_round = execution.current().graph(run)
+    score = execution.current().graph(lambda x, taught: loss(x, taught, False))
     held = [list(map(data.to_tensors, each[:2])) for each in sets[1].split(4 * size)]
 
     def held_out_loss() -> float:

@@ -4,7 +4,6 @@ import keras
 import numpy as np
 
 from bayesconv.conversion import scaling, starts
-from bayesconv.engine.program import Program
 from bayesconv.inference import subjects
 from bayesconv.inference.mcmc.log_posterior import LogPosterior
 from bayesconv.interop.copying import Copier
@@ -13,7 +12,8 @@ from bayesconv.network import structure, table
 from bayesconv.training import units
 from bayesconv.utils.types import Arrays, Network
 
-# The most inputs of a linear regression that is solved to see whether it suits the prior.
+# The most inputs of a linear regression that is solved to see whether it suits the prior. The
+# cost of solving it grows with their square.
 _MOST_COLUMNS = 256
 
 
@@ -87,7 +87,7 @@ def posterior(
     resolved = plain.outputs.pack(plain.outputs.likelihoods)
     own = _afresh(net) if is_trained and not table.owners(net) else Copier()(net)
     subject = subjects.prepare(own, resolved, subjects.unfrozen, batch.x)
-    outputs = subject.outputs.of(Program(subject.network).trace(batch.x).heads)
+    outputs = subject.outputs.of(subject.program.trace(batch.x).heads)
     observed = scaling.observed(program, plain.outputs, batch)
     before = scaling.direct_layers(scaling.of_inputs(program, batch.x))
     is_frozen = starts.has_frozen_layers(net)

@@ -27,9 +27,9 @@ from bayesconv.weights.spec import Moments
 # The examples are dealt into batches. In each round one batch meets two new draws and their mirror
 # images, so that the errors of the draws average out over the rounds.
 _BATCHES, _ROUNDS = 32, 128
-# The most channels of an output whose correlations are fitted.
+# The most channels of an output whose correlations are fitted: their matrix takes 8 MiB.
 _MAX_CHANNELS = 1024
-# How many numbers of a batch's outputs are kept, to fit their readout.
+# How many numbers of a batch's outputs are kept, to fit their readout. All the rounds' are held.
 _KEPT_NUMBERS = 2**11
 # Noise has cancelled if, by so many standard errors, less than this share of it is left.
 _ERRORS, _CANCELLED = 2, 0.05
@@ -41,7 +41,7 @@ def _rows(values: tf.Tensor, axis: int, groups: int = 1) -> tf.Tensor:
     return tf.reshape(values, [groups, -1, values.shape[-1]])
 
 
-def _some(rows: tf.Tensor) -> tf.Tensor:
+def _few_rows(rows: tf.Tensor) -> tf.Tensor:
     """A few of the rows `[groups, rows, channels]`, the same in each group."""
     _, count, channels = rows.shape
     chosen = np.random.default_rng(0).permutation(count)[: math.ceil(_KEPT_NUMBERS / channels)]
@@ -72,6 +72,7 @@ def _measure(
     first, second = run("first"), run("second")
 
     def change(node: Corrected) -> tf.Tensor:
+        # The difference of two independent draws has twice the variance of one.
         difference = first[node.inputs[0]] - second[node.inputs[0]]
         return _rows(node.passed_on(difference), node.axis)[0] / math.sqrt(2)
 
@@ -81,7 +82,7 @@ def _measure(
 
     each = [(mean(node), tf.reduce_mean(tf.square(change(node)), 0)) for node in nodes]
     pairs = [
-        tf.concat([_some(_rows(y[node.outputs[0]], node.axis)) for y in (first, second)], 0)
+        tf.concat([_few_rows(_rows(y[node.outputs[0]], node.axis)) for y in (first, second)], 0)
         for node in joint
     ]
     return each, [_outer_sum(change(node)) for node in joint], pairs
@@ -90,14 +91,15 @@ def _measure(
 def _shrunk(errors: np.ndarray) -> np.ndarray:
     """The mean of `[rounds, channels]` for each channel, less what chance would explain.
 
-    The channels move towards their common mean, and that towards zero. So an exact rule stays
-    exact.
+    This is empirical Bayes: an estimate keeps the share `real / (real + uncertainty)` of its
+    distance from the channels' common mean. That mean shrinks towards zero, all the way if it is
+    within two standard errors. So an exact rule stays exact.
     """
     each, by_round = errors.mean(0), errors.mean(1)
     common, chance = by_round.mean(), by_round.var() / len(errors)
     uncertainty = (errors - by_round[:, None]).var(0) / len(errors)
     real = max(np.mean((each - common) ** 2 - 2 * uncertainty), 0)
-    kept = common * max(1 - 4 * chance / (common**2 + 1e-30), 0)
+    kept = common * max(1 - _ERRORS**2 * chance / (common**2 + 1e-30), 0)
     return kept + (each - common) * real / (real + uncertainty + 1e-30)
 
 
@@ -109,10 +111,8 @@ def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[Outpu
     nodes, outputs = plan.corrected, keras.tree.flatten(plan.outputs)
     sources = [node for node in nodes if node.outputs[0] in outputs]
 
-    def measure(*arguments: Any) -> Any:
-        return _measure(plan, nodes, sources, *arguments)
-
-    traced, rounds, kept = execution.current().traced(measure), [], []
+    traced = execution.current().traced(functools.partial(_measure, plan, nodes, sources))
+    rounds, kept = [], []
     covariances: list[Any] = [0.0] * len(sources)
     random = np.random.default_rng(seed)
     for index in range(batches * math.ceil(_ROUNDS / batches) if nodes else 0):
@@ -142,9 +142,8 @@ def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[Outpu
             most = np.where(most < scale * _CANCELLED, most / scale, np.inf)
             node.gain = np.clip(1 + _shrunk((true_variance - variance) / scale), 0, most)
             scale = np.sqrt(np.maximum(true_variance.mean(0), scale))
-            node.shift = scale * _shrunk(
-                (true_mean - by_round(node.moments(inputs)[0].mean, node)) / scale
-            )
+            mean = by_round(node.moments(inputs)[0].mean, node)
+            node.shift = scale * _shrunk((true_mean - mean) / scale)
         return node.moments(inputs)
 
     values = plan.run(list(map(Moments, leaves)), step)
@@ -154,7 +153,7 @@ def fit(plan: Plan, x: Arrays, seed: int, tick: Callable[[], Any]) -> list[Outpu
         if np.size(covariance):
             most = _outer_sum(tf.sqrt(_rows(output.variance, node.axis)[0]))
             correlation = _correlation(covariance, np.asarray(most, "float64"))
-        moments = Moments(*(np.asarray(_some(_rows(each, node.axis, batches))) for each in output))
+        moments = Moments(*(_few_rows(_rows(each, node.axis, batches)).numpy() for each in output))
         # From [turns, batches, mirror images, the two draws, ...].
         pairs = np.reshape([each[index] for each in kept], [-1, batches, *kept[0][index].shape])
         pairs = pairs.transpose(3, 0, 2, 1, 4, 5).reshape(2, -1, *moments.mean.shape)
@@ -166,7 +165,7 @@ def _correlation(covariance: np.ndarray, most: np.ndarray) -> np.ndarray:
     """The one correlation for all examples that gives this summed covariance.
 
     `most` is the sum under a correlation of 1, which is less for channels that are seldom both
-    active.
+    active. It counts as at least 0.1, which bounds how much the covariance's error is magnified.
     """
 
     def normalised(matrix: np.ndarray) -> np.ndarray:

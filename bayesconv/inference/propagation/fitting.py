@@ -25,7 +25,8 @@ from bayesconv.utils.reservoir import Reservoir
 from bayesconv.utils.types import Arrays, Data, Network
 from bayesconv.weights.noise import as_seed
 
-# The sample holds at most so many examples, and no more than fill one activation of this size.
+# The sample holds at most so many examples, and no more than fill one activation of this size,
+# since the fit takes it in one pass. It has at least three to fit and one to check.
 _EXAMPLES, _ACTIVATION_BYTES, _LEAST_EXAMPLES = 256, 2**24, 4
 # The draws that check the result serve one call, so they are made a few at a time and not held.
 _BUDGET = 2**26
@@ -84,21 +85,17 @@ def moments(
     if trace.is_random:
         rule = "have no randomness beside its weights, such as dropout that stays on; use `draw`"
         raise checks.refuse("model", rule, net.name)
-    if any(spec.shape.rank < 2 for spec in keras.tree.flatten(trace.outputs)):
+    specs = keras.tree.flatten(trace.outputs)
+    if any(spec.shape.rank < 2 for spec in specs):
         raise checks.refuse("model", "keep the channel axis of each output, even of one", net.name)
     cut = max(data.count(sample) // 4, 1)
     held, fitted = data.take(sample, slice(cut)), data.take(sample, slice(cut, None))
     with TRACING, progress(None, "Fitting moments", verbose) as bar:
         samples = corrections.fit(plan, fitted, seed, bar.update)
-    specs = keras.tree.flatten(trace.outputs)
-    each = outputs.like_leaves(outputs.likelihoods, trace.outputs), specs, samples
-    fast = MomentPredictor(plan, likelihoods, list(map(partial(readouts.fit, seed=seed), *each)))
-    both = (
-        fast,
-        Draws(net, Snapshot.of_posterior(program, agreement.DRAWS, seed, _BUDGET), likelihoods),
-    )
-    predictions = (p.predict_distribution(held, keep_draws=False, verbose=verbose) for p in both)
-    figures = list(map(agreement.figures, *map(outputs.unpack, predictions)))
+    read = list(map(partial(readouts.fit, seed=seed), outputs.by_leaf(), specs, samples))
+    fast = MomentPredictor(plan, likelihoods, read)
+    real = Draws(net, Snapshot.of_posterior(program, agreement.DRAWS, seed, _BUDGET), likelihoods)
+    figures = agreement.figures(fast, real, held, verbose)
     fast.diagnostics = outputs.named(figures)
     if any(map(agreement.is_bad, figures)):
         shown = {name: round(value, 3) for name, value in fast.diagnostics.items()}
@@ -111,7 +108,7 @@ def moments(
 
 
 def _sample(program: Program, x: Data) -> Arrays:
-    """Examples in random order; of a stream of several shapes, those of its first."""
+    """Examples in random order; of a stream of several shapes, only those of the first shape."""
     sample, shapes = Reservoir(), None
     for block in data.blocks(x):
         own = [np.shape(a)[1:] for a in keras.tree.flatten(block)]

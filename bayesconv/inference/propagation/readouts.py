@@ -10,6 +10,7 @@ from bayesconv.likelihoods import Likelihood
 from bayesconv.predictors.moments.readout import REACH, Readout
 from bayesconv.weights.spec import Moments
 
+# The slopes are judged by cross-validation over the batches, in so many folds.
 _FOLDS = 4
 
 
@@ -19,7 +20,7 @@ class OutputRows(NamedTuple):
     Attributes:
         pairs: Under two independent draws, `[2, repeats, batches, rows, channels]`.
         moments: Each `[batches, rows, channels]`.
-        correlation: Of the channels; None where they are too many.
+        correlation: The channels' correlation matrix; None where they are too many.
     """
 
     pairs: np.ndarray
@@ -32,7 +33,7 @@ def fit(
 ) -> Readout:
     """`sample` is None for an output that no random weight reaches."""
     channels = spec.shape[likelihood.axis]
-    points = _points(_count(likelihood, spec), channels, sample and sample.correlation, seed)
+    points = _points(_point_count(likelihood, spec), channels, sample and sample.correlation, seed)
     readout = Readout(points, np.outer([0.0, 1, 1, 0, 0], np.ones(channels)))
     if sample is None:
         return readout
@@ -42,7 +43,7 @@ def fit(
     return readout
 
 
-def _count(likelihood: Likelihood, spec: tf.TensorSpec) -> int:
+def _point_count(likelihood: Likelihood, spec: tf.TensorSpec) -> int:
     """Points cost little beside a network, unless there is an output at every position."""
     if spec.shape.rank <= 2:
         return 128
@@ -75,13 +76,15 @@ def _is_clearly_positive(values: np.ndarray) -> bool:
 
 
 def _slopes(sample: OutputRows, flat: np.ndarray) -> np.ndarray:
-    """Slopes of the variance, if they clearly beat `flat` on batches that it was not fitted to.
+    """Slopes of the variance, if they clearly beat the `flat` ones on held-out batches.
 
     Deep in a network the noise that positions share grows with the signal. The rules miss that, so
     they give too little variance to the outputs that are far from their usual value.
     """
     from scipy.optimize import nnls
 
+    if len(sample.moments.mean) < _FOLDS:
+        return flat
     mean, variance = (np.asarray(each, float) for each in sample.moments)
     true = np.mean(np.square(sample.pairs[0] - sample.pairs[1]), 0, dtype=float) / 2
     centre, deviation = mean.mean((0, 1)), mean.std((0, 1)) + 1e-12
@@ -94,17 +97,14 @@ def _slopes(sample: OutputRows, flat: np.ndarray) -> np.ndarray:
         return np.array([nnls(*pair)[0] for pair in rows])
 
     def losses(given: np.ndarray) -> np.ndarray:
-        """Each batch's, for Gaussians of the given variance."""
+        """Each batch's NLL, doubled, for Gaussians of the given variance."""
         given = np.maximum(given, 0.1 * variance) + 1e-30
         return np.mean(np.log(given) + true / given, (1, 2))
 
-    if len(mean) < _FOLDS:
-        return flat
     held_out, folds = np.empty_like(true), np.arange(len(mean)) % _FOLDS
     for own in folds == np.arange(_FOLDS)[:, None]:
         held_out[own] = np.sum(terms[own] * fitted(~own), -1)
-    gains = losses(variance) - losses(held_out)
-    if not _is_clearly_positive(gains):
+    if not _is_clearly_positive(losses(variance) - losses(held_out)):
         return flat
     factor, up, down = fitted(slice(None)).T
     return np.stack([centre, deviation, np.maximum(factor, 0.1), up, down])
