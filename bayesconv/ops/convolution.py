@@ -13,23 +13,18 @@ from bayesconv.ops.problem import Problem
 from bayesconv.utils import checks
 from bayesconv.utils.types import Ints, TensorLike
 
-_STRATEGIES = lowerings.LOWERINGS | {"compiled": lowerings.Lowering(compiled.run, compiled.lacks)}
-
 
 def lower(problem: Problem, strategy: str = "auto") -> tf.Tensor:
-    """Runs a checked problem. Beside the public strategies there is `"portable"`."""
+    """Runs a checked problem. The private strategy `"portable"` is `"auto"` without the kernel."""
     if problem.known(problem.paired + problem.shared) == 0:
-        strategy = "matmul"  # The only lowering that can run with no kernel at all.
-    elif strategy == "auto" and compiled.wins(problem):
-        strategy = "compiled"
-    elif strategy in ("auto", "portable") or (
-        strategy == "compiled" and support.device_of(problem.like) != "CPU"
-    ):
-        strategy = lowerings.choose(problem)
-    lowering = _STRATEGIES[strategy]
-    if need := lowering.lacks(problem):
-        raise ValueError(f"`strategy` '{strategy}' needs {need}")
-    return lowering.run(problem)
+        return lowerings.matmul(problem)  # The only lowering that can run with no kernel at all.
+    is_forced = strategy == "compiled" and support.device_of(problem.like) == "CPU"
+    if is_forced and (need := compiled.lacks(problem)):
+        raise ValueError(f"`strategy` 'compiled' needs {need}")
+    if is_forced or (strategy == "auto" and compiled.wins(problem)):
+        return compiled.run(problem)
+    name = strategy if strategy in lowerings.LOWERINGS else lowerings.choose(problem)
+    return lowerings.LOWERINGS[name](problem)
 
 
 def _problem(
@@ -114,6 +109,6 @@ def convolution_batch(
         TensorShape([4, 14, 14, 5, 8])
     """
     window = Window.parse(rank, strides, padding, dilations)
-    checks.one_of(strategy, "strategy", ["auto", *_STRATEGIES])
+    checks.one_of(strategy, "strategy", ["auto", *lowerings.LOWERINGS, "compiled"])
     with tf.name_scope(name or "convolution_batch"):
         return convolve(x, kernel, window, data_format, strategy)

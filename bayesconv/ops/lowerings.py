@@ -1,8 +1,10 @@
-"""The ways to run a batched convolution, and the choice among them."""
+"""The ways to run a batched convolution in TensorFlow's own ops, and the choice among them.
+
+All of them compile under XLA, can be exported, and have second derivatives.
+"""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -34,6 +36,16 @@ def grouped(p: Problem) -> tf.Tensor:
     return p.result(_convolve(p, x, kernel, p.size(groups)), [p.data, *each(p.output), outputs])
 
 
+def wide(p: Problem) -> tf.Tensor:
+    """One convolution, to which each kernel adds output channels. The input must be shared."""
+    if p.paired:
+        raise ValueError(
+            "`strategy` 'wide' needs an input that all kernels share: size 1 in its batch axes. "
+            f"Received: strategy='wide' with {p.known(p.paired) or 'several'} inputs"
+        )
+    return grouped(p)
+
+
 def loop(p: Problem) -> tf.Tensor:
     """One convolution per kernel."""
     # Cutting and stacking where the layout has its `B` axes saves a transpose on each side.
@@ -57,12 +69,16 @@ def loop(p: Problem) -> tf.Tensor:
         return p.result(step(p.x(x_axes), p.kernel(kernel_axes)), y_axes)
     x_axes.insert(axis, p.paired)
     y_axes.insert(axis, p.paired)
-    y = native.map_pairs(step, p.x(x_axes), p.kernel([p.paired, *kernel_axes]), axis)
+    y = native.map_kernels(step, p.kernel([p.paired, *kernel_axes]), axis, p.x(x_axes))
     return p.result(y, y_axes)
 
 
 def matmul(p: Problem) -> tf.Tensor:
     """One batched matrix product of input patches and flattened kernels."""
+    if p.known(p.filter) is None:
+        raise ValueError(
+            "`strategy` 'matmul' needs a static filter shape. Received: an unknown filter size"
+        )
     groups, rows, columns = [*p.paired, "g"], [*p.data, *p.output], [*p.shared, "o"]
     # Without batch axes the product is a plain one, which TensorFlow can fuse with a bias.
     batch = [] if p.known(groups) == 1 else [groups]
@@ -78,42 +94,7 @@ def matmul(p: Problem) -> tf.Tensor:
     return p.result(tf.matmul(x, p.kernel([*batch, patch, columns])), [*batch, rows, columns])
 
 
-def _own_inputs(p: Problem) -> str | None:
-    if not p.paired:
-        return None
-    return (
-        "an input that all kernels share: size 1 in its batch axes. Received: strategy='wide' "
-        f"with {p.known(p.paired) or 'several'} inputs"
-    )
-
-
-def _unknown_filter(p: Problem) -> str | None:
-    known = p.known(p.filter) is not None
-    return None if known else "a static filter shape. Received: an unknown filter size"
-
-
-class Lowering(NamedTuple):
-    """One way to run a problem.
-
-    Attributes:
-        run: Computes the result.
-        lacks: What it needs and the problem does not have, or None where it supports the problem.
-            The problem tells its dtype and device. Those below are made of TensorFlow's own ops,
-            so all of them compile under XLA, can be exported, and have second derivatives.
-    """
-
-    run: Callable[[Problem], tf.Tensor]
-    lacks: Callable[[Problem], str | None] = lambda p: None
-
-
-LOWERINGS = {
-    # With no input of its own, each kernel only adds output channels to one convolution.
-    "wide": Lowering(grouped, _own_inputs),
-    "grouped": Lowering(grouped),
-    "loop": Lowering(loop),
-    "matmul": Lowering(matmul, _unknown_filter),
-}
-
+LOWERINGS = {"wide": wide, "grouped": grouped, "loop": loop, "matmul": matmul}
 
 # Multiply-adds per kernel below which a loop's overhead outweighs its faster convolutions. The
 # limit is higher where `B` stands beside the channels, since the loop then has to transpose.
@@ -124,7 +105,7 @@ TYPICAL_SIZE = 32
 
 
 def choose(p: Problem) -> str:
-    """The one of these that should be fastest. `benchmarks/ops.py` measures how well this does."""
+    """The name of the lowering that should be fastest. `benchmarks/ops.py` checks the choice."""
     if p.known(p.paired + p.shared) == 1:
         return "wide"
     if (p.paired or p.known(["g"]) != 1) and p.known(p.filter) == 1 and p.known(["i"]) != 1:

@@ -36,22 +36,16 @@ def map_serially(fn: Callable[[Any], Any], elements: Any, dtypes: Any) -> Any:
     return tf.map_fn(step, elements, fn_output_signature=dtypes, parallel_iterations=1)
 
 
-def map_pairs(
-    fn: Callable[[tf.Tensor, tf.Tensor], tf.Tensor], x: tf.Tensor, kernels: tf.Tensor, axis: int
+def map_kernels(
+    fn: Callable[..., tf.Tensor], kernels: tf.Tensor, axis: int, *inputs: tf.Tensor
 ) -> tf.Tensor:
-    """Stacks `fn(x[j], kernels[j])`. `j` runs along `axis` of `x` and of the result."""
+    """Stacks `fn(*inputs[j], kernels[j])`. `j` runs along `axis` of any inputs and the result."""
     if unrolls(kernels.shape[0]):
-        return tf.stack(list(map(fn, tf.unstack(x, axis=axis), tf.unstack(kernels))), axis)
-    x = tf.experimental.numpy.moveaxis(x, axis, 0)
-    y = map_serially(lambda pair: fn(*pair), (x, kernels), x.dtype)
+        own = (tf.unstack(x, axis=axis) for x in inputs)
+        return tf.stack(list(map(fn, *own, tf.unstack(kernels))), axis)
+    operands = (*(tf.experimental.numpy.moveaxis(x, axis, 0) for x in inputs), kernels)
+    y = map_serially(lambda each: fn(*each), operands, kernels.dtype)
     return tf.experimental.numpy.moveaxis(y, 0, axis)
-
-
-def map_kernels(fn: Callable[[tf.Tensor], tf.Tensor], kernels: tf.Tensor, axis: int) -> tf.Tensor:
-    """Stacks `fn(kernels[j])` along `axis`."""
-    if unrolls(kernels.shape[0]):
-        return tf.stack(list(map(fn, tf.unstack(kernels))), axis)
-    return tf.experimental.numpy.moveaxis(map_serially(fn, kernels, kernels.dtype), 0, axis)
 
 
 def pad(x: tf.Tensor, window: Window, filters: Sequence[Size]) -> tuple[tf.Tensor, Window]:
@@ -149,7 +143,7 @@ def _by_groups(x: tf.Tensor, kernel: tf.Tensor, window: Window, groups: Size) ->
     x = tf.reshape(x, [*shape_of(x)[:-1], groups, depth_in])
     kernel = tf.reshape(kernel, [*filters, depth_in, groups, depth_out // groups])
     kernels = tf.transpose(kernel, [3, 0, 1, 2, 4])
-    y = map_pairs(lambda part, k: convolve(part, k, window, 1), x, kernels, axis=3)
+    y = map_kernels(lambda part, k: convolve(part, k, window, 1), kernels, 3, x)
     return tf.reshape(y, [*shape_of(y)[:3], depth_out])
 
 

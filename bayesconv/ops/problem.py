@@ -67,16 +67,14 @@ class Problem:
         self._y_axes = layout.join(data_format)
         if None in static(parts.batch + batch) and self.paired:
             # An unknown size may turn out to be 1. If it does not, this copies nothing.
-            self._x = tf.broadcast_to(self._x, self._shape(self._x_axes))
-            self._kernel = tf.broadcast_to(self._kernel, self._shape(self._kernel_axes))
+            self._x = tf.broadcast_to(self._x, list(map(self.size, self._x_axes)))
+            self._kernel = tf.broadcast_to(self._kernel, list(map(self.size, self._kernel_axes)))
+        self.like = self._x  # A tensor with the dtype and device that the work will have.
 
     def _name(self, prefix: str, sizes: Sequence[Size]) -> list[str]:
         names = [f"{prefix}{i}" for i in range(len(sizes))]
         self.sizes.update(zip(names, sizes, strict=True))
         return names
-
-    def _shape(self, axes: Axes) -> list[Size]:
-        return [self.size(axis) for axis in axes]
 
     def size(self, names: Sequence[str]) -> Size:
         """The product of the named sizes."""
@@ -86,11 +84,6 @@ class Problem:
         """The product of the named sizes, if it is static."""
         sizes = static(self.sizes[name] for name in names)
         return None if None in sizes else product(sizes)
-
-    @property
-    def like(self) -> tf.Tensor:
-        """A tensor with the dtype and device that the work will have."""
-        return self._x
 
     def x(self, axes: Axes) -> tf.Tensor:
         """The input, arranged as `axes`."""

@@ -20,9 +20,8 @@ def private(is_so: bool = True) -> contextlib.AbstractContextManager[None]:
     return setting(_private, tf.compat.v1.get_default_graph() if is_so else None)
 
 
-def handing_on(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, to be traced into a graph of its own that is as private as the present one."""
-    is_so = is_private()
+def privately(function: Callable[..., Any], is_so: bool = True) -> Callable[..., Any]:
+    """`function`, which marks each graph that it is traced into as `private(is_so)`."""
 
     def marked(*arguments: Any) -> Any:
         with private(is_so):
@@ -31,16 +30,12 @@ def handing_on(function: Callable[..., Any]) -> Callable[..., Any]:
     return marked
 
 
-def privately(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, to be traced only into graphs that are `private`."""
-
-    def marked(*arguments: Any) -> Any:
-        with private():
-            return function(*arguments)
-
-    return marked
+def handing_on(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, to be traced into a graph of its own that is as private as the present one."""
+    return privately(function, is_private())
 
 
 def is_private() -> bool:
+    """Whether the code that is running, or being traced, may use the compiled ops."""
     is_ours = tf.executing_eagerly() or tf.compat.v1.get_default_graph() is _private.get()
     return is_ours and not portable.get()

@@ -26,7 +26,7 @@ def _convolve(spec: Spec, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     padding = spec.padding if spec.padding != "EXPLICIT" else pads if any(spec.pads) else "VALID"
     layout = {-1: "BNHWC", 0: "BNHWC", 1: "NBHWC"}.get(spec.batch_axis, "NHWBC")
     problem = Problem(x, kernel, Window(spec.strides, padding, spec.dilations), layout, spec.groups)
-    return lowerings.LOWERINGS[lowerings.choose(problem)].run(problem)
+    return lowerings.LOWERINGS[lowerings.choose(problem)](problem)
 
 
 def portable(role: int, spec: Spec, inputs: Sequence[tf.Tensor], shape: StaticShape) -> tf.Tensor:
