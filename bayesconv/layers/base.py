@@ -38,7 +38,9 @@ def batch_shape(shape: int | Sequence[int]) -> list[int]:
 class RandomLayer(WeightOwner):
     """A layer whose weights come from the pass in progress, or else from a fresh draw."""
 
+    # The constructor's arguments that the config saves: Keras's objects, and plain values.
     option_names: tuple[str, ...] = ()
+    setting_names: tuple[str, ...] = ()
 
     def __init__(self, **kwargs: Any) -> None:
         homes = {name: _OPTIONS[name.rpartition("_")[2]] for name in self.option_names}
@@ -170,6 +172,7 @@ class RandomLayer(WeightOwner):
     def get_config(self) -> dict[str, Any]:
         homes = {name: _OPTIONS[name.rpartition("_")[2]] for name in self.option_names}
         settings = {name: home.serialize(getattr(self, name)) for name, home in homes.items()}
+        settings |= {name: getattr(self, name) for name in self.setting_names}
         return super().get_config() | settings | self.owner_config()
 
 
@@ -191,7 +194,7 @@ def fold(x: tf.Tensor) -> tf.Tensor:
 
 
 def arguments(scope: dict[str, Any], *own: str) -> dict[str, Any]:
-    """A constructor's `locals()`, less those that it keeps, for its base class.
+    """A constructor's `locals()`, less its `own` arguments, to pass to its base class.
 
     Each layer spells out its namesake's signature, so that arguments can be given by position.
     """

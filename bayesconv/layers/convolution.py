@@ -18,9 +18,14 @@ from bayesconv.ops.operands import Operands
 from bayesconv.utils import checks, config
 from bayesconv.utils.types import Activation, Constraint, Initializer, Ints, Regularizer
 
+_WINDOW_SETTINGS = ("kernel_size", "strides", "padding", "data_format", "dilation_rate")
+
 
 class ConvLayer(LinearLayer):
     """What every convolutional layer has: a window, and a side on which the channels stand."""
+
+    setting_names = (*LinearLayer.setting_names, *_WINDOW_SETTINGS)
+    filters: int
 
     def __init__(
         self,
@@ -51,21 +56,27 @@ class ConvLayer(LinearLayer):
         self.compute_output_shape(input_shape)
         super().build(input_shape)
 
-    def linear(self, name: str, x: tf.Tensor, kernel: tf.Tensor, data_format: str) -> tf.Tensor:
-        return self.convolve(x, kernel, self.window, data_format)
+    def output_depth(self, depth: int) -> int:
+        return self.filters
 
-    def convolve(self, x: tf.Tensor, kernel: tf.Tensor, window: Window, layout: str) -> tf.Tensor:
+    def as_convolution(self, name: str, kernel: tf.Tensor) -> tuple[tf.Tensor, Window]:
+        """The kernel called `name` in the form that `convolution_batch` takes, and its window."""
+        return kernel, self.window
+
+    def linear(self, name: str, x: tf.Tensor, kernel: tf.Tensor, data_format: str) -> tf.Tensor:
+        kernel, window = self.as_convolution(name, kernel)
         # Only a replica, at the end of an epoch, is handed a batch of no examples.
         never_empty = not tf.distribute.has_strategy()
         # A lone kernel gains from the compiled op only through `fused`, since TensorFlow fuses too.
         is_lone = kernel.shape[: -window.rank - 2].num_elements() == 1
-        return convolve(x, kernel, window, layout, "portable" if is_lone else "auto", never_empty)
+        strategy = "portable" if is_lone else "auto"
+        return convolve(x, kernel, window, data_format, strategy, never_empty)
 
     def fused(
         self, name: str, x: tf.Tensor, kernel: tf.Tensor, layout: str, ending: Ending
     ) -> tf.Tensor | None:
         is_plain = type(self).linear is ConvLayer.linear
-        return fused(x, kernel, self.window, layout, ending) if is_plain else None
+        return fused(x, *self.as_convolution(name, kernel), layout, ending) if is_plain else None
 
     def output_sizes(self, operands: Operands) -> list[int | None]:
         return operands.output().spatial
@@ -80,15 +91,12 @@ class ConvLayer(LinearLayer):
         )
         return tuple(output.join(layout))
 
-    def get_config(self) -> dict[str, Any]:
-        names = ("kernel_size", "strides", "padding", "data_format", "dilation_rate")
-        return super().get_config() | {name: getattr(self, name) for name in names}
-
 
 class Conv(ConvLayer):
     """A convolution. The kernel is `kernel_size + [c / groups, filters]`."""
 
     option_names = option_names("kernel", "bias")
+    setting_names = (*ConvLayer.setting_names, "filters", "groups")
 
     def __init__(
         self,
@@ -143,12 +151,6 @@ class Conv(ConvLayer):
             raise checks.refuse("groups", f"divide the {depth} input channels", self.groups)
         patch = (*self.kernel_size, depth // self.groups)
         return {"kernel": ((*patch, self.filters), math.prod(patch))}
-
-    def output_depth(self, depth: int) -> int:
-        return self.filters
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"filters": self.filters, "groups": self.groups}
 
 
 @config.register

@@ -40,6 +40,7 @@ class Dense(LinearLayer):
     """
 
     option_names = option_names("kernel", "bias")
+    setting_names = (*LinearLayer.setting_names, "units")
 
     def __init__(
         self,
@@ -80,6 +81,3 @@ class Dense(LinearLayer):
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
         return (*input_shape[:-1], self.units)
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"units": self.units}

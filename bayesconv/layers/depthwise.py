@@ -9,8 +9,6 @@ import tensorflow as tf
 from bayesconv.layers.base import arguments, option_names
 from bayesconv.layers.convolution import ConvLayer
 from bayesconv.ops.axes import shape_of
-from bayesconv.ops.convolution import fused
-from bayesconv.ops.ending import Ending
 from bayesconv.ops.geometry import Window
 from bayesconv.utils import checks, config
 from bayesconv.utils.types import Activation, Constraint, Initializer, Ints, Regularizer
@@ -25,6 +23,8 @@ def as_grouped(kernel: tf.Tensor) -> tf.Tensor:
 class _Depthwise(ConvLayer):
     """A layer whose first kernel, `kernel_size + [c, depth_multiplier]`, keeps channels apart."""
 
+    setting_names = (*ConvLayer.setting_names, "depth_multiplier")
+
     def __init__(self, *, depth_multiplier: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.depth_multiplier = checks.integer(depth_multiplier, "depth_multiplier")
@@ -32,22 +32,10 @@ class _Depthwise(ConvLayer):
     def depthwise_kernel(self, depth: int) -> tuple[Sequence[int], int]:
         return (*self.kernel_size, depth, self.depth_multiplier), math.prod(self.kernel_size)
 
-    def linear(self, name: str, x: tf.Tensor, kernel: tf.Tensor, data_format: str) -> tf.Tensor:
+    def as_convolution(self, name: str, kernel: tf.Tensor) -> tuple[tf.Tensor, Window]:
         if name == "pointwise_kernel":
-            return self.convolve(x, kernel, Window.unit(self.rank), data_format)
-        return super().linear(name, x, as_grouped(kernel), data_format)
-
-    def fused(
-        self, name: str, x: tf.Tensor, kernel: tf.Tensor, layout: str, ending: Ending
-    ) -> tf.Tensor | None:
-        if type(self).linear is not _Depthwise.linear:
-            return None
-        if name == "pointwise_kernel":
-            return fused(x, kernel, Window.unit(self.rank), layout, ending)
-        return fused(x, as_grouped(kernel), self.window, layout, ending)
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"depth_multiplier": self.depth_multiplier}
+            return kernel, Window.unit(self.rank)
+        return as_grouped(kernel), self.window
 
 
 class DepthwiseConv(_Depthwise):
@@ -115,6 +103,7 @@ class SeparableConv(_Depthwise):
     """A `depthwise_kernel`, then a `pointwise_kernel`, which `kernel_posterior` describes."""
 
     option_names = option_names("depthwise", "pointwise", "bias")
+    setting_names = (*_Depthwise.setting_names, "filters")
 
     def __init__(
         self,
@@ -173,12 +162,6 @@ class SeparableConv(_Depthwise):
             "depthwise_kernel": self.depthwise_kernel(depth),
             "pointwise_kernel": ((*[1] * self.rank, middle, self.filters), middle),
         }
-
-    def output_depth(self, depth: int) -> int:
-        return self.filters
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"filters": self.filters}
 
 
 @config.register

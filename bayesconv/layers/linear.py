@@ -57,6 +57,7 @@ class LinearLayer(RandomLayer):
         TensorShape([4, 8, 8, 5, 8])
     """
 
+    setting_names: tuple[str, ...] = ("use_bias", "estimator")
     channels_first = False
     # The number of axes between the examples and the channels, as `apply` sees them.
     rank: int
@@ -232,7 +233,7 @@ class LinearLayer(RandomLayer):
         return self.activation(y) if rectified is None else y
 
     def ended(self, x: tf.Tensor, weights: Params, ending: Ending) -> tf.Tensor | None:
-        """`pre_activation` with a ReLU or a pooling, if `fused` can do that."""
+        """`pre_activation` and an ending as one compiled op; None where `fused` gives none."""
         if "kernel" not in weights:
             return None
         cast = {name: tf.cast(value, x.dtype) for name, value in weights.items()}
@@ -269,5 +270,4 @@ class LinearLayer(RandomLayer):
         parts = ("posterior", "prior", "bias_posterior", "bias_prior")
         settings: dict[str, Any] = {p: serialize_part(getattr(self, f"_{p}")) for p in parts}
         settings["activation"] = keras.activations.serialize(self.activation)
-        settings |= {"use_bias": self.use_bias, "estimator": self.estimator}
         return super().get_config() | settings

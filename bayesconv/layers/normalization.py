@@ -55,6 +55,7 @@ class BatchNormalization(RandomLayer):
     """
 
     option_names = (*option_names("gamma", "beta"), *(f"{name}_initializer" for name in STATISTICS))
+    setting_names = ("axis", "momentum", "epsilon", "center", "scale")
 
     def __init__(
         self,
@@ -75,7 +76,7 @@ class BatchNormalization(RandomLayer):
     ) -> None:
         refuse_options(kwargs, "renorm", "renorm_clipping", "synchronized")
         kwargs.pop("renorm_momentum", None)
-        super().__init__(**arguments(locals(), "axis", "momentum", "epsilon", "center", "scale"))
+        super().__init__(**arguments(locals(), *self.setting_names))
         if not checks.is_integer(axis) or axis == 0:
             raise checks.refuse("axis", "be an integer, and not the batch axis", axis)
         self.axis, self.center, self.scale = axis, center, scale
@@ -174,10 +175,6 @@ class BatchNormalization(RandomLayer):
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
         return input_shape
-
-    def get_config(self) -> dict[str, Any]:
-        names = ("axis", "momentum", "epsilon", "center", "scale")
-        return super().get_config() | {name: getattr(self, name) for name in names}
 
 
 def weight_names(layer: keras.Layer) -> list[str]:

@@ -19,6 +19,7 @@ class ConvTranspose(ConvLayer):
     """A transposed convolution. The kernel is `kernel_size + [filters, c]`."""
 
     option_names = option_names("kernel", "bias")
+    setting_names = (*ConvLayer.setting_names, "filters", "output_padding")
 
     def __init__(
         self,
@@ -70,9 +71,6 @@ class ConvTranspose(ConvLayer):
         fan_in = depth * math.prod(self.kernel_size) // math.prod(self.strides)
         return {"kernel": ((*self.kernel_size, self.filters, depth), max(fan_in, depth))}
 
-    def output_depth(self, depth: int) -> int:
-        return self.filters
-
     def linear(self, name: str, x: tf.Tensor, kernel: tf.Tensor, data_format: str) -> tf.Tensor:
         geometry = (self.rank, self.strides, self.padding, data_format, self.dilation_rate)
         extra = self.output_padding
@@ -94,10 +92,6 @@ class ConvTranspose(ConvLayer):
         sizes = operands.transposed_sizes(operands.input.spatial, self.output_padding)
         operands.check_transposed(sizes, "output_padding", self.output_padding)
         return sizes
-
-    def get_config(self) -> dict[str, Any]:
-        settings = {"filters": self.filters, "output_padding": self.output_padding}
-        return super().get_config() | settings
 
 
 @config.register

@@ -104,13 +104,12 @@ def _from_saved(saved: Any) -> Any:
 def _arranged(values: Any, fields: Any, name: str) -> Any:
     """Several arrays may come as a dict or as a list, so a table's field is found by its names."""
     recorded = [field.columns for field in keras.tree.flatten(fields) if field and field.columns]
-    counts = [len(keras.tree.flatten(each)) for each in (fields, values)]
 
     def arrange(array: Any) -> Any:
         if (given := arrays.column_names(array)) is None or given in recorded:
             return array
         nearest = max(recorded, key=lambda columns: len(set(columns) & set(given)))
-        if len(recorded) < counts[0] and not set(nearest) & set(given):
+        if len(recorded) < len(keras.tree.flatten(fields)) and not set(nearest) & set(given):
             return array  # It stands for an input that was no table.
         return arrays.in_columns(array, nearest, name)
 

@@ -17,11 +17,10 @@ MISREADS_NARROW_IMAGES = _is_before(tf, 2, 22)
 # A Functional model puts its own `training` flag in the place of one that a layer was called with.
 OVERRIDES_PINNED_FLAGS = _is_before(keras, 3, 16)
 
-# Arguments that Keras's classes have gained since 3.10, with the defaults that change nothing.
+# Arguments that Keras's classes have gained since 3.13.2, with the defaults that change nothing.
 _LATER_ARGUMENTS = {
     "input_axes": None,
     "output_axes": None,
-    "quantization_config": None,
     "renorm": False,
     "renorm_clipping": None,
     "renorm_momentum": 0.99,

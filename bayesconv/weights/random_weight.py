@@ -61,10 +61,10 @@ class RandomWeight(SharedWithVariables):
 
     def _parts(self) -> list[tuple[str, Any, dict[str, keras.Variable]]]:
         """The prefix of each part's variable names, the part, and where its variables are kept."""
-        parts = [(self.spec.name, self.posterior, self.variables)]
+        parts: list[Any] = [(self.spec.name, self.posterior, self.variables)]
         if self.prior is not None:
-            return [*parts, (f"{self.spec.name}_prior", self.prior, self.prior.params)]
-        return list(parts)
+            parts.append((f"{self.spec.name}_prior", self.prior, self.prior.params))
+        return parts
 
     def create(
         self, add_weight: Callable[..., keras.Variable], starts: list[Any], trainable: bool
@@ -163,16 +163,14 @@ class RandomWeight(SharedWithVariables):
         return is_simple and is_compiled(seed, self.spec.dtype)
 
     def kl(self, seed: tf.Tensor, key: str, pull: tf.Tensor | None = None) -> tf.Tensor:
-        """The KL divergence from the prior; with members, the mean of theirs.
+        """The KL divergence from the prior, which must exist; with members, the mean of theirs.
 
         `pull` changes its gradient and not its value: see `Posterior.pulled`.
         """
-        if self.prior is None:
-            return tf.zeros([], self.spec.dtype)
         count = self.members or 1
         noise = Noise(seed, f"{key}/kl", 0, count, self.spec.dtype)
         params = self.params() if pull is None else self.posterior.pulled(self.params(), pull)
-        return self.posterior.kl(params, self.prior, noise) / count
+        return self.posterior.kl(params, cast(Prior, self.prior), noise) / count
 
 
 # A network's random weights by key.
