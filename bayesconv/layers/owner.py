@@ -31,7 +31,7 @@ class WeightOwner(keras.layers.Layer):
 
     Attributes:
         random_weights: The entries by name. A key is the owner's place and then that name.
-        prior_variables: Those of a TFP distribution given as a prior, which layers may share.
+        prior_variables: The variables of a TFP prior, which layers may share.
     """
 
     def __init__(
@@ -44,6 +44,7 @@ class WeightOwner(keras.layers.Layer):
         super().__init__(**kwargs)
         self.members = None if members is None else limits.members(members)
         self.seed = checks.optional_integer(seed, "seed", 0)
+        # Keras holds a seed in an int32.
         self.seed_generator = keras.random.SeedGenerator(None if seed is None else seed % 2**31)
         self._visible = _Visible()
         self._visible.show("seed_state", self.seed_generator.state)
@@ -87,6 +88,7 @@ class WeightOwner(keras.layers.Layer):
         base, count = tf.unstack(tf.cast(self.seed_generator.next(), tf.int64))
         replica = tf.distribute.get_replica_context()
         if replica is not None and replica.num_replicas_in_sync > 1:
+            # A large step, so that a replica does not take the seed of a layer seeded just above.
             base += tf.cast(replica.replica_id_in_sync_group, tf.int64) * 1_000_003
         place = place or self.place
         if not place and self.seed is not None:
@@ -94,7 +96,7 @@ class WeightOwner(keras.layers.Layer):
         return tf.bitwise.bitwise_xor(base * 2**32 + count, hash_name(place))
 
     def skip_seed(self) -> None:
-        """Moves on as `next_seed` does, so that later seeds are the same whether it was needed."""
+        """Advances the generator as `next_seed` would, so that later seeds do not change."""
         self.seed_generator.next()
 
     def check_direct_call(self, examples: Size, training: bool | None) -> None:

@@ -101,7 +101,7 @@ class LogDeviation(keras.layers.Layer):
         self.first, self.supports_masking = tuple(first), True
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        # This is asinh(x): the deviation is 2x for a large x, and 1 / (2|x|) for a very small one.
+        # This is asinh(x): the deviation is 2x for x far above 0, and 1 / (2|x|) far below.
         sign = tf.stop_gradient(2 * tf.cast(x >= 0, x.dtype) - 1)
         return tf.constant(self.first) + sign * tf.math.log(sign * x + tf.sqrt(1 + tf.square(x)))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-# The most entries in a pooling's window.
+# The most entries in a pooling's window; `compiled/core/geometry.h` refuses more.
 LARGEST_WINDOW = 64
 
 

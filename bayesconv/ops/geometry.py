@@ -53,6 +53,7 @@ class Slide:
             return 0, 0
         if self.padding == "CAUSAL":
             return self.span(filter_size) - 1, 0
+        # SAME has ceil(input / stride) positions. The filter at the last must fit the padding.
         past_last_start = 1 if self.stride == 1 else (input_size - 1) % self.stride + 1
         total = at_least(self.span(filter_size) - past_last_start, 0)
         return total // 2, total - total // 2
@@ -84,7 +85,12 @@ class Slide:
         return (size - 1) * self.stride + overhang + output_padding
 
     def backprop(self, input_size: Size, filter_size: Size, output_size: Size) -> SpatialDimension:
-        """How to expand and pad the output gradient."""
+        """How to expand and pad the output gradient.
+
+        With stride - 1 zeros between its entries, a VALID convolution with the reversed filter
+        gives the input's gradient. That needs input_size + span - 1 entries, of which
+        span - 1 - (the forward padding before) precede the first.
+        """
         expanded = None if output_size is None else (output_size - 1) * self.stride + 1
         before = after = None
         pads_need_input = self.padding == "SAME" and self.stride > 1

@@ -60,7 +60,7 @@ class SparseRows:
 
 
 def refuse_unequal(a: Any) -> None:
-    """A list of examples of several shapes, of which NumPy would say only that it is odd."""
+    """Refuses a list of examples of several shapes, for which NumPy's error names no remedy."""
     if isinstance(a, list | tuple) and all(isinstance(each, np.ndarray) for each in a):
         shapes = list(dict.fromkeys(each.shape for each in a))
         if len(shapes) > 1:
@@ -79,7 +79,7 @@ def _refuse_ragged(a: Any) -> None:
 
 
 def is_table(a: Any) -> bool:
-    """Whether it has named columns, as a `DataFrame` of pandas or Polars does."""
+    """Whether `a` has named columns, as a `DataFrame` of pandas or Polars does."""
     return hasattr(a, "columns") and hasattr(a, "head")
 
 
@@ -93,7 +93,7 @@ def in_columns(a: Any, wanted: Sequence[str] | None, name: str) -> Any:
         return a
     missing = [column for column in wanted if column not in given]
     if missing and list(wanted) == list(map(str, range(len(wanted)))):
-        return a  # Those were only the positions that pandas gives to columns without names.
+        return a  # The wanted names are only the positions that pandas gives to unnamed columns.
     if missing or len(set(given)) < len(given):
         fault = f"no column {missing}" if missing else "two columns of one name, in another order"
         raise ValueError(
@@ -169,6 +169,8 @@ def widen(x: tf.Tensor) -> tf.Tensor:
 
 def inverse_softplus(x: tf.Tensor) -> tf.Tensor:
     """The inverse of softplus, accurate at any size, in ops that TFLite has."""
+    # log(e^x - 1) = x + log(1 - e^-x), and 1 - e^-x = 2t / (1 + t) for t = tanh(x / 2), which
+    # does not cancel for a small x. The floor keeps the logarithm finite in float32.
     t = tf.tanh((x := tf.maximum(x, 1e-30)) / 2)
     return x + tf.math.log(2 * t / (1 + t))
 

@@ -9,6 +9,7 @@ T = TypeVar("T")
 
 # Keras layers keep state between the steps of a call, so only one thread may trace at a time.
 TRACING = threading.RLock()
+# Bounds the memory of the graphs where inputs come in ever new shapes.
 _LIMIT = 16
 
 
@@ -18,16 +19,12 @@ class TraceCache:
     def __init__(self) -> None:
         self._entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 
-    def __len__(self) -> int:
-        return len(self._entries)
-
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         """The entry for `key`, which is made if it is missing."""
         with TRACING:
             if key not in self._entries:
                 self._entries[key] = make()
             self._entries.move_to_end(key)
-            entry = self._entries[key]
             if len(self._entries) > _LIMIT:
                 self._entries.popitem(last=False)
-            return entry
+            return self._entries[key]

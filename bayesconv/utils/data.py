@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from bayesconv.utils import arrays, checks
 
-# How many numbers of a sparse input are made dense at once.
+# How many numbers of a sparse input are made dense at once: 64 MiB in float32.
 _DENSE_NUMBERS = 2**24
 
 
@@ -48,7 +48,7 @@ def count(x: Any, name: str = "x") -> int:
 
 
 def numbers(x: Any) -> int:
-    """How many one example holds."""
+    """How many numbers one example holds, over all its arrays."""
     return sum(math.prod(a.shape[1:]) for a in keras.tree.flatten(x))
 
 
@@ -96,7 +96,7 @@ class Batch(NamedTuple):
             yield Batch(*take(parts, rows))
 
 
-def _held(x: Any, y: Any, sample_weight: Any) -> Iterator[Batch]:
+def _array_batches(x: Any, y: Any, sample_weight: Any) -> Iterator[Batch]:
     """Arrays as one batch, or as several where some are sparse."""
     leaves = keras.tree.flatten(x := arrays.each_input(arrays.lazily, x))
     batches: Any = [Batch(x, y, sample_weight)]
@@ -131,7 +131,7 @@ def is_used_up(x: Any) -> bool:
 def labelled(x: Any, y: Any = None, sample_weight: Any = None) -> Iterator[Batch]:
     """Arrays as one batch; a stream as its own batches, which hold any targets and weights."""
     if not is_stream(x):
-        yield from _held(x, y, sample_weight)
+        yield from _array_batches(x, y, sample_weight)
         return
     for name, value in {"y": y, "sample_weight": sample_weight}.items():
         if value is not None:

@@ -16,7 +16,7 @@ import filelock
 import tensorflow as tf
 
 _PREFIX = ".saving-"
-_BLOCK = 2**20
+_BLOCK = 2**20  # Bounds the memory with which `require_room` writes.
 _NO_LOCK = (OSError, NotImplementedError)
 
 
@@ -80,7 +80,7 @@ def _lock(work: Path) -> filelock.BaseFileLock:
 
 @contextlib.contextmanager
 def _held(work: Path) -> Iterator[None]:
-    """Some network drives have no locks. No save can then take one, and none clears any litter."""
+    """Locks a work folder. On a drive without locks it does not, and no litter is cleared."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(*_NO_LOCK):
             stack.enter_context(_lock(work))

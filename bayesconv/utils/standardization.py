@@ -6,7 +6,7 @@ import numpy as np
 
 from bayesconv.utils import data
 
-# Beyond this ratio of the mean to the deviation, float32 would round away the differences.
+# At this ratio of the mean to the deviation, float32 (1e-7) resolves 0.001 of a deviation.
 _FLOAT32_REACH = 1e4
 # The square of a deviation beyond these would leave the range of float32.
 _FLOAT32_DEVIATIONS = (1e-12, 1e12)
@@ -14,7 +14,7 @@ _FLOAT32_DEVIATIONS = (1e-12, 1e12)
 _ROUNDING_UNITS = 8
 # This share of the examples, at either end, lies outside a channel's bulk.
 _TAIL = 0.05
-# How many numbers are measured at once.
+# How many numbers are measured at once: 32 MiB in float64.
 _NUMBERS = 2**22
 
 
@@ -54,7 +54,7 @@ class ChannelStatistics(NamedTuple):
             return np.asarray(total / weight)
 
         deviation = np.sqrt(average(2, mean := average(1, 0)))
-        # What is left of a constant is the rounding of its mean.
+        # A constant deviates only by the rounding of its mean, a multiple of float64's 2e-16.
         return cls(mean, np.where(deviation > 1e-13 * np.abs(mean), deviation, 0), axis or -1)
 
     @property
@@ -76,6 +76,7 @@ def _fence(highest: np.ndarray, bottom: np.ndarray) -> np.ndarray:
         highest: `[examples, channels]`: the largest of the bulk and all larger ones, sorted.
         bottom: The lower end of the bulk.
     """
+    # The gap over a value v is wider than the range under it if next - v > v - bottom.
     fences = 2 * highest[:-1] - bottom
     return np.where(highest[1:] > fences, fences, np.inf).min(0, initial=np.inf)
 

@@ -17,7 +17,11 @@ Drawn = tuple[Moments, tf.Tensor | None]
 def flipout(
     affine: Affine, x: tf.Tensor, kernel: Drawn, bias: Drawn, noise: Noise, example_axes: int
 ) -> tf.Tensor:
-    """Gives each example its own signs on one shared perturbation (Wen et al. 2018)."""
+    """Gives each example its own signs on one shared perturbation (Wen et al. 2018).
+
+    Signs r on the inputs and s on the outputs turn a perturbation D into D * outer(r, s). Its
+    entries are independent and symmetric, so its distribution stays the same.
+    """
 
     def flip(values: tf.Tensor) -> tf.Tensor:
         *leading, depth = shape_of(values)

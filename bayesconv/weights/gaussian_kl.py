@@ -2,6 +2,9 @@
 
 It needs only three sums of each weight. Taking the weights one by one would put three times as
 many ops into a training step, which then takes seconds more to trace, and more memory.
+
+For one entry, KL(N(m, s²) || N(c, p²)) = ((m - c)² + s²) / (2 p²) - log s + log p - 1/2, and
+log s = gain * raw_scale. The prior's scale p is the same for all the entries of a weight.
 """
 
 import math
@@ -16,13 +19,13 @@ from bayesconv.weights.random_weight import RandomWeight
 
 
 def covers(weight: RandomWeight) -> bool:
-    """Whether `total` serves it. A subclass may compute something else."""
+    """Whether `total` can give this weight's KL. A subclass may compute something else."""
     kinds = type(weight.posterior), type(weight.prior)
     return kinds == (MeanField, Normal) and weight.spec.dtype == "float32"
 
 
 def _sums(weight: Any) -> tuple[tf.Tensor, ...]:
-    """Half the sums of squared offsets and scales, that of raw scales, and the prior's scale."""
+    """The sums of (m - c)² / 2, of s² / 2 and of the raw scales; and the prior's scale."""
     params, prior = weight.params(), weight.prior
     loc, prior_scale = prior.loc_and_scale()
     offsets = params["mean"] if prior.is_centred else params["mean"] - loc
@@ -31,7 +34,7 @@ def _sums(weight: Any) -> tuple[tf.Tensor, ...]:
 
 
 def total(weights: Sequence[Any], pull: tf.Tensor | None) -> tf.Tensor:
-    """The sum of `RandomWeight.kl`, for weights that it `covers`."""
+    """The sum of `RandomWeight.kl`, for weights that pass `covers`."""
     offsets, scales, raw, prior_scales = map(tf.stack, zip(*map(_sums, weights), strict=True))
     if pull is not None:
         held = tf.stop_gradient(offsets)

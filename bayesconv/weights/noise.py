@@ -13,8 +13,9 @@ from bayesconv.ops import execution
 from bayesconv.ops.axes import Size, product, static
 from bayesconv.utils import checks
 
-_PHILOX = 1
+# Philox 4x32 gives four 32-bit words for each value of its counter (Salmon et al. 2011).
 _WORDS_PER_COUNT = 4
+# How a word is split for Box-Muller. The largest radius is sqrt(-2 log 2^-21), or 5.4.
 _ANGLE_BITS = 12
 _RADIUS_BITS = 32 - _ANGLE_BITS
 
@@ -52,7 +53,7 @@ class Noise:
         name: The weight's key.
         start: The number of the first draw.
         count: How many draws.
-        dtype: That of the numbers.
+        dtype: The type of the numbers.
 
     Examples:
         >>> import numpy as np
@@ -86,7 +87,7 @@ class Noise:
         """Uniform numbers strictly between 0 and 1.
 
         Args:
-            shape: That of one draw's numbers.
+            shape: The shape of one draw's numbers.
         """
         return self._make(_uniform, shape)
 
@@ -94,7 +95,7 @@ class Noise:
         """Plus or minus one, with equal odds.
 
         Args:
-            shape: That of one draw's numbers.
+            shape: The shape of one draw's numbers.
         """
         return self._make(_signs, shape)
 
@@ -102,7 +103,7 @@ class Noise:
         """Standard normal numbers, which reach to 5.4.
 
         Args:
-            shape: That of one draw's numbers.
+            shape: The shape of one draw's numbers.
         """
         if is_compiled(self._seed, self.dtype):
             return self._compiled(shape)
@@ -121,7 +122,7 @@ def is_compiled(seed: tf.Tensor, dtype: Any) -> bool:
 
 
 def gaussian(noise: Noise, shape: Sequence[int], mean: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-    """`mean + scale * noise.normal(shape)`, where it can be in one pass and with no temporary."""
+    """`mean + scale * noise.normal(shape)`. The compiled kernel needs no temporary for it."""
     whole = static([noise.count, *shape])
     fits = all(each.shape.as_list() in (whole, whole[1:]) for each in (mean, scale))
     if fits and is_compiled(noise._seed, noise.dtype):
@@ -146,12 +147,13 @@ def _words(seed: tf.Tensor, salt: tf.Tensor, start: Size, count: Size, size: Siz
         shape=[count, blocks * _WORDS_PER_COUNT],
         key=tf.bitcast(tf.bitwise.bitwise_xor(seed, salt), tf.uint64),
         counter=tf.bitcast(tf.stack([first, tf.zeros_like(first)]), tf.uint64),
-        alg=_PHILOX,
+        alg=tf.random.Algorithm.PHILOX.value,
         dtype=tf.int32,
     )
 
 
 def _uniform(seed: tf.Tensor, salt: tf.Tensor, start: Size, count: Size, size: Size) -> tf.Tensor:
+    # With its added half, a number of 23 bits is exact in float32.
     return _unit_interval(_words(seed, salt, start, count, size), 23)[:, :size]
 
 

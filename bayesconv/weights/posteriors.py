@@ -13,10 +13,10 @@ from bayesconv.weights.priors import Prior
 from bayesconv.weights.spec import WeightSpec
 from bayesconv.weights.units import Units
 
-_UNIT_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)
+_UNIT_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)  # The entropy of N(0, 1).
 DEFAULT_SCALE = 0.01
 # A bound of 1 lets each weight's noise reach this over the root of its fan-in: the first number for
-# any dataset, plus the second for each example.
+# any dataset, plus the second for each example. `docs/variational.md` gives the whole formula.
 _LEAST_NOISE, _NOISE_PER_EXAMPLE = 0.6, 1e-4
 # On very little data a network memorises by growing its weights until that noise no longer matters.
 # So the noise may also reach this share of their size, a share that fades beyond so many examples.
@@ -440,7 +440,8 @@ class LowRank(MeanField):
         return tf.reshape(values, [*values.shape[:leading], -1])
 
     def entropy(self, params: Params) -> tf.Tensor:
-        # The matrix determinant lemma leaves only a rank x rank determinant.
+        # The entropy holds half of log det(S² + FᵀF), for the scales S and the factor F. By the
+        # matrix determinant lemma that is log det S² + log det(I + GGᵀ), with G = F / S.
         scaled = params["factor"] * self._flat(tf.exp(-self._log_scale(params)))[..., None, :]
         inner = tf.eye(self.rank, dtype=scaled.dtype) + tf.matmul(scaled, scaled, transpose_b=True)
         return super().entropy(params) + 0.5 * tf.reduce_sum(tf.linalg.logdet(inner))
@@ -511,6 +512,7 @@ class RankOne(Posterior):
         return params["mean"] * params["rows_mean"] * params["columns_mean"]
 
     def variance(self, params: Params) -> tf.Tensor:
+        # For independent N(a, s²) and N(b, t²), the product's variance is (a²+s²)(b²+t²) - a²b².
         (a, s), (b, t) = self._factors(params)
         return tf.square(params["mean"]) * ((a * t) ** 2 + (b * s) ** 2 + (s * t) ** 2)
 

@@ -136,12 +136,14 @@ class _Gaussian(Prior):
 
 
 def _normal_log_prob(loc: Any, scale: tf.Tensor, mean: tf.Tensor, variance: Any = 0.0) -> tf.Tensor:
+    """The mean log-density of N(loc, scale²) at a value with this `mean` and `variance`."""
     squared = tf.square(mean - loc) + variance
     return squared * (-0.5 / tf.square(scale)) - (tf.math.log(scale) + _LOG_ROOT_TWO_PI)
 
 
 def mean_magnitude(mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
     """The mean absolute value of a Gaussian."""
+    # The mean of the folded normal: s sqrt(2 / π) exp(-m² / 2s²) + m erf(m / (s sqrt 2)).
     width = tf.sqrt(2 * variance)
     ratio = mean / width
     return width * tf.exp(-tf.square(ratio)) / math.sqrt(math.pi) + mean * tf.math.erf(ratio)
@@ -204,7 +206,7 @@ class Normal(_Gaussian):
 
     @property
     def is_centred(self) -> bool:
-        """Whether its mean is zero."""
+        """Whether the prior's mean is zero."""
         return not isinstance(self.loc, str) and not self.loc.any() and "loc" not in self.params
 
     def loc_and_scale(self) -> tuple[tf.Tensor, tf.Tensor]:

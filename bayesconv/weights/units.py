@@ -32,6 +32,6 @@ class Units(SharedWithVariables):
         return self._both.numpy()
 
     def set(self, prior: float | None = None, bound: float | None = None) -> None:
-        """Changes those that are given."""
+        """Changes the factors that are given."""
         pairs = zip((prior, bound), self.read(), strict=True)
         self._both.assign([float(old if new is None else new) for new, old in pairs])

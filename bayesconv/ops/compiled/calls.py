@@ -16,7 +16,7 @@ from bayesconv.ops.compiled import library
 from bayesconv.ops.compiled.pooled import Pooling
 
 INPUT, KERNEL, OUTPUT = range(3)
-_FACTOR = 3
+_FACTOR = 3  # The index of the factor among the forward op's inputs.
 _NAMES = ("BayesconvInputGradient", "BayesconvFilterGradient", "BayesconvForward")
 
 
@@ -96,7 +96,7 @@ def gradients(
 
 
 def _through_pooling(spec: Spec, inputs: list[tf.Tensor], upstream: tf.Tensor) -> list[Any]:
-    """A pooling is fused where no gradient is expected, so this just runs the two steps apart."""
+    """The gradients of a fused pooling, by running the two steps apart. They are seldom needed."""
     shape = (*[None] * (inputs[0].shape.rank - 1), inputs[1].shape[-1])
     # A loop's gradient is a graph of its own, where a tape can miss a tensor of the forward graph.
     inputs = list(map(tf.identity, inputs))
@@ -110,7 +110,11 @@ def _through_pooling(spec: Spec, inputs: list[tf.Tensor], upstream: tf.Tensor) -
 def _through_factor(
     spec: Spec, inputs: Sequence[tf.Tensor], upstream: tf.Tensor, skipped: Collection[int]
 ) -> list[Any]:
-    """The gradients by the input, a lone kernel, and a factor that acts as one on the kernel."""
+    """The gradients by the input, a lone kernel and a factor on the output channels.
+
+    Since `factor * convolution(x, kernel) = convolution(x, kernel * factor)`, the last two follow
+    from the gradient by that scaled kernel.
+    """
     x, kernel, bias, factor, _ = inputs
     skipped = set(skipped) - (set() if _FACTOR in skipped else {KERNEL})
     by_x, by_scaled, _ = gradients(

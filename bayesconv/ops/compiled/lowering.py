@@ -13,10 +13,13 @@ from bayesconv.ops.problem import Problem
 
 # Multiply-adds below which a twin is not worth the time that its tracing takes.
 _LEAST_FOR_TWIN = 2e6
+# The most floats that are counted on to stay in the cache (800 kB); and the most weights of a 1 × 1
+# filter, or under Winograd's transform. `benchmarks/ops.py --random` checks this file's thresholds.
 _CACHED_FLOATS, _MOST_WEIGHTS = 200_000, 600_000
 
 
 def lacks(p: Problem) -> str | None:
+    """What the kernel needs and does not have, as the end of a message; None if it can run."""
     if p.like.dtype != tf.float32:
         return f"float32. Received: strategy='compiled' with dtype={p.dtype.name}"
     status = library.kernel_status()
@@ -24,6 +27,7 @@ def lacks(p: Problem) -> str | None:
 
 
 def _size(p: Problem, *names: str) -> int:
+    """The product of the named sizes, with a typical size for each that is unknown."""
     return math.prod(p.known([n]) or (3 if n in p.filter else TYPICAL_SIZE) for n in names)
 
 
@@ -39,7 +43,7 @@ def _is_wide(p: Problem) -> bool:
 
 
 def is_depthwise(p: Problem) -> bool:
-    """Whether it is that, with channels enough for a vector."""
+    """Whether each channel has one filter of its own, and they fill a vector of four floats."""
     return _size(p, "i", "o", *(p.shared if _is_wide(p) else [])) == 1 and _size(p, "g") >= 4
 
 
@@ -55,7 +59,7 @@ def _is_plain_product(p: Problem, is_fused: bool) -> bool:
 
 
 def _is_faster(p: Problem, is_fused: bool) -> bool:
-    """`benchmarks/ops.py --random` checks this."""
+    """Whether the kernel should beat TensorFlow's ops on these sizes."""
     if is_depthwise(p):
         return True
     inputs, slides = _size(p, "i"), p.window.slides
@@ -79,7 +83,7 @@ def _is_faster(p: Problem, is_fused: bool) -> bool:
 
 
 def wins(p: Problem, is_fused: bool = False) -> bool:
-    """Whether it can run the problem, and should beat the other lowerings."""
+    """Whether the kernel can run the problem, and should beat the other lowerings."""
     is_worth_tracing = graphs.is_private() or _work(p) >= _LEAST_FOR_TWIN
     is_on_cpu = support.device_of(p.like) == "CPU"
     return is_worth_tracing and _is_faster(p, is_fused) and is_on_cpu and not lacks(p)

@@ -11,7 +11,7 @@ from bayesconv.ops.compiled import calls, graphs, library
 
 
 def is_usable(like: tf.Tensor) -> bool:
-    """Whether it may run here and now, beside the tensor `like`."""
+    """Whether the op may run here and now, beside the tensor `like`."""
     return (
         graphs.is_private() and library.kernel_status().in_use and support.device_of(like) == "CPU"
     )
@@ -28,9 +28,9 @@ def draw(
 
     Args:
         seed: An int64 scalar.
-        stream: Two of them: the salt of the seed, and the number of the first draw.
+        stream: Two int64 scalars: the salt of the seed, and the number of the first draw.
         shape: `[count] + shape of a draw`.
-        mean: It has that shape, with or without the count.
+        mean: Of `shape`, with or without the count.
         scale: Likewise.
     """
     operands = (calls.nothing() if each is None else each for each in (mean, scale))

@@ -36,7 +36,7 @@ class Pooling(NamedTuple):
     def after(cls, y: tf.Tensor, gradient: tf.Tensor, leading: int) -> "Pooling | None":
         """The pooling from which alone `y` has this gradient, if there is one.
 
-        It must keep the channels apart, and the examples, which have so many `leading` axes.
+        The pooling must keep apart the channels, and the examples on the first `leading` axes.
         """
         if tf.executing_eagerly() or (op := _before_reshapes(gradient).op).type != "MaxPoolGrad":
             return None

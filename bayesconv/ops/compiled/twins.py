@@ -38,9 +38,10 @@ def portable(role: int, spec: Spec, inputs: Sequence[tf.Tensor], shape: StaticSh
     return tf.gradients(_convolve(spec, *operands[:2]), operands[role], operands[OUTPUT])[0]
 
 
+# The size bounds the memory of the traces that are kept.
 @functools.lru_cache(maxsize=256)
 def _pair(role: int, spec: Spec, specs: tuple[tf.TensorSpec, ...], shape: StaticShape) -> list[Any]:
-    """The portable function and its twin. Once that is dropped from here, graphs do without it."""
+    """The portable function and its twin. Once a twin leaves the cache, graphs do without it."""
     # A saved graph keeps the name, which must therefore mean the same in every process.
     name = "bayesconv_" + hashlib.sha256(repr((role, spec, specs, shape)).encode()).hexdigest()[:32]
 
