@@ -63,14 +63,14 @@ class Likelihood(keras.layers.Layer):
 
     # Whether it matters which axis the channels are on, as where several describe one element.
     joins_channels = False
-    # Whether the methods are written out, so that they work in float64 and without TFP.
+    # Whether `log_prob` and the moments are written out, and so work in float64 and without TFP.
     has_closed_form = False
     # Whether it has a noise scale that the user gave, or one that was neither given nor trained.
     has_given_scale = lacks_scale = False
     # Whether the mean is an output itself, in the targets' units; and whether the noise about it
     # has one scale, or one for each channel, that training is to find. See `OneScale`.
     has_location = has_one_scale = learns_scale = False
-    # The factor of a calibration, where it has no other place: see `calibrated`.
+    # A calibration's factor, where neither the outputs nor a noise scale can hold it.
     _temperature = 1.0
 
     def __init__(self, *, axis: int = -1, ignore_label: float | None = None, **kwargs: Any) -> None:
@@ -246,6 +246,10 @@ class Likelihood(keras.layers.Layer):
         """
         return params
 
+    def _with(self, **settings: Any) -> Self:
+        """A new likelihood whose config differs in these settings."""
+        return type(self).from_config(self.get_config() | settings)
+
     def calibrated(self, factor: Any) -> Self:
         """The likelihood that reads `tempered` outputs. The two together `broaden` by `factor`.
 
@@ -408,7 +412,6 @@ class Likelihood(keras.layers.Layer):
         return observed.weights
 
     def get_config(self) -> dict[str, Any]:
+        columns = {"columns": list(self.columns)} if self.columns else {}
         own = {"axis": self.axis, "ignore_label": self.ignore_label}
-        return (
-            super().get_config() | own | ({"columns": list(self.columns)} if self.columns else {})
-        )
+        return super().get_config() | own | columns

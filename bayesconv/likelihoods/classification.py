@@ -13,12 +13,14 @@ from bayesconv.ops.axes import shape_of
 from bayesconv.utils import checks, config, lazy
 from bayesconv.utils.types import Distribution
 
-# So many logits would hardly all lie between 0 and 1.
+# Fewer logits than this may all lie between 0 and 1 by chance, and draw no warning.
 _MANY = 50
+# Probabilities may miss a sum of 1 by this much: bfloat16 rounds them by up to 0.4%.
+_SUM_TOLERANCE = 1e-2
 
 
 def _text(y: np.ndarray) -> np.ndarray:
-    """A dataset yields its labels as bytes."""
+    """Labels as strings. A dataset yields them as bytes."""
     return np.vectorize(tf.compat.as_text, [str])(y)
 
 
@@ -64,7 +66,7 @@ class Classification(Likelihood):
     def for_labels(self, y: np.ndarray) -> Self:
         if self.classes is not None or y.dtype.kind not in "OSU":
             return self
-        return type(self).from_config(self.get_config() | {"classes": np.unique(_text(y))})
+        return self._with(classes=np.unique(_text(y)))
 
     def numbered(self, y: np.ndarray) -> np.ndarray:
         if self.classes is not None and y.dtype.kind in "OSU":
@@ -140,15 +142,12 @@ class Categorical(Classification):
         return tf.nn.log_softmax(params)
 
     def logits(self, params: np.ndarray) -> np.ndarray:
-        return (
-            params
-            if type(self).class_log_probs is Categorical.class_log_probs
-            else super().logits(params)
-        )
+        is_ours = type(self).class_log_probs is Categorical.class_log_probs
+        return params if is_ours else super().logits(params)
 
     def check_outputs(self, outputs: np.ndarray) -> None:
         total = outputs.sum(2 if self.axis == 1 else -1)
-        if outputs.min() >= 0 and outputs.max() <= 1 and np.allclose(total, 1, atol=1e-2):
+        if outputs.min() >= 0 and outputs.max() <= 1 and np.allclose(total, 1, atol=_SUM_TOLERANCE):
             raise ValueError(
                 "`outputs` must be logits; of probabilities, pass `np.log(outputs + 1e-30)`. "
                 "Received: values that sum to 1 over the classes"
@@ -168,20 +167,18 @@ class Categorical(Classification):
         probs = tf.nn.softmax(outputs, self.axis)
         return probs, probs
 
-    def _is_no_share(self, rows: tf.Tensor) -> tf.Tensor:
-        """Which entries are the `ignore_label`, where that cannot be taken for a probability."""
-        return self.is_ignored(rows) & ~((rows >= 0) & (rows <= 1))
-
     def read_targets(self, y: tf.Tensor, params: tf.Tensor) -> Observed:
         *elements, classes = shape_of(params)
         if y.shape.rank == params.shape.rank and y.shape[self.axis] != 1:
             rows = targets.fit_exactly(targets.move(y, self.axis, -1), shape_of(params), "y")
             total = tf.reduce_sum(rows, -1)
-            valid = (tf.abs(total - 1) < 1e-2) & (tf.reduce_min(rows, -1) >= 0)
+            valid = (tf.abs(total - 1) < _SUM_TOLERANCE) & (tf.reduce_min(rows, -1) >= 0)
             if self.ignore_label is None:
                 return Observed(rows, tf.ones_like(total), valid)
-            # One-hot coding turns a label that is no class into a row of zeros.
-            is_void = tf.reduce_all(rows == 0, -1) | tf.reduce_any(self._is_no_share(rows), -1)
+            # An ignored row is all zeros, as one-hot coding makes of a label that is no class, or
+            # holds an `ignore_label` that cannot be a probability.
+            is_marked = self.is_ignored(rows) & ~((rows >= 0) & (rows <= 1))
+            is_void = tf.reduce_all(rows == 0, -1) | tf.reduce_any(is_marked, -1)
             if self.ignore_label in range(classes):
                 is_void |= rows[..., int(self.ignore_label)] == 1
             rows = tf.where(is_void[..., None], tf.zeros_like(rows), rows)
@@ -234,7 +231,7 @@ class Bernoulli(Classification):
         has_channels = y.shape.rank == elements.rank > 1
         if has_channels and y.shape[self.axis] == 2 and elements[self.axis] == 1:
             no, y = tf.split(y, 2, self.axis)
-            whole = tf.abs(no + y - 1) < 1e-2
+            whole = tf.abs(no + y - 1) < _SUM_TOLERANCE
             if self.ignore_label is not None:
                 y = tf.where((no == 0) & (y == 0), tf.cast(self.ignore_label, y.dtype), y)
         y = targets.fit_elements(y, shape_of(params)[:-1], self.axis, "y")

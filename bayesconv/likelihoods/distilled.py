@@ -26,7 +26,7 @@ class _WithShare(Classification):
         return tf.sigmoid(tf.squeeze(logits, axis) if self.joins_channels else logits)[0]
 
     def training_bias(self, channels: int) -> np.ndarray:
-        """None: a student learns its teacher's answers, and no weighted labels."""
+        """Zeros: a student learns its teacher's answers, and no weighted labels."""
         return np.zeros(channels)
 
     def tempered(self, outputs: tf.Tensor, factor: float) -> tf.Tensor:

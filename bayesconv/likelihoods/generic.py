@@ -9,6 +9,7 @@ import tensorflow as tf
 from bayesconv.utils import lazy
 from bayesconv.utils.types import Distribution
 
+# Gauss-Hermite quadrature, for `E[X] = E[quantile(Φ(Z))]` with a standard normal `Z`.
 # More points would reach so far into the tails that float32 rounds their probability to 1.
 _POINTS, _WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
 

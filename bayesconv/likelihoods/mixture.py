@@ -12,14 +12,16 @@ from bayesconv.weights.spec import Moments
 
 # Newton's method squares the error, so a last step of this size leaves less than the rounding.
 _LAST_STEP = 1e-4
-# After the first number of steps every other one is a bisection, which cannot stall.
+# After `_NEWTON_STEPS`, every other step is a bisection. `_MOST_STEPS` then halves the bracket 67
+# times, which is more than the 53 bits of a float64.
 _NEWTON_STEPS, _MOST_STEPS = 6, 140
-# The CRPS of whole numbers is a sum if so few of them hold all but this share at either end.
+# The CRPS of whole numbers is a sum over all but a share `_TAIL` at either end. Past `_MOST_TERMS`
+# terms it is an integral instead, which bounds the time.
 _MOST_TERMS, _TAIL = 4096, 1e-6
 
 
 def log_mean_exp(terms: np.ndarray) -> np.ndarray:
-    """Over the first axis."""
+    """The log of the mean of `exp(terms)` over the first axis, without overflow."""
     top = np.nan_to_num(terms.max(0), neginf=0)
     with np.errstate(divide="ignore"):
         return top + np.log(np.exp(terms - top).mean(0))
@@ -33,19 +35,17 @@ class Mixture:
     Args:
         likelihood: A `Likelihood`, whose module is built on this one.
         params: `[draws, elements, p]`.
-        moments: The mixture's own.
+        moments: The mixture's mean and variance.
     """
 
     def __init__(self, likelihood: Any, params: np.ndarray, moments: Moments) -> None:
         self._likelihood, self._parts = likelihood, self._split(params)
-        self._mean, self._deviation = (
-            moments.mean.astype(float),
-            np.sqrt(moments.variance, dtype=float),
-        )
+        self._mean = moments.mean.astype(float)
+        self._deviation = np.sqrt(moments.variance, dtype=float)
         self._is_discrete = likelihood.is_discrete(likelihood.precise(params[:1, :1]))
 
     def _split(self, params: np.ndarray) -> list[np.ndarray]:
-        """The arrays that it works from, each `[draws, elements, ...]`."""
+        """The parameters as the methods read them, each `[draws, elements, ...]`."""
         return [params]
 
     def _some(self, chosen: np.ndarray) -> Self:
@@ -62,7 +62,7 @@ class Mixture:
         return np.asarray(method(params, tf.constant(y, params.dtype)), float)
 
     def log_probs(self, y: np.ndarray) -> np.ndarray:
-        """Each draw's own, `[draws, elements]`."""
+        """Each draw's log-probability of `y`, `[draws, elements]`."""
         return self._ask(self._likelihood.log_prob, y)
 
     def density(self, y: np.ndarray) -> np.ndarray:
@@ -74,53 +74,46 @@ class Mixture:
     def quantile(self, q: float) -> np.ndarray:
         """The least value whose CDF is at least `q`.
 
-        It takes Newton's steps on the probit of the CDF, which is a straight line for a Gaussian.
-        A step that would leave the bracket of the values tried so far is a bisection instead.
+        Newton's method solves `g(y) = Φ⁻¹(q)` for the probit `g = Φ⁻¹(F)` of the CDF `F`, which is
+        a straight line for a Gaussian. Its slope is `F' / φ(g)`. Whole numbers take a Gaussian's
+        slope. A step that would leave the bracket of the values tried so far is a bisection.
         """
         from scipy.special import ndtri
 
-        # By Cantelli's inequality the quantile is so near the mean, whatever the mixture.
-        reach = 1.01 * self._deviation / math.sqrt(min(q, 1 - q)) + np.spacing(
-            abs(np.float32(self._mean))
-        )
-        low, high, y = (
-            self._mean - reach,
-            self._mean + reach,
-            self._mean + ndtri(q) * self._deviation,
-        )
+        # By Chebyshev's inequality, at most a share `1 / k²` lies `k` deviations from the mean.
+        # The margins allow for moments that were rounded to float32.
+        reach = 1.01 * self._deviation / math.sqrt(min(q, 1 - q))
+        reach += np.spacing(abs(np.float32(self._mean)))
+        low, high = self._mean - reach, self._mean + reach
+        y = self._mean + ndtri(q) * self._deviation
         if self._is_discrete:
             low, high, y = np.ceil(low) - 1, np.ceil(high), np.round(y)
         quantiles, left, rest = np.empty_like(y), np.arange(len(y)), self
         for count in range(_MOST_STEPS):
-            below = np.clip(rest.cdf(y), 0, 1)
+            below, deviation = np.clip(rest.cdf(y), 0, 1), rest._deviation
             low, high = np.where(below < q, y, low), np.where(below < q, high, y)
-            probit, bisects = ndtri(below), count >= _NEWTON_STEPS and count % 2 == 0
-            step = rest._whole_step if self._is_discrete else rest._step
+            gap, middle = ndtri(q) - (probit := ndtri(below)), (low + high) / 2
+            bisects = count >= _NEWTON_STEPS and count % 2 == 0
             with np.errstate(all="ignore"):
-                y, is_done = step(y, probit, ndtri(q) - probit, low, high, bisects)
+                if self._is_discrete:
+                    # The gap is infinite where the CDF is 0 or 1.
+                    aim = middle if bisects else y + np.clip(gap, -2, 2) * deviation
+                    is_done = high - low <= 1
+                    y = np.where(is_done, high, np.clip(np.ceil(aim), low + 1, high - 1))
+                else:
+                    move = gap * np.exp(-(probit**2) / 2) / math.sqrt(2 * math.pi) / rest.density(y)
+                    is_inside = (low <= y + move) & (y + move <= high)
+                    is_near = is_inside & (np.maximum(abs(gap), abs(move) / deviation) < _LAST_STEP)
+                    # Where the CDF is flat or jumps, only the bracket's width can end the search.
+                    is_tight = high - low <= np.maximum(1e-10 * deviation, 2 * np.spacing(abs(y)))
+                    y = np.where(is_near if bisects else is_inside, y + move, middle)
+                    is_done = is_near | is_tight
             quantiles[left], goes_on = y, ~is_done & np.isfinite(y)
             if not goes_on.any():
                 break
             left, y, low, high = (each[goes_on] for each in (left, y, low, high))
             rest = rest._some(goes_on)
-        return quantiles + 0.0
-
-    def _step(self, y: Any, probit: Any, gap: Any, low: Any, high: Any, bisects: bool) -> tuple:
-        """The next value to try, and whether that is the answer."""
-        move = gap * np.exp(-(probit**2) / 2) / (math.sqrt(2 * math.pi) * self.density(y))
-        is_inside = (low <= y + move) & (y + move <= high)
-        is_near = is_inside & (np.maximum(abs(gap), abs(move) / self._deviation) < _LAST_STEP)
-        is_tight = high - low <= np.maximum(1e-10 * self._deviation, 2 * np.spacing(abs(y)))
-        takes_move = is_near if bisects else is_inside
-        return np.where(takes_move, y + move, (low + high) / 2), is_near | is_tight
-
-    def _whole_step(
-        self, y: Any, probit: Any, gap: Any, low: Any, high: Any, bisects: bool
-    ) -> tuple:
-        """`_step` for whole numbers, with the slope of a Gaussian."""
-        aim = (low + high) / 2 if bisects else y + np.clip(gap, -2, 2) * self._deviation
-        is_done = high - low <= 1
-        return np.where(is_done, high, np.clip(np.ceil(aim), low + 1, high - 1)), is_done
+        return quantiles + 0.0  # Turns -0.0 into 0.0.
 
     def crps(self, y: np.ndarray) -> np.ndarray:
         """The integral of `(F(t) - [t >= y])²` over `t`, where `F` is the CDF."""
@@ -134,7 +127,7 @@ class Mixture:
         return scores
 
     def _summed(self, y: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        """Over the whole numbers from `low` to `high`. Beyond those, each term is 0 or 1."""
+        """The CRPS as a sum from `low` to `high`. Outside that range, each term is 0 or 1."""
         total, below = abs(y - np.clip(y, low, high)), np.zeros_like(y)
         left, rest = np.arange(len(y)), self
         for count in range(int((high - low).max())):
@@ -146,6 +139,7 @@ class Mixture:
 
     def _integrated(self, y: np.ndarray) -> np.ndarray:
         """The CRPS by Gauss-Legendre quadrature, between knots that are densest at the mean."""
+        # The knots reach `sinh(6)`, or 200 deviations, and so take in heavy tails.
         knots = self._mean + self._deviation * np.sinh(np.linspace(-6, 6, 64))[:, None]
         total, rule = np.zeros_like(y), np.transpose(np.polynomial.legendre.leggauss(4))
         for low, high in itertools.pairwise(np.sort([*knots, y], 0)):

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from bayesconv.likelihoods.base import Likelihood, Observed, parameter
 from bayesconv.likelihoods.mixture import Mixture
-from bayesconv.likelihoods.poisson_mixture import Poissons
+from bayesconv.likelihoods.poisson_mixture import MOST_RATE, Poissons
 from bayesconv.likelihoods.symmetric_mixtures import Gaussians, StudentTs
 from bayesconv.ops.axes import shape_of
 from bayesconv.utils import checks, config, lazy
@@ -35,8 +35,11 @@ class _LocationScale(Likelihood):
     def broaden(self, params: tf.Tensor, factor: float) -> tf.Tensor:
         return params * [1.0, factor]
 
+    def _precision(self, outputs: tf.Tensor) -> tf.Tensor:
+        return self.parameters(outputs)[..., 1] ** -2
+
     def mixture(self, params: np.ndarray, moments: Moments) -> Mixture:
-        is_ours = self.log_prob.__module__ == self.cdf.__module__ == __name__
+        is_ours = self.log_prob.__module__ == __name__ and type(self).cdf is Likelihood.cdf
         return (self._mixture if is_ours else Mixture)(self, params, moments)
 
     def output_units(self, mean: np.ndarray, deviation: np.ndarray) -> dict[str, Any]:
@@ -55,9 +58,6 @@ class _Normal(_LocationScale):
 
     def variance(self, params: tf.Tensor) -> tf.Tensor:
         return tf.square(parameter(params, 1))
-
-    def cdf(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        return 0.5 * tf.math.erfc((params[..., 0] - y) / (params[..., 1] * math.sqrt(2)))
 
 
 class OneScale(_LocationScale):
@@ -103,9 +103,8 @@ class OneScale(_LocationScale):
         else:
             self.outputs = checks.integer(outputs or np.size(scale), "outputs")
             if np.shape(scale) != (self.outputs,):
-                raise checks.refuse(
-                    "scale", f"hold one number for each of {outputs} outputs", scale
-                )
+                rule = f"hold one number for each of {outputs} outputs"
+                raise checks.refuse("scale", rule, scale)
             self.fixed_scale = np.array([checks.positive(s, "scale") for s in np.asarray(scale)])
 
     @property
@@ -136,7 +135,7 @@ class OneScale(_LocationScale):
         self.log_scale.assign(tf.math.log(tf.cast(scale, tf.float32)) / self.gain)
 
     def _squares(self, errors: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-        """Terms whose mean is the square of the likeliest scale, if that is `scale`."""
+        """The terms of an EM step from `scale`: their mean is the square of the next scale."""
         return tf.square(errors)
 
     def squared_errors(self, params: tf.Tensor, observed: Observed) -> tf.Tensor:
@@ -145,15 +144,12 @@ class OneScale(_LocationScale):
         `params` have an axis of draws, over which it averages.
         """
         loc, scale = tf.unstack(params, 2, -1)
-        # An exact fit would send the scale to zero, far under the rounding of the targets.
+        # An exact fit would send the scale to zero, far under float32's rounding of the targets.
         least = tf.square(1e-7 * observed.values) + 1e-20
         squares = tf.reduce_mean(self._squares(observed.values - loc, scale), 0) + least
         both = tf.stack([squares, tf.ones_like(squares)]) * observed.weights
         kept = None if self.outputs is None else 1 + self.axis % squares.shape.rank
         return tf.reduce_sum(both, [axis for axis in range(1, both.shape.rank) if axis != kept])
-
-    def _with(self, **settings: Any) -> Self:
-        return type(self).from_config(self.get_config() | settings)
 
     def calibrated(self, factor: ArrayLike) -> Self:
         """A copy whose noise scale is fixed, at `factor` times the present one."""
@@ -213,9 +209,6 @@ class OneScale(_LocationScale):
         scale = tf.reshape(scale, [-1] + [1] * after)
         return tf.stack([outputs, tf.zeros_like(outputs) + scale], -1)
 
-    def _precision(self, outputs: tf.Tensor) -> tf.Tensor:
-        return self.parameters(outputs)[..., 1] ** -2
-
     def get_config(self) -> dict[str, Any]:
         scale = np.asarray(self.fixed_scale).tolist()
         own = {"scale": scale, "outputs": self.outputs, "gain": self.gain}
@@ -266,7 +259,7 @@ class Heteroscedastic(_Normal):
     def for_deviation(self, deviation: np.ndarray) -> Self:
         if self.floor != _NOISE_FLOOR:
             return self
-        return type(self).from_config(self.get_config() | {"floor": self.floor * deviation.min()})
+        return self._with(floor=self.floor * deviation.min())
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"floor": self.floor}
@@ -292,7 +285,8 @@ class Heteroscedastic(_Normal):
         return super().output_units(mean, deviation) | {"has_noise": True}
 
     def fisher(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
-        precision = self.parameters(outputs)[..., 1] ** -2
+        # The information is `1 / σ²` in the mean and `2 / σ²` in σ, whose slope is a sigmoid.
+        precision = self._precision(outputs)
         slope = tf.sigmoid(tf.split(outputs, 2, self.axis)[1])
         return tf.concat([precision, 2 * precision * slope**2], self.axis), None
 
@@ -336,16 +330,12 @@ class StudentT(OneScale):
         return constant - tf.math.log(scale) - (df + 1) / 2 * tail
 
     def _squares(self, errors: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+        # A t is a Gaussian whose precision is Gamma. Each error is weighted by that precision's
+        # posterior mean, `(df + 1) / (df + z²)`.
         return tf.square(errors) * (self.df + 1) / (self.df + tf.square(errors / scale))
 
     def variance(self, params: tf.Tensor) -> tf.Tensor:
         return tf.square(parameter(params, 1)) * (self.df / (self.df - 2))
-
-    def cdf(self, params: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        z = (y - params[..., 0]) / params[..., 1]
-        a, b = (tf.constant(value, z.dtype) for value in (self.df / 2, 0.5))
-        tail = 0.5 * tf.math.betainc(a, b, self.df / (self.df + tf.square(z)))
-        return tf.where(z < 0, tail, 1 - tail)
 
     def fisher(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
         return self._precision(outputs) * (self.df + 1) / (self.df + 3), None
@@ -395,13 +385,14 @@ class Poisson(Likelihood):
         return tf.where(y < 0, tf.zeros_like(below), below)
 
     def mixture(self, params: np.ndarray, moments: Moments) -> Mixture:
-        return (Poissons if type(self) is Poisson else Mixture)(self, params, moments)
+        has_table = type(self) is Poisson and params.max() <= math.log(MOST_RATE)
+        return (Poissons if has_table else Mixture)(self, params, moments)
 
     def fisher(self, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | None]:
         return tf.exp(outputs), None
 
     def output_units(self, mean: np.ndarray, deviation: np.ndarray) -> dict[str, Any]:
-        mean = np.maximum(mean, 1e-3)
+        mean = np.maximum(mean, 1e-3)  # Counts that are all zero still need a finite logarithm.
         # The logarithm of a log-normal with these moments has about this deviation.
         scale = np.minimum(np.sqrt(np.log1p(np.square(deviation / mean))), 1)
         return {"shift": np.log(mean).tolist(), "scale": scale.tolist()}

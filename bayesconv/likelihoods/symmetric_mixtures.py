@@ -7,8 +7,10 @@ import tensorflow as tf
 
 from bayesconv.likelihoods.mixture import Mixture
 
-# Up to so many degrees of freedom, a whole number of them has its CDF as a short series.
+# For a whole number of degrees of freedom the CDF is a series of `df / 2` terms. This bounds them.
 _MOST_SERIES_DF = 30
+# Bounds the time of a CRPS whose draws lie very far apart.
+_MOST_NODES = 1000
 
 
 class _Symmetric(Mixture):
@@ -35,11 +37,11 @@ class _Symmetric(Mixture):
         raise NotImplementedError
 
     def _central(self, z: np.ndarray) -> np.ndarray:
-        """`2 F(z) - 1`."""
+        """`2 F(z) - 1`, where `F` is the CDF."""
         raise NotImplementedError
 
     def _distance(self, z: np.ndarray) -> np.ndarray:
-        """`E|Z - z|`."""
+        """`E|Z - z|`, which by symmetry is `z (2 F(z) - 1) + 2 E[Z; Z > z]`."""
         raise NotImplementedError
 
     def log_probs(self, y: np.ndarray) -> np.ndarray:
@@ -49,10 +51,11 @@ class _Symmetric(Mixture):
         return (np.exp(self._log_density(self._z(y))) / self._parts[2]).mean(0)
 
     def crps(self, y: np.ndarray) -> np.ndarray:
-        """`E|X - y| - E|X - X'| / 2`. The second term is the integral of `F (1 - F)`.
+        """`E|X - y| - E|X - X'| / 2` (Gneiting and Raftery 2007).
 
-        That is smooth, so the trapezoid rule is exact to rounding once its nodes are closer
-        together than the narrowest draw is wide. They thin out in the tails, as `sinh` does.
+        The second term is the integral of `F (1 - F)`. That is smooth, so the trapezoid rule is
+        exact to rounding once its nodes are closer together than the narrowest draw is wide. They
+        thin out in the tails, as `sinh` does.
         """
         _, offsets, scales = self._parts
         scores = (scales * self._distance(self._z(y, float))).mean(0)
@@ -60,8 +63,9 @@ class _Symmetric(Mixture):
         radius, widest = (high - low) / 2, scales.max(0)
         width = radius + 2 * widest
         end = np.arcsinh((radius + self._reach * widest) / width)
-        # Elements are taken together if they need about as many nodes.
-        needed = np.minimum(3 * end * width / least, 1000)
+        # Central nodes are `2 end width / nodes` apart, so 2/3 of the least scale. Elements are
+        # taken together if the numbers of nodes that they need are within a quarter.
+        needed = np.minimum(3 * end * width / least, _MOST_NODES)
         counts = np.ceil(1.25 ** np.ceil(np.log(needed) / math.log(1.25)))
         for count in np.unique(counts):
             own = counts == count
@@ -82,9 +86,9 @@ class _Symmetric(Mixture):
 
 
 class Gaussians(_Symmetric):
-    """TensorFlow's error functions are several times as fast as SciPy's."""
+    """A mixture of Gaussians. TensorFlow's error functions are several times as fast as SciPy's."""
 
-    _reach = 5.5
+    _reach = 5.5  # A tail of 2e-8.
 
     def _log_density(self, z: np.ndarray) -> np.ndarray:
         return -0.5 * np.square(z) - math.log(2 * math.pi) / 2
@@ -106,14 +110,14 @@ class Gaussians(_Symmetric):
     ) -> np.ndarray:
         """Where the draws lie far apart, the closed form over all their pairs costs less."""
         _, offsets, scales = self._parts
-        if nodes < min(2 * len(offsets), 1000):
+        if nodes < min(2 * len(offsets), _MOST_NODES):
             return super()._spread(nodes, middle, width, end)
+        # The difference of two draws is Gaussian. A draw with itself has `E|X - X'| = 2 σ / √π`.
         total = scales.sum(0, float) / math.sqrt(math.pi)
         for first in range(1, len(offsets)):
             both = np.hypot(scales[first:], scales[first - 1])
-            total += (both * self._distance((offsets[first:] - offsets[first - 1]) / both)).sum(
-                0, float
-            )
+            z = (offsets[first:] - offsets[first - 1]) / both
+            total += (both * self._distance(z)).sum(0, float)
         return total / len(offsets) ** 2
 
 
@@ -122,6 +126,7 @@ class StudentTs(_Symmetric):
 
     @property
     def _reach(self) -> float:  # type: ignore[override]
+        # A Gaussian's reach, times the factor over which a tail like `z ** -df` falls to 1e-5.
         return 6 * 1e5 ** (1 / self._likelihood.df)
 
     def _log_density(self, z: np.ndarray) -> np.ndarray:
@@ -136,7 +141,7 @@ class StudentTs(_Symmetric):
         """Abramowitz and Stegun, 26.7.3 and 26.7.4, where `tan(θ) = z / √df`."""
         from scipy.special import stdtr
 
-        df, z = self._likelihood.df, np.clip(z, -1e18, 1e18)
+        df, z = self._likelihood.df, np.clip(z, -1e18, 1e18)  # Its square fits in a float32.
         if df % 1 or df > _MOST_SERIES_DF:
             return 2 * stdtr(df, z) - 1
         tangent = z / math.sqrt(df)

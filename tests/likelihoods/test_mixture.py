@@ -1,12 +1,13 @@
 """Quantiles and the CRPS of mixtures that are far from a Gaussian, against SciPy."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy import stats
 
 import bayesconv as bc
 from bayesconv import likelihoods, metrics
-from bayesconv.prediction import prediction
 from tests.helpers import normal
 
 
@@ -57,14 +58,33 @@ def test_counts_of_any_size(rate):
     np.testing.assert_allclose(metrics.crps(p, [y, y]), expected, 1e-3)
 
 
-def test_pieces_change_nothing(monkeypatch):
-    p = bc.Prediction.from_outputs(normal(5, 3, 11, 4), "heteroscedastic")
-    y = normal(3, 11, 2, seed=1)
-    whole = *p.interval(), p.cdf(y), p.log_prob(y), metrics.crps(p, y)
-    monkeypatch.setattr(prediction, "_PIECE", 35)
-    pieces = *p.interval(), p.cdf(y), p.log_prob(y), metrics.crps(p, y)
-    for found, expected in zip(pieces, whole, strict=True):
-        np.testing.assert_allclose(found, expected, 1e-5, 1e-6)
+def test_a_large_prediction_agrees_with_its_examples_one_by_one():
+    """The whole is summarised in several pieces, which do not end where its examples do."""
+    outputs, y = normal(32, 7, 1500, 4) / 2, normal(7, 1500, 2, seed=1)
+    p = bc.Prediction.from_outputs(outputs, "heteroscedastic")
+
+    def summaries(p, y):
+        return *p.interval(), p.cdf(y), p.log_prob(y)
+
+    each = [(p[row], y[[row]]) for row in range(7)]
+    expected = np.concatenate([summaries(*pair) for pair in each], 1)
+    np.testing.assert_allclose(summaries(p, y), expected, 1e-5, 1e-6)
+    scores = [metrics.crps(*pair) for pair in each]
+    np.testing.assert_allclose(metrics.crps(p, y), np.mean(scores), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "truth"),
+    [(likelihoods.Gaussian, stats.norm), (likelihoods.StudentT, partial(stats.t, 4))],
+)
+def test_a_subclass_with_its_own_log_prob_has_quantiles(kind, truth):
+    class Own(kind):
+        def log_prob(self, params, y):
+            return super().log_prob(params, y)
+
+    outputs = np.float64(normal(5, 7, 1))
+    quantiles = bc.Prediction.from_outputs(outputs, Own(0.5)).quantile(0.9)
+    np.testing.assert_allclose(truth(outputs, 0.5).cdf(quantiles).mean(0), 0.9, 1e-6)
 
 
 @pytest.mark.parametrize("rate", [1e-4, 1.0, 50.0])
