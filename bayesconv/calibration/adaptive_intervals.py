@@ -13,7 +13,7 @@ from bayesconv.storage import container
 from bayesconv.utils import checks
 from bayesconv.utils.types import FilePath
 
-# It aims at this share of the misses that are allowed, to pay back those of a recent change.
+# The updates aim at this share of the allowed misses, to pay back the misses of a recent change.
 _AIM = 0.95
 _KIND = "AdaptiveIntervals"
 
@@ -126,6 +126,7 @@ class AdaptiveIntervals:
             used[step], known = self.threshold, np.ravel(weights[step] > 0)
             is_missed = np.ravel(scores > used[step])
             step_size = self.rate * np.ravel(weights[step]) / self._unit
+            # Gibbs and Candès's `α += γ (α* - missed)`, for the level `1 - α`.
             self._levels += step_size * (is_missed - _AIM * (1 - self.level))
             self._remember(scores.ravel(), known)
         return conformal.ends(p, used)

@@ -15,7 +15,7 @@ from bayesconv.utils.arrays import widen
 from bayesconv.utils.progress import SILENT, Bar
 from bayesconv.utils.types import Arrays, Tensors
 
-# Runs any runner on inputs that are already chosen.
+# Yields a runner's outputs, in pieces, on inputs that the function has bound.
 Run = Callable[[Runner, Bar], Iterator[Piece]]
 
 
@@ -37,9 +37,7 @@ class Adjustment(NamedTuple):
 
     def get_config(self) -> dict[str, Any]:
         """The fields, under the names that saved files give them."""
-        own = self._asdict()
-        own["breadth"] = own.pop("temperature")
-        return own
+        return dict(zip(("spread", "breadth", "about_plain", "shift"), self, strict=True))
 
     @classmethod
     def from_config(
@@ -84,10 +82,8 @@ class Adjustments(NamedTuple):
         """Outputs `[draws, n, ...]` at their spread about `centre(about_plain)`, and tempered."""
         if not self.changes_outputs:
             return y
-        leaves, outputs = keras.tree.flatten(y), self.outputs
-        for index, likelihood, one in zip(
-            outputs.order(y), outputs.likelihoods, self.each, strict=True
-        ):
+        leaves, pairs = keras.tree.flatten(y), zip(self.outputs.likelihoods, self.each, strict=True)
+        for index, (likelihood, one) in enumerate(self.outputs.like_leaves(list(pairs), y)):
             own = widen(tf.convert_to_tensor(leaves[index]))
             if one.spread != 1:
                 middle = tf.cast(keras.tree.flatten(centre(one.about_plain))[index], own.dtype)
@@ -95,9 +91,9 @@ class Adjustments(NamedTuple):
             if one.shift:
                 after = own.shape.rank - 3 if likelihood.axis == 1 else 0
                 own += tf.constant(one.shift, own.dtype, [len(one.shift)] + [1] * after)
-            leaves[index] = (
-                own if one.temperature == 1 else likelihood.tempered(own, one.temperature)
-            )
+            if one.temperature != 1:
+                own = likelihood.tempered(own, one.temperature)
+            leaves[index] = own
         return keras.tree.pack_sequence_as(y, leaves)
 
     def applying(self, runner: Runner, run: Run) -> Run:

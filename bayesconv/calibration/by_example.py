@@ -13,15 +13,15 @@ from bayesconv.calibration.fitting import Fit, fit_parameters
 from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.base import Observed
 
-# About so many targets of each output are read, at positions chosen at random.
+# Bounds a fit's time: about so many targets of each output are read, at random positions.
 _TARGETS = 16_000
 
 
 class Picked(NamedTuple):
-    """Each is laid out as `[examples, positions, channels, ...]`.
+    """Some targets and their weights, as `[examples, positions, channels, ...]`.
 
     Attributes:
-        params: They end in `[draws, p]`.
+        params: The likelihood's parameters, `[examples, positions, channels, draws, p]`.
     """
 
     params: np.ndarray
@@ -62,7 +62,7 @@ def pick(
     count, is_present = max(_TARGETS // (total * channels), 1), whole.weights.any(2)
     if count >= is_present.shape[1]:
         return whole
-    # Positions with targets come first, and stand for those of their kind that are left out.
+    # Positions with targets are picked first, and weighted up for the example's other targets.
     lots = np.array([np.random.default_rng(row).random(is_present.shape[1]) for row in rows])
     lots -= is_present
     chosen = np.arange(len(rows))[:, None], np.argpartition(lots, count)[:, :count]

@@ -2,8 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +14,11 @@ from bayesconv.prediction.prediction import Prediction, copies_if_reused, has_wh
 from bayesconv.utils import checks
 from bayesconv.weights.noise import as_seed
 
-# A group is badly covered if it is so far under the level, beyond what chance would explain.
+# A warning needs a group's coverage to be `_SHORTFALL` under the level, by binomial tests that
+# together have at most this chance of a false alarm (Bonferroni).
 _SHORTFALL, _CHANCE = 0.1, 0.05
+# How fast an example's log-probabilities turn its random share in APS: slowly enough that their
+# rounding changes few sets.
 _TURNS_PER_NAT = 16
 # Thresholds give way by this share. Scores that tie with one then pass however they are rounded,
 # as they are in an exported model.
@@ -25,7 +26,7 @@ _ROUNDING = 4e-6
 
 
 def least_count(level: float) -> int:
-    """How many held-out scores a finite threshold needs."""
+    """How many held-out scores a finite threshold needs: the least `n >= (n + 1) level`."""
     return math.ceil(level / (1 - level) - 1e-9)
 
 
@@ -37,24 +38,32 @@ def too_few(level: float, count: float, what: str) -> ValueError:
 
 
 class _Scores(NamedTuple):
-    """Held-out scores, and how many copies of it each stands for."""
+    """Held-out scores, and how many examples each stands for."""
 
     values: np.ndarray
     counts: np.ndarray
-
-    @classmethod
-    def of(cls, values: np.ndarray, counts: np.ndarray) -> "_Scores":
-        return cls(values[counts > 0], counts[counts > 0])
 
     @property
     def size(self) -> float:
         return round(float(self.counts.sum()), 6)
 
+    def threshold(self, level: float, is_reused: bool) -> float:
+        """The least score that a new one stays under with probability `level`; else infinity.
+
+        A new score is equally likely to take any of `n + 1` ranks, so this is the score of rank
+        `(n + 1) level`. Examples that have also stopped the training and chosen the method score a
+        little better than new ones. The next rank makes up for that (`benchmarks.coverage`).
+        """
+        if (size := self.size) < least_count(level):
+            return math.inf
+        values, counts = (each[self.counts > 0] for each in self)
+        rank, order = (size + 1) * level - 1e-6 + is_reused, np.argsort(values)
+        return float(values[order[np.searchsorted(np.cumsum(counts[order])[:-1], rank)]])
+
 
 def _by_channel(values: np.ndarray, counts: np.ndarray, what: str) -> dict[str, _Scores]:
     """A group for each index of the last axis, named as messages name it."""
-    groups = map(_Scores.of, np.moveaxis(values, -1, 0), np.moveaxis(counts, -1, 0))
-    return {f"{what} {index}": each for index, each in enumerate(groups)}
+    return {f"{what} {i}": _Scores(values[..., i], counts[..., i]) for i in range(values.shape[-1])}
 
 
 def _counts(p: Prediction, weights: np.ndarray) -> np.ndarray:
@@ -62,27 +71,7 @@ def _counts(p: Prediction, weights: np.ndarray) -> np.ndarray:
     return as_counts(weights) / (copies_if_reused(p) or 1)
 
 
-def _threshold(p: Prediction, scores: _Scores, level: float) -> float:
-    """The smallest score that a new one stays under with probability at least `level`.
-
-    Examples that have also stopped the training and chosen the method score a little better than
-    new ones. The next rank makes up for that, as `benchmarks.coverage` shows.
-    """
-    if (wanted := (scores.size + 1) * level - 1e-6) > scores.size:
-        raise too_few(level, scores.size, "targets")
-    wanted += bool(copies_if_reused(p))
-    order = np.argsort(scores.values)
-    return float(
-        scores.values[order[np.searchsorted(np.cumsum(scores.counts[order])[:-1], wanted)]]
-    )
-
-
-def _of_each(
-    groups: dict[str, _Scores],
-    threshold: Callable[[_Scores, float], float],
-    level: float,
-    what: str,
-) -> np.ndarray:
+def _of_each(groups: dict[str, _Scores], level: float, is_reused: bool, what: str) -> np.ndarray:
     """Each group's threshold. A group that is too small lets everything in, with a warning."""
     small = {name: each.size for name, each in groups.items() if each.size < least_count(level)}
     if len(small) == len(groups):
@@ -94,16 +83,19 @@ def _of_each(
             f"and these have fewer: {sizes}. Their results will leave nothing out.",
             stacklevel=3,
         )
-    return np.array([np.inf if k in small else threshold(v, level) for k, v in groups.items()])
+    return np.array([each.threshold(level, is_reused) for each in groups.values()])
 
 
-def _warn_if_uneven(groups: dict[str, _Scores], limit: float, level: float, remedy: str) -> None:
+def _pooled(groups: dict[str, _Scores], level: float, is_reused: bool, remedy: str) -> float:
+    """One threshold for all the groups, with a warning of any group that it covers badly."""
     from scipy.stats import binom
 
+    pooled = {"all": _Scores(*map(np.stack, zip(*groups.values(), strict=True)))}
+    limit = _of_each(pooled, level, is_reused, "targets").item()
     bar, chance, bad = max(level - _SHORTFALL, 0), _CHANCE / len(groups), []
     for name, (values, counts) in ((k, each) for k, each in groups.items() if each.size):
         share = np.average(values <= limit, weights=counts)
-        # Copies of one score are no further evidence.
+        # Copies of one score are no further evidence, so this is Kish's effective sample size.
         trials = round(min(counts.sum(), counts.sum() ** 2 / np.square(counts).sum()))
         if binom.cdf(round(share * trials), trials, bar) < chance:
             bad.append(f"{share:.0%} of {name}")
@@ -113,6 +105,7 @@ def _warn_if_uneven(groups: dict[str, _Scores], limit: float, level: float, reme
             f"{', '.join(bad)}. Pass `{remedy}=True` for a guarantee on each.",
             stacklevel=3,
         )
+    return limit
 
 
 def _require_like(p: Prediction, count: int | None, *, classes: bool) -> None:
@@ -202,14 +195,13 @@ class ConformalSets:
             scores, counts = (np.moveaxis(each, axis, -2) for each in (scores, counts))
             names = [f"{name} in channel {index}" for index in range(count) for name in names]
         columns = (each.reshape(-1, len(names)).T for each in (scores, counts))
-        groups = dict(zip(names, map(_Scores.of, *columns), strict=True))
-        limit: Any
+        groups = dict(zip(names, map(_Scores, *columns), strict=True))
+        is_reused = bool(copies_if_reused(p))
         if per_class:
-            limit = _of_each(groups, partial(_threshold, p), level, "targets")
+            limit: Any = _of_each(groups, level, is_reused, "targets")
             limit = limit.reshape(count, classes) if count > 1 else limit
         else:
-            limit = _threshold(p, _Scores.of(scores, counts), level)
-            _warn_if_uneven(groups, limit, level, "per_class")
+            limit = _pooled(groups, level, is_reused, "per_class")
         limit += _ROUNDING * (score != "aps")
         self._log_threshold = -limit
         self.threshold = -np.expm1(-limit) if score == "aps" else np.exp(-limit)
@@ -297,21 +289,18 @@ class ConformalIntervals:
     ) -> None:
         values, weights = scored(p, y, mask, classes=False)
         self.level = checks.fraction(level, "level")
-        both = deviations(p, values), _counts(p, weights)
+        both, is_reused = (deviations(p, values), _counts(p, weights)), bool(copies_if_reused(p))
         groups = _by_channel(channels.last(p, both[0]), channels.last(p, both[1]), "output")
-        self.threshold: Any
         self.step_thresholds: np.ndarray | None = None
         if not per_output:
-            self.threshold = _threshold(p, _Scores.of(*both), level)
-            _warn_if_uneven(groups, self.threshold, level, "per_output")
+            self.threshold: Any = _pooled(groups, level, is_reused, "per_output")
             return
-        self.threshold = _of_each(groups, partial(_threshold, p), level, "targets")
+        self.threshold = _of_each(groups, level, is_reused, "targets")
         if p.mean.ndim == 3:
-            thresholds = np.zeros(p.mean.shape[1:]) + channels.along(p, self.threshold)
-            for step in np.ndindex(thresholds.shape):
-                if (own := _Scores.of(*(a[:, *step] for a in both))).size >= least_count(level):
-                    thresholds[step] = _threshold(p, own, level)
-            self.step_thresholds = thresholds
+            self.step_thresholds = np.zeros(p.mean.shape[1:]) + channels.along(p, self.threshold)
+            for step in np.ndindex(p.mean.shape[1:]):
+                if (own := _Scores(*(a[:, *step] for a in both))).size >= least_count(level):
+                    self.step_thresholds[step] = own.threshold(level, is_reused)
 
     def __call__(self, p: Prediction) -> tuple[np.ndarray, np.ndarray]:
         """Gives each element's interval.
@@ -327,15 +316,6 @@ class ConformalIntervals:
         if thresholds is None or thresholds.shape != p.mean.shape[1:]:
             thresholds = channels.along(p, self.threshold)
         return ends(p, thresholds.astype(p.mean.dtype))
-
-
-def _risk_threshold(pixels: _Scores, level: float) -> float:
-    """The least score under which new objects keep `level` of their pixels, on average."""
-    order = np.argsort(-pixels.values)
-    # The new image may lose all of its object, which is the 1.
-    allowed = (1 - level) * (pixels.size + 1) - 1 + 1e-9
-    lost = np.searchsorted(np.cumsum(pixels.counts[order]), allowed, "right")
-    return float(pixels.values[order[lost]])
 
 
 class ConformalMasks:
@@ -377,16 +357,13 @@ class ConformalMasks:
         if p.mean.ndim < 3:
             raise checks.refuse("p", "have a label at each position; else use `ConformalSets`", p)
         self.level = checks.fraction(level, "level")
-        parts = (
-            -p.class_log_probs,
-            rows * (weights > 0)[..., None],
-            rows * _counts(p, weights)[..., None],
-        )
-        scores, inside, counts = (channels.last(p, channels.of_classes(p, each)) for each in parts)
-        # An object's pixels share the weight of one image.
-        counts = counts / np.maximum(inside.sum(1, keepdims=True), 1e-30)
-        groups = _by_channel(scores, counts, "channel")
-        self._limit = _of_each(groups, _risk_threshold, level, "images with an object") + _ROUNDING
+        parts = -p.class_log_probs, rows * (weights > 0)[..., None]
+        scores, inside = (channels.last(p, channels.of_classes(p, each)) for each in parts)
+        counts = channels.last(p, channels.of_classes(p, rows * _counts(p, weights)[..., None]))
+        # An object's pixels share the weight of one image. Risk control lets `n` images lose
+        # `(1 - level) (n + 1) - 1` of that weight, so they keep `(n + 1) level`: the usual rank.
+        groups = _by_channel(scores, counts / np.maximum(inside.sum(1)[:, None], 1e-30), "channel")
+        self._limit = _of_each(groups, level, False, "images with an object") + _ROUNDING
         self.threshold = np.exp(-self._limit)
 
     def __call__(self, p: Prediction) -> np.ndarray:

@@ -24,13 +24,14 @@ from bayesconv.utils.progress import Bar, progress
 from bayesconv.utils.reservoir import Reservoir
 from bayesconv.utils.types import Array
 
-# A fit reads at most so many outputs, from rows chosen at random, but never fewer rows than this.
+# Bounds a fit's time and memory: it reads so many outputs, from random rows, or else so many rows.
 _NUMBERS, _LEAST_ROWS = 2**20, 2000
-# The logarithm of a temperature is sought within this of 0.
+# Bounds the logarithm of a temperature. A noise scale can so be off by a million either way.
 _REACH = 14.0
-# The spreads that are tried first, each a quarter of the one before.
+# The spreads that are tried first, each a quarter of the one before. 1 must be among them.
 _SPREADS = 16 / 4.0 ** np.arange(20)
-# Scores that differ by fewer nats than this count as equal.
+# Scores that differ by fewer nats than this count as equal. A temperature's logarithm is found to
+# 0.005, which can cost a Gaussian's NLL about its square.
 TIE = 2e-5
 
 
@@ -66,7 +67,7 @@ class Fit:
 def is_clearly_better(first: Sequence[Fit], second: Sequence[Fit]) -> bool:
     """Whether the summed score is lower by more than twice its standard error, on the same rows.
 
-    Any other spread has to pass this, since on a few hundred examples one often wins by chance.
+    A change of spread has to pass this, since on a few hundred examples one often wins by chance.
     """
     pairs = list(zip(first, second, strict=True))
     variance = sum(np.var(a.losses - b.losses) / len(a.losses) for a, b in pairs)
@@ -148,13 +149,14 @@ def fit_parameters(
 ) -> Fit:
     """`best_temperature`, from parameters `[draws, rows, ...]` whose elements end in any channels.
 
-    A temperature that is free is no smaller than `least`.
+    Without `is_free` it only scores a temperature of 1. A fitted one is no smaller than `least`.
     """
     from scipy.optimize import minimize_scalar
 
     if likelihood.per_output():
         return _fit_each_output(likelihood.per_output(), params, targets, weights, is_free, least)
     params, targets, draws = tf.constant(params), tf.constant(targets), len(params)
+    # The prior adds `log(T)² / 2` to the summed NLL, and the score is a mean.
     prior = likelihood.has_classes / (2 * as_counts(weights).sum())
 
     def fit(log_temperature: float) -> Fit:
@@ -212,7 +214,7 @@ def _spreads(rows: Rows, centre: np.ndarray, about_plain: bool) -> list[Fit]:
         if abs(score(spread) - without) < TIE and spread <= 1:
             break
     if (best := min(fits)).score < without - TIE:
-        near = best.adjustment.spread
+        near = best.adjustment.spread  # Its neighbours are a factor of 2² away.
         minimize_scalar(lambda step: score(near * 2**step), bounds=(-2, 2), options={"xatol": 0.1})
     return fits
 
@@ -244,28 +246,23 @@ def _best_shift(rows: Rows) -> np.ndarray:
 
     optimum = minimize(loss, np.zeros(len(known) + 1), jac=True, method="L-BFGS-B").x
     fitted = (known + optimum[1:]) * math.exp(optimum[0])
-    # Each free number gains half a nat by chance alone.
+    # Each fitted number gains half a nat by chance alone (Wilks's theorem).
     free = replace(free := shifted(fitted), score=free.score + len(known) / (2 * count))
     return fitted if is_clearly_better([free], [shifted(known)]) else known
 
 
 def best_adjustment(rows: Rows, *, has_plain: bool) -> Adjustment:
-    """The best shift, spread and temperature. With `has_plain`, the last draw is the plain one."""
-    if not rows.likelihood.has_classes or not (shift := _best_shift(rows)).any():
-        return _best_spread(rows, has_plain)
-    rows = rows._replace(outputs=rows.outputs + shift.astype(rows.outputs.dtype))
-    return _best_spread(rows, has_plain)._replace(shift=tuple(shift.tolist()))
+    """The best shift, spread and temperature. With `has_plain`, the last draw is the plain one.
 
-
-def _best_spread(rows: Rows, has_plain: bool) -> Adjustment:
-    """The best spread and temperature.
-
-    The draws' own spread stays unless another is clearly better. Among equals it takes the nearest.
-    So where none is best, a trace of it stays, by which examples can still be ranked.
+    The draws' own spread stays unless another is clearly better. Among equal spreads the nearest to
+    1 wins. So where a spread of 0 is best, a trace stays, by which examples can still be ranked.
     """
+    shift = _best_shift(rows) if rows.likelihood.has_classes else np.zeros(1)
+    rows = rows._replace(outputs=rows.outputs + shift.astype(rows.outputs.dtype))
     own = rows._replace(outputs=rows.outputs[:-1]) if has_plain else rows
     mean, plain = own.outputs.mean(0, keepdims=True), rows.outputs[-1:]
     fits = _spreads(own, mean, about_plain=False)
+    # Where the centres differ only by rounding, the mean spares each prediction a plain pass.
     if has_plain and not np.allclose(plain, mean, 1e-4, 1e-4 * np.abs(plain).max()):
         fits += _spreads(own, plain, about_plain=True)
     unchanged = next(fit for fit in fits if fit.adjustment.spread == 1)
@@ -274,7 +271,8 @@ def _best_spread(rows: Rows, has_plain: bool) -> Adjustment:
     fits = fits if is_clearly_better([min(fits)], [unchanged]) else [unchanged]
     least = min(fits).score
     equals = (fit.adjustment for fit in fits if fit.score <= least + TIE)
-    return min(equals, key=lambda one: abs(math.log(one.spread)) if one.spread else math.inf)
+    best = min(equals, key=lambda one: abs(math.log(one.spread)) if one.spread else math.inf)
+    return best._replace(shift=tuple(shift.tolist()) if shift.any() else ())
 
 
 def fit_temperature(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> float:
@@ -312,4 +310,5 @@ def fit_temperature(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = Non
         logs = likelihood.class_log_probs(likelihood.broaden(logits, math.exp(log_temperature)))
         return -(rows * logsumexp(logs, 0)).sum(-1).mean()
 
+    # Without bounds, labels that are all predicted rightly would send the temperature to zero.
     return math.exp(minimize_scalar(nll, bounds=(-5, 5), method="bounded").x)

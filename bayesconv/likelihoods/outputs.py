@@ -10,7 +10,6 @@ import tensorflow as tf
 from bayesconv.layers import masks
 from bayesconv.likelihoods.base import Likelihood, Observed
 from bayesconv.utils import arrays, checks, data
-from bayesconv.utils.arrays import example_bytes
 from bayesconv.utils.types import Network
 
 # The keys that lead to one array in a structure.
@@ -32,9 +31,7 @@ class Outputs:
         self.net = net
         self.single = isinstance(likelihood, Likelihood)
         self._names = list(likelihood) if isinstance(likelihood, Mapping) else None
-        self.likelihoods: list[Likelihood] = (
-            [likelihood] if self.single else [likelihood[k] for k in self._keys(likelihood)]
-        )
+        self.likelihoods: list[Likelihood] = self.unpack(likelihood)
         # The network's outputs, in their structure, once `check` has seen them.
         self._specs: Any = None
 
@@ -86,20 +83,16 @@ class Outputs:
 
     def like_leaves(self, values: list[Any], y: Any) -> list[Any]:
         """One value per likelihood, in the order of the leaves of the outputs `y`."""
-        by_leaf = dict(zip(self.order(y), values, strict=True))
+        indices = keras.tree.pack_sequence_as(y, list(range(len(keras.tree.flatten(y)))))
+        by_leaf = dict(zip(self.flat(indices), values, strict=True))
         return [by_leaf[index] for index in range(len(values))]
 
-    def under_masks(self, sample_weight: Any, found: Any) -> Any:
-        """Sample weights that are zero wherever the outputs' masks, or None, say padding."""
-        if found is None:
+    def under_masks(self, sample_weight: Any, output_masks: Any) -> Any:
+        """The sample weights, with zeros where the outputs' Keras masks, if any, mark padding."""
+        if output_masks is None:
             return sample_weight
-        pairs = zip(self.flat(sample_weight, "sample_weight"), self.flat(found), strict=True)
-        return self.pack([masks.applied(*pair) for pair in pairs])
-
-    def order(self, y: Any) -> list[int]:
-        """For each likelihood, the index of its output among the leaves of `y`."""
-        indices = list(range(len(keras.tree.flatten(y))))
-        return self.flat(keras.tree.pack_sequence_as(y, indices))
+        weights = self.flat(sample_weight, "sample_weight")
+        return self.pack(list(map(masks.applied, weights, self.flat(output_masks))))
 
     def named(self, values: list[dict[str, Any]]) -> dict[str, Any]:
         """One dict from one per likelihood. Among several, keys begin with the output's name."""
@@ -197,7 +190,7 @@ class Outputs:
         for likelihood, spec, target, weight in zip(self.likelihoods, specs, *given, strict=True):
             if None in spec.shape[1:]:
                 continue
-            step = max(1, 2**24 // example_bytes(spec))
+            step = max(1, 2**24 // arrays.example_bytes(spec))  # At most 16 MiB of outputs.
             for start in range(0, len(target), step):
                 part = target[start : start + step]
                 params = likelihood.parameters(tf.zeros([len(part), *spec.shape[1:]]))
