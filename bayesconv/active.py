@@ -9,9 +9,10 @@ from bayesconv.weights.noise import as_seed
 
 __all__ = ["select"]
 
-# The combinations of labels that are followed: as many as one pick's work allows, within bounds.
+# `_WORK` bounds a pick's time, as combinations of labels × examples × classes. `_FEWEST` and
+# `_MOST` combinations bound the sampling error and the memory.
 _WORK, _FEWEST, _MOST = 2**26, 2**10, 2**16
-# The numbers that are held for one block of candidates.
+# Bounds the memory: 4 MiB of float64 for an array of one block of candidates.
 _BLOCK = 2**19
 
 
@@ -66,7 +67,7 @@ def select(p: Prediction, k: int, seed: int | None = 0) -> np.ndarray:
     labels = _Labels(p.num_draws, count, np.random.default_rng(int(as_seed(seed))))
     bounds, picked = np.full(len(p), np.inf), list[int]()
     for _ in range(k):
-        # A gain can only fall as labels are added, so an old one bounds the new.
+        # Lazy greedy search: a gain can only fall as labels are added, so an old one bounds it.
         order, best = np.argsort(-bounds, kind="stable")[: len(p) - len(picked)], (-np.inf, 0)
         size = max(_BLOCK // (classes * max(labels.beliefs.shape)), 1)
         for start, length in data.spans(len(order), size):
@@ -99,6 +100,7 @@ class _Labels:
 
     def gains(self, probs: np.ndarray) -> np.ndarray:
         """The information in one more label, for each candidate of `[draws, n, classes]`."""
+        # I(label; draw | picked labels) = H(label | picked labels) - H(label | draw).
         mixed = np.tensordot(self.beliefs, probs, 1)
         return self.weights @ _entropy(mixed) - (self.weights @ self.beliefs) @ _entropy(probs)
 
@@ -106,7 +108,7 @@ class _Labels:
         """Extends the combinations by the label of one example, `[draws, classes]`."""
         weights = np.ravel(self.weights[:, None] * (self.beliefs @ probs))
         if np.count_nonzero(weights) > self._most:
-            # Evenly spaced points along the cumulative probability: a sample of low variance.
+            # Systematic resampling: evenly spaced points along the cumulative probability.
             points = (np.arange(self._most) + self._random.random()) / self._most
             cumulative = np.cumsum(weights)
             chosen = np.searchsorted(cumulative, points * cumulative[-1])

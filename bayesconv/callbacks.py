@@ -68,7 +68,7 @@ class KLWarmup(keras.callbacks.Callback):
         wrapped = isinstance(self.model, structure.NetworkWrapper)
         layers = table.require_owners(self.model, built=False)
         owners = [self.model] if wrapped else [layer for _, layer in layers]
-        self._scales, self._factor = [owner.kl_scale for owner in owners], -1.0
+        self._scales, self._factor = [owner.kl_scale for owner in owners], 0.0
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
@@ -90,6 +90,3 @@ class KLWarmup(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if logs is not None:
             logs["kl_warmup"] = self._factor
-
-    def on_train_end(self, logs: Any = None) -> None:
-        self._scales = []

@@ -65,6 +65,7 @@ def fashion_mnist() -> tuple[Split, Split]:
         return np.frombuffer(gzip.decompress(packed), "uint8", offset=header)
 
     if DEBIAN_FASHION_MNIST.is_dir():
+        # An IDX header has four bytes for its magic number, and four for each axis.
         parts = [
             (read(f"{p}-images-idx3", 16), read(f"{p}-labels-idx1", 8)) for p in ("train", "t10k")
         ]

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from bayesconv import metrics
 from bayesconv.conversion import pruning
-from bayesconv.metrics.scores import KINDS, uncertainty
+from bayesconv.metrics.scores import BINS, KINDS, uncertainty
 from bayesconv.network import table
 from bayesconv.prediction.prediction import Prediction, present
 from bayesconv.utils import checks
@@ -48,7 +48,7 @@ def _label(p: Prediction, kind: str) -> str:
 def reliability_diagram(
     p: Prediction,
     y: ArrayLike,
-    bins: int = 15,
+    bins: int = BINS,
     *,
     mask: ArrayLike | None = None,
     label: str = "model",
@@ -217,11 +217,9 @@ def uncertainty_map(
         if grey is not None:
             ax.twinx().plot(grey, color="gray", linewidth=0.7)
         return ax
-    if grey is None:
-        shown = ax.imshow(values, cmap="magma", vmin=0)
-    else:
+    if grey is not None:
         ax.imshow(grey, cmap="gray")
-        shown = ax.imshow(values, cmap=_glow(), vmin=0)
+    shown = ax.imshow(values, cmap="magma" if grey is None else _glow(), vmin=0)
     ax.figure.colorbar(shown, ax=ax, label=_label(p, kind))
     ax.set(xticks=[], yticks=[])
     return ax
@@ -341,21 +339,13 @@ def regression_band(
         raise ValueError(f"`x` must have the {p.mean.size} values of `p`. Received: {x.size}")
     order, ax = np.argsort(x), _axes(ax)
     order = order[present(p).ravel()[order]]
-    (line,) = ax.plot(x[order], p.mean.ravel()[order], label="mean")
-    ends = low.ravel()[order], high.ravel()[order]
-    ax.fill_between(
-        x[order], *ends, color=line.get_color(), alpha=0.25, label=f"{level:.0%} interval"
-    )
+    at, mean, *ends = (each.ravel()[order] for each in (x, p.mean, low, high))
+    (line,) = ax.plot(at, mean, label="mean")
+    ax.fill_between(at, *ends, color=line.get_color(), alpha=0.25, label=f"{level:.0%} interval")
     if y is not None:
-        values, weights, _ = p.observe(np.reshape(y, p.mean.shape), mask)
-        ax.plot(
-            x[weights.ravel() > 0],
-            values[weights > 0],
-            ".",
-            color="black",
-            markersize=3,
-            label="observed",
-        )
+        values, weights, _ = map(np.ravel, p.observe(np.reshape(y, p.mean.shape), mask))
+        known = weights > 0
+        ax.plot(x[known], values[known], ".", color="black", markersize=3, label="observed")
     ax.legend()
     return ax
 

@@ -1,6 +1,7 @@
 """Scores of a `Prediction`, each a mean over its elements. `bayesconv.metrics` exports them."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,7 +10,7 @@ from bayesconv.prediction import channels
 from bayesconv.prediction.prediction import Prediction, has_whole_values, in_pieces, present
 from bayesconv.utils import checks
 
-BINS = 15
+BINS = 15  # As in Guo et al. (2017).
 KINDS = ("epistemic", "total", "aleatoric")
 
 
@@ -129,7 +130,7 @@ def brier(p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None) -> floa
     """
     rows, weights = scored(p, y, mask, classes=True)
     probs = np.exp(p.class_log_probs, dtype="float64")
-    # The second term is zero, except for a soft label: the mean over the classes that it mixes.
+    # For a one-hot `Y` with mean `rows`, `E(probs - Y)² = (probs - rows)² + rows (1 - rows)`.
     total = _mean((np.square(probs - rows) + rows * (1 - rows)).sum(-1), weights)
     return total / 2 if channels.are_elements(p) else total
 
@@ -216,16 +217,10 @@ def uncertainty(p: Prediction | ArrayLike, kind: str) -> np.ndarray:
     return total / np.maximum(count, 1)
 
 
-def _is_beside_labels(scores: Prediction | ArrayLike, other: Prediction | ArrayLike) -> bool:
-    def is_labels(given: ArrayLike) -> bool:
-        values = np.asarray(given)
-        return values.dtype.kind != "f" or bool(np.all(values == np.round(values)))
-
-    if isinstance(other, Prediction) or not is_labels(other):
+def _is_like_labels(given: Prediction | ArrayLike) -> bool:
+    if isinstance(given, Prediction):
         return False
-    if isinstance(scores, Prediction):
-        return True
-    return np.shape(scores)[:1] == np.shape(other)[:1] and not is_labels(scores)
+    return (values := np.asarray(given)).dtype.kind != "f" or np.array_equal(values, values.round())
 
 
 def auroc(
@@ -251,13 +246,15 @@ def auroc(
     """
     from sklearn.metrics import roc_auc_score
 
-    if _is_beside_labels(familiar, unfamiliar) or _is_beside_labels(unfamiliar, familiar):
+    pair: Any = familiar, unfamiliar
+    can_match = any(isinstance(p, Prediction) for p in pair) or len(pair[0]) == len(pair[1])
+    if can_match and _is_like_labels(familiar) != _is_like_labels(unfamiliar):
         raise ValueError(
             "`familiar` and `unfamiliar` must be two predictions, or two arrays of scores, of two "
             "sets of examples. For the AUROC of a label, use `sklearn.metrics.roc_auc_score` on "
             "`p.mean`. Received: a prediction or scores, beside what looks like their labels"
         )
-    scores = [uncertainty(p, kind) for p in (familiar, unfamiliar)]
+    scores = [uncertainty(p, kind) for p in pair]
     return float(roc_auc_score(np.repeat([0, 1], list(map(len, scores))), np.concatenate(scores)))
 
 

@@ -30,7 +30,10 @@ def overlaps(p: Prediction, rows: np.ndarray, weights: np.ndarray) -> np.ndarray
 
 
 def overlap_score(both: np.ndarray, either: np.ndarray, *, is_dice: bool) -> np.ndarray:
-    """The mean over the classes that are in either mask; 1 where none is."""
+    """The mean over the classes that are in either mask; 1 where none is.
+
+    IoU is `both / either`, and Dice is `2 both / (either + both)`.
+    """
     extra = both * is_dice
     present = np.count_nonzero(either, -1)
     total = np.sum((both + extra) / np.where(either, either + extra, 1), -1)
@@ -112,9 +115,8 @@ def gaps(
 ) -> tuple[np.ndarray, float]:
     """Probability less truth, summed in each class's bins; and the foreground's size."""
     probs = np.exp(p.class_log_probs, dtype="float64")
-    true, predicted, weights = _of_foreground(
-        p, rows, probs, weights[..., None] * np.ones_like(probs)
-    )
+    weights = np.broadcast_to(weights[..., None], probs.shape)
+    true, predicted, weights = _of_foreground(p, rows, probs, weights)
     classes = predicted.shape[-1]
     index = bin_of(predicted, bins) + bins * np.arange(classes)
     summed = np.bincount(index.ravel(), np.ravel(weights * (predicted - true)), bins * classes)
