@@ -1,6 +1,8 @@
 """The model that Keras is running, and what its compiled loss averages over."""
 
 import math
+import weakref
+from typing import Any
 
 import keras
 from keras.src.backend.common import global_state, symbolic_scope
@@ -14,6 +16,8 @@ _AVERAGES_CHANNELS = {
     **dict.fromkeys(("binary_crossentropy", "binary_focal_crossentropy", "poisson"), True),
     **dict.fromkeys(("mean_squared_error", "mean_absolute_error", "huber", "log_cosh"), True),
 }
+# The outputs' sizes for each compiled loss. Every weight's KL asks, and a subclass takes a trace.
+_SIZES = weakref.WeakKeyDictionary[Any, Any]()
 
 
 def model() -> keras.Model | None:
@@ -45,8 +49,9 @@ def elements_in_loss(net: keras.Model) -> int | None:
     losses = [each.loss for each in getattr(net._compile_loss, "_flat_losses", None) or []]
     if not losses:
         return 1
-    if (shapes := _output_sizes(net)) is None:
+    if (shapes := _SIZES.get(net._compile_loss) or _output_sizes(net)) is None:
         return None
+    _SIZES[net._compile_loss] = shapes
     function = getattr(losses[0], "fn", losses[0].call)
     name = getattr(function, "__name__", "")
     is_known = name in _AVERAGES_CHANNELS and function.__module__.startswith("keras.")

@@ -162,18 +162,13 @@ class LinearLayer(RandomLayer):
             x = self.affine(name, data_format, x, weights[name], bias)
         return x
 
-    def as_matrix(self, kernel: tf.Tensor) -> tf.Tensor:
-        """A kernel, with any batch shape, as `[..., patch size, outputs]`; see `patches`."""
-        batch = shape_of(kernel)[: -len(self.random_weights["kernel"].spec.shape)]
-        return tf.reshape(kernel, [*batch, -1, self.output_depth(self.input_depth)])
-
     def as_kernel(self, matrix: tf.Tensor) -> tf.Tensor:
-        """The inverse of `as_matrix`."""
+        """A matrix `[..., patch size, outputs]` as a kernel with that batch shape."""
         shape = self.random_weights["kernel"].spec.shape
         return tf.reshape(matrix, [*shape_of(matrix)[:-2], *shape])
 
     def patches(self, x: tf.Tensor) -> tf.Tensor:
-        """What each output position sees of `x`: the op is `patches(x) @ as_matrix(kernel)`.
+        """What each output position sees of `x`: `as_kernel(m)` gives `patches(x) @ m`.
 
         It serves a layer with one kernel, and takes one group's channels. Both `x` and the result
         are channels last.

@@ -76,9 +76,6 @@ class ConvTranspose(ConvLayer):
         extra = self.output_padding
         return ops.convolution_transpose_batch(x, kernel, *geometry, output_padding=extra)
 
-    def as_matrix(self, kernel: tf.Tensor) -> tf.Tensor:
-        return super().as_matrix(tf.linalg.matrix_transpose(kernel))
-
     def as_kernel(self, matrix: tf.Tensor) -> tf.Tensor:
         shape = [*shape_of(matrix)[:-2], *self.kernel_size, self.input_depth, self.filters]
         return tf.linalg.matrix_transpose(tf.reshape(matrix, shape))

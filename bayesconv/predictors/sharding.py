@@ -13,7 +13,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.engine import fusion
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.prediction.prediction import Prediction, Predictions, contents
 from bayesconv.utils import checks, data
@@ -63,7 +62,7 @@ def predict(
         ends = np.linspace(0, data.count(block), strategy.num_replicas_in_sync + 1).astype(int)
         if (rows := slice(ends[replica], ends[replica + 1])).start == rows.stop:
             return replica, None
-        with fusion.on_device(device):
+        with tf.device(device):
             predictions = outputs.unpack(predict_here(data.take(block, rows)))
         # Every worker has the likelihoods already.
         return replica, list(map(contents, predictions))

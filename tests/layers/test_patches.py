@@ -20,8 +20,9 @@ from tests.helpers import assert_same, normal
 def test_patches_times_the_matrix_is_the_stock_layer(name, arguments, shape):
     layer, stock = (getattr(kit, name)(*arguments) for kit in (bc.layers, keras.layers))
     x = keras.ops.convert_to_tensor(normal(2, *shape))
-    expected, kernel = stock(x), stock.kernel.value
     layer.build(x.shape)
-    assert_same(layer.patches(x) @ layer.as_matrix(kernel), expected)
-    assert_same(layer.pre_activation(x, {"kernel": kernel}), expected)
-    assert_same(layer.as_kernel(layer.as_matrix(kernel)), kernel)
+    stock.build(x.shape)
+    matrix = keras.ops.convert_to_tensor(normal(layer.patches(x).shape[-1], 3, seed=1))
+    stock.kernel.assign(kernel := layer.as_kernel(matrix))
+    assert_same(layer.patches(x) @ matrix, stock(x))
+    assert_same(layer.pre_activation(x, {"kernel": kernel}), stock(x))

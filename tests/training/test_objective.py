@@ -66,6 +66,24 @@ def test_the_kl_is_the_same_wherever_it_is_read(loss, y, elements, subclassed):
     assert_same(net.evaluate(x, y, verbose=0), of_data + kl, 2e-3)
 
 
+def test_reading_the_losses_does_not_trace_a_subclass_for_each_weight():
+    calls = []
+
+    class Counted(Holder):
+        def call(self, x):
+            calls.append(None)
+            return super().call(x)
+
+    net, x = Counted(bc.layers.Dense(1)), normal(4, 3)
+    net(x)
+    bc.set_dataset_size(net, 4)
+    net.compile("sgd", "mse")
+    net.evaluate(x, x[:, :1], verbose=0)
+    calls.clear()
+    assert net.losses
+    assert not calls
+
+
 def test_plain_fit_refuses_a_loss_whose_elements_it_cannot_count():
     net, x = pixels(bc.layers), normal(4, 5, 5, 1)
     bc.set_dataset_size(net, 4)

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from bayesconv.layers import masks
 from bayesconv.layers.linear import LinearLayer
+from bayesconv.layers.transposed import ConvTranspose
 from bayesconv.likelihoods import targets
 from bayesconv.ops.ending import Ending
 from bayesconv.predictors.moments.rules import OpCall, Rule
@@ -145,10 +146,8 @@ class Linear(Corrected):
         if np.ndim(factors) == 0:
             return (kernel * factors).astype(kernel.dtype)
         factors = np.asarray(factors, kernel.dtype)
-        if self.name == "kernel":
-            with tf.init_scope():
-                matrix = self.layer.as_matrix(tf.constant(kernel))
-                return np.asarray(self.layer.as_kernel(matrix * factors))
+        if isinstance(self.layer, ConvTranspose):
+            return kernel * factors[:, None]  # Its outputs are on the last axis but one.
         return (kernel.reshape(-1, len(factors)) * factors).reshape(kernel.shape)
 
     def absorb(self, norm: Scale) -> None:
