@@ -11,6 +11,7 @@ import numpy as np
 
 import bayesconv as bc
 
+# The network learns so many of the ten classes. The others show what it says of the unfamiliar.
 KNOWN_CLASSES = 8
 _LOADERS = {"digits": bc.datasets.digits, "fashion-mnist": bc.datasets.fashion_mnist}
 

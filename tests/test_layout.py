@@ -125,3 +125,24 @@ def test_only_ops_know_the_kernel_the_device_and_how_to_trace():
 def test_no_source_file_reads_a_frame():
     reading = r"currentframe|_getframe|inspect\.stack|f_back|f_locals|extract_stack"
     assert [name for name, source in SOURCES.items() if re.search(reading, source)] == []
+
+
+def unexplained(source):
+    """The lines of the module's numeric constants that have no comment above or beside them."""
+    lines, parts = source.splitlines(), (ast.Tuple, ast.BinOp, ast.UnaryOp, ast.operator)
+
+    def is_numeric(node):
+        if isinstance(node, ast.Constant):
+            return isinstance(node.value, int | float)
+        return isinstance(node, (*parts, ast.unaryop, ast.Load))
+
+    assignments = (node for node in ast.parse(source).body if isinstance(node, ast.Assign))
+    numeric = (
+        node.lineno - 1 for node in assignments if all(map(is_numeric, ast.walk(node.value)))
+    )
+    return [lines[at] for at in numeric if "#" not in lines[at - 1][:1] + lines[at]]
+
+
+def test_each_constant_says_what_it_is_for():
+    assert unexplained("# Why.\nA = 1\nB, C = 2, -1e3\nD = 'text'") == ["B, C = 2, -1e3"]
+    assert [line for source in SOURCES.values() for line in unexplained(source)] == []

@@ -11,6 +11,7 @@ from bayesconv.inference.mcmc.learned_priors import Coordinates, usual_scale
 from bayesconv.inference.mcmc.microcanonical import Microcanonical
 from bayesconv.utils import data
 
+# The variance of the energy's error at which a chain's step aims: far moves, with some bias.
 _ENERGY_ERROR = 1e-2
 # A run is cut off at so many steps, or at so many multiply-adds in their passes.
 _MOST_STEPS, _MOST_WORK = 12_000, 1.5e11

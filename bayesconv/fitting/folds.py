@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from bayesconv.utils import checks
 
+# One for each of ten members to leave out.
 LEAST_EXAMPLES = 10
 # The most examples that are scored in the course of a run.
 _MOST_SCORED = 4000
@@ -19,6 +20,7 @@ _MOST_SCORED = 4000
 _MOST_LEFT_OUT = 0.25
 # Published splits share a few examples, which training then leaves out. More are refused.
 _MOST_SHARED = 0.1
+# In the place of a member's number.
 NOBODY = -1
 
 

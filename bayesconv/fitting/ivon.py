@@ -48,6 +48,7 @@ class IVONRule(Rule):
         self, weights: tf.Tensor, state: Any, gradient: tf.Tensor, noise: tf.Tensor, step: tf.Tensor
     ) -> tuple[tf.Tensor, Any]:
         momenta, precision = state
+        # In each weight's unit, and for the summed loss, whose curvature is the precision.
         gradient *= self._examples * self._unit
         curvature = gradient * noise * tf.sqrt(precision) + self._prior_precision
         change = tf.clip_by_value(ivon_update.MAX_RENEWAL * (curvature / precision - 1), -0.5, 0.5)

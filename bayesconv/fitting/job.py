@@ -28,6 +28,7 @@ from bayesconv.utils.types import Network
 # Large data gets fewer members. So does a network of so many trainable weights, or whose batch
 # takes so many multiply-adds.
 LARGE_SIZE, _LARGE_STEP = 5_000_000, 1.5e7
+# Five get most of an ensemble's gain (Lakshminarayanan et al. 2017).
 _MEMBERS, _FEWER_MEMBERS = 10, 5
 # A member's batch holds at most so many examples, so many targets, and an activation of this size.
 _MOST_EXAMPLES, _MOST_TARGETS, _MOST_BYTES = 128, 2**15, 2**25

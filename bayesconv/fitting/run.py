@@ -13,7 +13,8 @@ from bayesconv.utils import data
 
 # The factor by which a round lengthens the run, by whether the data is large and steps are dear.
 _GROWTH = {False: 1.5, True: 1.25}
-# A round gains if it lowers the best score by more than these nats and standard errors.
+# A round gains if it lowers the best score by more than these nats and standard errors. Without
+# the errors, `_LEAST_RATIO` and `_PLAIN_BATCH`, the suite's MNIST-1D has an NLL of 0.08 for 0.07.
 _LEAST_GAIN, _GAIN_ERRORS = 0.002, 0.5
 # In masks, whose easy background keeps the score near zero, this share of it is enough.
 _LEAST_SHARE = 0.01

@@ -73,8 +73,10 @@ def extrapolated(
 ) -> tuple[np.ndarray, float, Temperatures]:
     """Each example's loss under its validators, the mean under one alone, and the temperatures.
 
-    The logarithm of the temperature is taken to be linear in one over the number of members that
-    are mixed. One validator gives a point of that line, and all the validators give another.
+    The variance of a mean of `k` members falls as `1 / k`, so to first order the best temperature
+    is `log T(k) = a + b / k`. One validator gives `T(1)`, and all `v` of them `T(v)`. So
+    `b = log(T(1) / T(v)) / (1 - 1 / v)`, and for all `m` members
+    `log T(m) = log T(v) - b (1 / v - 1 / m)`.
     """
     is_free = not likelihood.has_given_scale
     each = [picked._replace(params=own) for own in np.split(picked.params, validators, 3)]

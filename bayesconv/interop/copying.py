@@ -18,6 +18,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.interop import decay
 from bayesconv.interop.patching import Patch, TracedFunction
 from bayesconv.utils.cache import TRACING
 from bayesconv.utils.context import outside_traces
@@ -193,6 +194,8 @@ class Copier:
         if penalties:
             new.regularizer = None
             self._penalised.append((new, old.regularizer))
+        if decay.is_spared(old):
+            decay.spare([new])
         if id(old) in self._values:
             new.assign(self._values[id(old)])
         return new

@@ -98,8 +98,7 @@ LOWERINGS = {"wide": wide, "grouped": grouped, "loop": loop, "matmul": matmul}
 
 # Multiply-adds per kernel below which a loop's overhead outweighs its faster convolutions. The
 # limit is higher where `B` stands beside the channels, since the loop then has to transpose.
-_SMALL_WORK = 2e6
-_SMALL_WORK_BESIDE_CHANNELS = 5e7
+_SMALL_WORK, _SMALL_WORK_BESIDE_CHANNELS = 2e6, 5e7
 # Stands in for a size that is known only at run time.
 TYPICAL_SIZE = 32
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+# The paper's first rate, and a shorter memory than its 0.999, for runs of a few hundred steps.
 MOMENTUM, MEMORY = 0.9, 0.99
 
 

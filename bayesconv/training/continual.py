@@ -27,6 +27,7 @@ from bayesconv.weights.noise import as_seed
 _PAIRS = 2
 # The most iterations for the means, and the passes that estimate the curvature.
 _ITERATIONS, _CURVATURE_PASSES = 50, 16
+# The most examples in one pass.
 _MAX_BATCH = 4096
 
 

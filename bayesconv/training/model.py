@@ -38,6 +38,7 @@ from bayesconv.utils.types import Arrays, Data, Network, Strategy, Tensors
 from bayesconv.weights.current_pass import current_pass
 from bayesconv.weights.posteriors import Point
 
+# So many know a predictive mean to a sixth of the draws' standard deviation.
 DEFAULT_DRAWS = 32
 
 
@@ -280,18 +281,10 @@ class BayesianModel(ElboSteps, SafeSaving):
             self._require_size(self._given_size)
             seen, x = sample.of_stream(x, wanted) if wanted else (None, x)
         else:
-            if y is None:
-                raise ValueError("`y` must hold the targets of the arrays `x`. Received: y=None")
             x, y = _for_keras(x, y)
-            self._check_arrays(*(given := data.Batch(x, y, options.get("sample_weight"))))
             split = 0 if options.get("validation_data") else options.get("validation_split")
-            total = max(1, math.floor(data.length(x) * (1.0 - (split or 0))))
-            self._require_size(self._given_size or self._inferred(total))
-            seen = sample.of_arrays(given, range(total), batch_size, wanted) if wanted else None
-            if (rest := range(total, data.length(x))) and (
-                most := self._adaptation.validation_size
-            ):
-                validation = sample.of_arrays(given, rest, batch_size, most)
+            given = data.Batch(x, y, options.get("sample_weight"))
+            seen, validation = self._samples(given, split or 0, batch_size)
         self.schema = schema
         if (held := options.get("validation_data")) is not None:
             validation, options["validation_data"] = self._validation(held, batch_size)
@@ -325,6 +318,23 @@ class BayesianModel(ElboSteps, SafeSaving):
             for tuning in tunings:
                 tuning.fit_noise_scale()
         return history
+
+    def _samples(
+        self, given: data.Batch, split: float, batch_size: int
+    ) -> tuple[sample.TrainingSample | None, sample.TrainingSample | None]:
+        """Checks and counts arrays. Returns any samples needed of the two parts of their split."""
+        if given.y is None:
+            raise ValueError("`y` must hold the targets of the arrays `x`. Received: y=None")
+        self._check_arrays(*given)
+        length = data.length(given.x)
+        total = max(1, math.floor(length * (1.0 - split)))
+        self._require_size(self._given_size or self._inferred(total))
+
+        def taken(span: range, most: int) -> sample.TrainingSample | None:
+            return sample.of_arrays(given, span, batch_size, most) if span and most else None
+
+        sizes = self._adaptation.sample_size, self._adaptation.validation_size
+        return taken(range(total), sizes[0]), taken(range(total, length), sizes[1])
 
     def _validation(self, held: Any, batch_size: int) -> tuple[sample.TrainingSample | None, Any]:
         """Any sample that is needed of the `validation_data`, and all of it for Keras."""

@@ -31,6 +31,7 @@ _SHARE, _MOST_ROWS = 0.2, 200
 LEAST_ROWS = 5
 # The weights' noise may account for this share of the squared errors on unseen rows.
 _MOST_ADDED = 0.5
+# The scale is fitted under as many draws as a prediction has by default.
 _DRAWS = 32
 # The multipliers of SplitMix64 (Steele et al. 2014), as signed numbers.
 _MIXERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
@@ -89,7 +90,9 @@ class KeptBack:
         """The batch with no weight on the rows that are kept back. The others count for them."""
         if not self._serves:
             return batch
-        factors = tf.cast(_hashes(batch) >= self._share, tf.float32) / (1 - self._share)
+        ones = tf.ones(tf.shape(keras.tree.flatten(batch.y)[0])[:1])
+        hashes = tf.cond(self._share > 0, lambda: _hashes(batch), lambda: ones)
+        factors = tf.cast(hashes >= self._share, tf.float32) / (1 - self._share)
         (weights,) = self._outputs.flat(batch.sample_weight, "sample_weight")
         if weights is None:
             return batch._replace(sample_weight=factors)

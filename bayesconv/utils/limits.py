@@ -4,7 +4,9 @@ from typing import Any
 
 from bayesconv.utils import checks
 
+# Far more than any estimate needs.
 DRAWS = 1_000_000
+# These are all held at once.
 MEMBERS = CHAINS = 10_000
 
 

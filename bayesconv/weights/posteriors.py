@@ -14,6 +14,7 @@ from bayesconv.weights.spec import WeightSpec
 from bayesconv.weights.units import Units
 
 _UNIT_ENTROPY = 0.5 * math.log(2 * math.pi * math.e)  # The entropy of N(0, 1).
+# A first standard deviation that is small beside most first means, so training starts as usual.
 DEFAULT_SCALE = 0.01
 # A bound of 1 lets each weight's noise reach this over the root of its fan-in: the first number for
 # any dataset, plus the second for each example. `docs/variational.md` gives the whole formula.

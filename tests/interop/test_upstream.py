@@ -168,6 +168,13 @@ def test_every_optimiser_decays_through_one_method(kind):
     assert list(map(float, variables)) == [1, 1, 0.5]
 
 
+def test_a_copy_is_spared_too():
+    decay.spare([variable := keras.Variable(1.0)])
+    contents = Copier()(variable).value
+    keras.optimizers.SGD(1.0, weight_decay=0.5).apply([tf.zeros([])], [contents])
+    assert float(contents) == 1
+
+
 def test_a_variable_that_is_made_symbolically_gets_its_contents_later():
     with keras.StatelessScope():
         variable = keras.Variable("ones", ())

@@ -8,6 +8,7 @@ from bayesconv.predictors.views.view import View
 # The candidates of `docs/methods.md`, among which held-out data chooses. Shifts are in positions
 # and in shares of an axis, and none hides more than `_MOST_SHARE` of the axis.
 _SHIFTS, _SHARES, _MOST_SHARE = (1, 2), (1 / 32, 1 / 16), 1 / 4
+# The factors by which views enlarge an input, and by which they scale its values.
 _ZOOMS, _GAIN = (1.04, 1.1), 1.1
 
 # Views that are taken or left together: a change and its opposite, whose biases cancel.
