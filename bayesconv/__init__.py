@@ -35,6 +35,7 @@ from bayesconv.novelty.novelty import Novelty
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.predictors.comparison import compare
 from bayesconv.predictors.draws import Draws
+from bayesconv.predictors.mixture.predictor import Mixture, mix
 from bayesconv.predictors.saliency import saliency
 from bayesconv.training.model import BayesianModel
 from bayesconv.weights.noise import Noise
@@ -45,6 +46,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BayesianModel",
     "Draws",
+    "Mixture",
     "Noise",
     "Novelty",
     "Prediction",
@@ -64,6 +66,7 @@ __all__ = [
     "likelihoods",
     "mean_weights",
     "metrics",
+    "mix",
     "models",
     "ops",
     "optimizers",

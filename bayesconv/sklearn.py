@@ -1,7 +1,6 @@
 """`bayesconv.fit` as scikit-learn estimators. They need the extra `bayesconv[sklearn]`."""
 
 import math
-import time
 from collections.abc import Callable, Collection
 from typing import Any, Self, cast
 
@@ -14,14 +13,12 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from bayesconv import likelihoods, models
+from bayesconv import likelihoods
 from bayesconv.fitting.fit import fit
-from bayesconv.fitting.folds import LEAST_EXAMPLES
+from bayesconv.inference.examples import LEAST_EXAMPLES
 from bayesconv.interop.copying import Copier
 from bayesconv.network import structure
 from bayesconv.prediction.prediction import Prediction
-from bayesconv.predictors.comparison import compare
-from bayesconv.predictors.draws import Draws
 from bayesconv.utils import arrays, checks
 
 __all__ = ["BayesianClassifier", "BayesianRegressor"]
@@ -29,35 +26,7 @@ __all__ = ["BayesianClassifier", "BayesianRegressor"]
 Shape = tuple[int, ...]
 Builder = Callable[[Shape, int], keras.Model]
 
-_HANDED_ON = ("methods", "members", "ordered", "unseen", "verbose")
-# Rows are tried as signals too from so many columns on.
-_SHORTEST = 16
-# An array with positions gets a trial of the dense network too, up to so many values an example.
-_MOST_VALUES = 4096
-# Beside convolutional networks, the dense one gets this share of the budget. On smooth data it is
-# taken only if it wins by so many standard errors.
-_DENSE_SHARE, _ERRORS = 0.25, 2
-
-
-def _is_smooth(x: np.ndarray) -> bool:
-    """Whether neighbours along the examples' first axis go together."""
-    x = np.asarray(x[:: -(-len(x) // 200)], float)
-    z = (x - x.mean(0)) / np.where(x.std(0) > 0, x.std(0), np.inf)
-    return np.sum(z[:, 1:] * z[:, :-1]) > np.sum(z**2) / 2
-
-
-def _default_networks(shape: Shape, outputs: int) -> dict[str, keras.Model]:
-    """Each way in which examples of this shape may be meant. All take them in that shape."""
-    networks, is_table = {}, math.prod(shape[1:]) == 1
-    if is_table or math.prod(shape) <= _MOST_VALUES:
-        networks["dense"] = models.mlp(shape, outputs)
-    if len(shape) == 1:
-        return networks | (
-            {"signal": models.convnet((*shape, 1), outputs)} if shape[0] >= _SHORTEST else {}
-        )
-    layouts = ["channels_last"] * (shape[0] > 1)
-    layouts += ["channels_first"] * (shape[0] == 1 or models.may_be_channels_first(shape))
-    return networks | {each: models.convnet(shape, outputs, data_format=each) for each in layouts}
+_HANDED_ON = ("budget", "methods", "members", "ordered", "unseen", "verbose")
 
 
 def _built(builder: Builder, shape: Shape, outputs: int) -> keras.Model:
@@ -109,10 +78,8 @@ class _Estimator(BaseEstimator):
 
         Args:
             network: A Keras model with an output for each class or target, or a function that makes
-                one from an example's shape and the number of outputs. By default `models.mlp` and
-                `models.convnet` are compared on held-out examples: the latter on arrays with
-                positions, with the channels first too where they may be, and on rows of 16 or more
-                columns.
+                one from an example's shape and the number of outputs. By default none: `bayesconv.fit`
+                then mixes a Gaussian process with a network that suits the data.
             random_state: Fixes the result, unless the budget cuts the run short.
             budget: The seconds after which to return the best so far.
             methods: Which to try beside the ensemble, as for `bayesconv.fit`.
@@ -136,37 +103,18 @@ class _Estimator(BaseEstimator):
             self, x, y, allow_nd=True, ensure_min_samples=LEAST_EXAMPLES, **options
         )
 
-    def _networks(self, shape: Shape, outputs: int) -> dict[str, keras.Model]:
-        if self.network is None:
-            return _default_networks(shape, outputs)
+    def _network(self, shape: Shape, outputs: int) -> keras.Model | None:
+        if self.network is None or isinstance(self.network, keras.Layer):
+            return self.network
         if not callable(self.network):
             rule = "be a Keras model, or a function of an input shape and a number of outputs"
             raise checks.refuse("network", rule, self.network)
-        is_model = isinstance(self.network, keras.Layer)
-        return {"given": self.network if is_model else _built(self.network, shape, outputs)}
+        return _built(self.network, shape, outputs)
 
-    def _fit(
-        self, networks: dict[str, keras.Model], x: Any, y: Any, likelihood: Any, **options: Any
-    ) -> None:
-        began, fitted = time.monotonic(), dict[str, Draws]()
-        budget = None if self.budget is None else checks.positive(self.budget, "budget")
+    def _fit(self, network: Any, x: Any, y: Any, likelihood: Any, **options: Any) -> None:
         options |= {key: getattr(self, key) for key in _HANDED_ON}
         options["seed"] = int(check_random_state(self.random_state).randint(2**31))
-        for name, network in networks.items():
-            share = 1 / (len(networks) - len(fitted))
-            share = _DENSE_SHARE if name == "dense" and share < 1 else share
-            options["budget"] = budget and max(share * (began + budget - time.monotonic()), 1e-3)
-            fitted[name] = fit(network, x, y, likelihood, **options)
-        best, *others = compare(fitted, y, mask=options["sample_weight"])
-        close = [row for row in others if row["difference"] <= _ERRORS * row["standard_error"]]
-        if best["name"] == "dense" and close:
-            is_first = close[0]["name"] == "channels_first"
-            best = (
-                close[0]
-                if _is_smooth(np.moveaxis(x, 1, -1) if is_first else np.asarray(x))
-                else best
-            )
-        self.draws_ = fitted[best["name"]]
+        self.draws_ = fit(network, x, y, likelihood, **options)
 
     def predict_distribution(self, X: ArrayLike, **options: Any) -> Prediction:
         """Predicts with uncertainty.
@@ -237,8 +185,8 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
         weights = _weights(sample_weight, len(x))
         if len(present := np.unique(labels if weights is None else labels[weights != 0])) == 1:
             raise checks.refuse("y", "hold more than one class whose weight is not zero", present)
-        networks = self._networks(x.shape[1:], len(classes))
-        width = _output_width(next(iter(networks.values())), x)
+        network = self._network(x.shape[1:], len(classes))
+        width = len(classes) if network is None else _output_width(network, x)
         # A network may have outputs for classes that these examples lack.
         is_index = classes.dtype.kind in "iuf" and np.isin(classes, range(width)).all()
         self._columns = classes.astype(int) if is_index and width > 1 else np.arange(len(classes))
@@ -248,7 +196,7 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
         kind = likelihoods.Bernoulli if width == 1 else likelihoods.Categorical
         likelihood = kind(classes=classes.tolist() if classes.dtype.kind in "OU" else None)
         options = {"sample_weight": weights, "groups": groups}
-        self._fit(networks, _as_given(x, X), self._columns[numbers], likelihood, **options)
+        self._fit(network, _as_given(x, X), self._columns[numbers], likelihood, **options)
         self.classes_, fitted = classes, cast(Any, self.draws_)
         if classes.dtype.kind in "iuf" and (classes != self._columns).any():
             # From here on, scores and calibrators read the user's numbers, and not indices.
@@ -327,9 +275,9 @@ class BayesianRegressor(RegressorMixin, _Estimator):
         x, targets = self._checked(X, y, y_numeric=True, multi_output=True)
         columns = np.asarray(targets, float).reshape(len(x), -1)
         weights = _weights(sample_weight, len(x))
-        networks = self._networks(x.shape[1:], columns.shape[1])
+        network = self._network(x.shape[1:], columns.shape[1])
         given = _as_given(x, X), _as_given(columns, y)
-        self._fit(networks, *given, "gaussian", sample_weight=weights, groups=groups)
+        self._fit(network, *given, "gaussian", sample_weight=weights, groups=groups)
         self._target_shape = targets.shape[1:]
         return self
 

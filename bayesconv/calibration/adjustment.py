@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import keras
 import tensorflow as tf
 
-from bayesconv.engine.runner import Piece, Runner, mean_over_draws
+from bayesconv.engine.runner import Piece, Portable, Runner, mean_over_draws
 from bayesconv.layers.base import fold, unfold
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.utils import checks, data
@@ -109,6 +109,18 @@ class Adjustments(NamedTuple):
             return first, rows, self.apply(y, centre)
 
         return lambda part, bar: (adjusted(*piece) for piece in run(part, bar))
+
+    def portable(self, runner: Runner, unrolls: bool) -> Portable:
+        """`runner.portable`, with its outputs adjusted."""
+        plain = runner.plain if any(one.about_plain for one in self.each) else None
+        parts = [each.portable(unrolls) for each in filter(None, [runner, plain])]
+
+        def function(x: Tensors, flat: list[tf.Tensor]) -> Tensors:
+            rest = iter(flat)
+            raw = [run(x, [next(rest) for _ in numbers]) for numbers, run in parts]
+            return self.apply(raw[0], lambda about_plain: mean_of(raw[about_plain]))
+
+        return [number for numbers, _ in parts for number in numbers], function
 
     def beside(self, runner: Runner, y: Tensors, x: Tensors, own_inputs: bool) -> Tensors:
         """Outputs `y` of any weights on `x`, adjusted about the centre that `runner` gives."""

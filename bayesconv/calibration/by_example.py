@@ -43,6 +43,11 @@ def standard_error(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.std(first - second) / math.sqrt(len(first)))
 
 
+def is_clearly_under(losses: np.ndarray, others: np.ndarray) -> bool:
+    """Whether the mean loss is lower by two standard errors, which is no chance."""
+    return others.mean() - losses.mean() > 2 * standard_error(losses, others)
+
+
 def pick(
     likelihood: Likelihood, params: Any, observed: Observed, rows: np.ndarray, total: int
 ) -> Picked:

@@ -116,6 +116,19 @@ def is_pretrained(network: Network) -> bool:
     return has_frozen_layers(network) or any(one.is_kernel for one in given_weights(network))
 
 
+def has_trained_kernels(network: Network) -> bool:
+    """Whether a kernel is frozen, or was trained or assigned. Its features may then be worth reading."""
+    frozen = (one for one in origins(network).values() if not one.layer.trainable)
+    return any(one.is_kernel for one in (*frozen, *given_weights(network)))
+
+
+def has_new_head(network: Network) -> bool:
+    """Whether its last kernel is as its initialiser made it."""
+    kernels = [one.variable for one in origins(network).values() if one.is_kernel]
+    given = {id(one.variable) for one in given_weights(network)}
+    return bool(kernels) and kernels[-1].trainable and id(kernels[-1]) not in given
+
+
 def first_values(
     trainable: Mapping[str, Origin],
     kept: Collection[str],

@@ -34,6 +34,8 @@ class Recorder:
         # Once frozen, the recording from which the recordings for other shapes are made.
         self._frozen: Recording | None = None
         self._is_frozen = False
+        # Whether its owner vouches that the code cannot change, and so needs no recording to run.
+        self.is_constant = False
         self._recordings, self._traces = TraceCache(), TraceCache()
 
     def _draw(self, x: Tensors, values: Values) -> tuple[Result, Pass]:
@@ -101,7 +103,8 @@ class Recorder:
 
     def __call__(self, x: Tensors, values: Values) -> Result:
         """One draw, as it was recorded."""
-        return self._draw(x, values)[0] if tf.executing_eagerly() else self.at(x)(x, values)
+        is_direct = self.is_constant or tf.executing_eagerly()
+        return self._draw(x, values)[0] if is_direct else self.at(x)(x, values)
 
     def at_means(self) -> Callable[[Tensors], Tensors]:
         """The outputs as a function of the inputs, under the present variables and means."""

@@ -12,6 +12,7 @@ from bayesconv.engine import fusion, tracing
 from bayesconv.engine.program import Program
 from bayesconv.engine.recorder import Recorder
 from bayesconv.interop.copying import Copier
+from bayesconv.network import structure
 from bayesconv.ops import execution
 from bayesconv.utils import data
 from bayesconv.utils.progress import SILENT, Bar, progress
@@ -44,6 +45,11 @@ class Runner:
     def plain(self) -> "Runner | None":
         """The network as it was trained, as a single draw, where that is known."""
         return None
+
+    @property
+    def networks(self) -> list[Network]:
+        """All that it runs."""
+        return [self.program.net]
 
     def trace(self, x: Arrays) -> tracing.Trace:
         raise NotImplementedError
@@ -84,6 +90,15 @@ class Runner:
         """The same draws of another network, which has the same weights."""
         raise NotImplementedError
 
+    def in_float32(self) -> "Runner":
+        """The same draws, without any mixed precision."""
+        if all(x.compute_dtype == x.variable_dtype for x in structure.walk(self.program.net)):
+            return self
+        for layer in structure.walk(net := self.network()):
+            if layer.compute_dtype != layer.variable_dtype:
+                layer.dtype_policy = layer.variable_dtype
+        return self.of_network(net)
+
     def blocks(self, blocks: Iterable[Any]) -> Iterable[Any]:
         """A stateful network gets all the blocks as one, since it carries its state along."""
         return [data.concatenate(list(blocks))] if self.program.states else blocks
@@ -120,24 +135,36 @@ class OneCall(Runner):
     _recorder: Recorder
     _forward: Callable[[Tensors], Tensors]
     _given: Callable[[Network, Tensors], Tensors]
+    _least_batch: int
 
     @classmethod
-    def of(cls, net: Network, forward: Callable[[Network, Tensors], Tensors]) -> "OneCall":
+    def of(
+        cls,
+        net: Network,
+        forward: Callable[[Network, Tensors], Tensors],
+        least_batch: int = 1,
+        is_ours: bool = False,
+    ) -> "OneCall":
+        """With `is_ours`, `forward` and the network hold no code of the user's, which could change."""
         program = Program(net)
         recorder = Recorder(program.net, program.own, lambda x, **_: forward(program.net, x), 2)
-        recorder.freeze(None)
-        return cls(program, program.values(), recorder, recorder.at_means(), forward)
+        recorder.is_constant = is_ours
+        if not is_ours:
+            recorder.freeze(None)
+        return cls(program, program.values(), recorder, recorder.at_means(), forward, least_batch)
 
     def of_network(self, net: Network) -> "OneCall":
-        return self.of(net, self._given)
+        return self.of(net, self._given, self._least_batch, self._recorder.is_constant)
 
     def trace(self, x: Arrays) -> tracing.Trace:
         return self._recorder.trace(x)
 
     def plan(self, x: Arrays, batch_size: int | None) -> tuple[int, int]:
         # Moments read each activation many times, so a batch's must fit the cache.
-        room = execution.current().cache_bytes
-        return 1, batch_size or self.program.batch_size(self.trace(x), room, _MAX_BATCH)
+        here, trace = execution.current(), self.trace(x)
+        least = self.program.batch_size(trace, here.batch_bytes, self._least_batch)
+        fitting = self.program.batch_size(trace, here.cache_bytes, _MAX_BATCH)
+        return 1, batch_size or max(fitting, least)
 
     def under(self, start: int, count: int) -> Callable[[Arrays], Tensors]:
         def run(x: Arrays) -> Tensors:

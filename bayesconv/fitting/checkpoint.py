@@ -4,12 +4,13 @@ import dataclasses
 import hashlib
 import json
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.fitting.augmentation import ByPolicies
 from bayesconv.fitting.gradients import Gradients
 from bayesconv.fitting.run import Progress, Run
 from bayesconv.fitting.scoring import Score
@@ -60,11 +61,6 @@ def _behaviour(gradients: Gradients, sample: Any) -> list[float]:
     return [float(tf.norm(each)) for each in keras.tree.flatten(step)]
 
 
-def _score_of_version_6(score: Score, members: int) -> float:
-    """The score as format 6 held it: extrapolated from two members to all."""
-    return score.nll - (1 - 2 / members) * (score.alone - score.nll)
-
-
 def _tensors_of_version_6(tensors: list[np.ndarray], run: Run) -> list[np.ndarray]:
     """A trainer's state then ended in a precision, which now follows IVON's running means."""
     end = len(tensors) - len(keras.tree.flatten([run.latest, run.best])) - 1
@@ -74,13 +70,21 @@ def _tensors_of_version_6(tensors: list[np.ndarray], run: Run) -> list[np.ndarra
     return [*tensors[:3], precision, *tensors[3:]] if run.method.name == "ivon" else tensors
 
 
-def saved_call(folder: FilePath) -> tuple[int | None, Setup | None]:
-    """The seed and the setup of the call which wrote to this folder, if one did."""
-    if not (path := Path(folder, "ensemble.h5")).exists():
-        return None, None
-    call = container.Reader(path, _KIND).json("call")
-    setup = call.get("setup")
-    return call["seed"], setup and Setup(setup[0], tuple(setup[1]))
+class SavedCall(NamedTuple):
+    """What an earlier call chose. Format 6's runs go on as they began: by Adam, on plain data."""
+
+    seed: int | None = None
+    setup: Setup | None = None
+    is_of_version_6: bool = False
+
+
+def saved_call(folder: FilePath | None) -> SavedCall:
+    """That of the call which wrote to this folder, if one did."""
+    if folder is None or not (path := Path(folder, "ensemble.h5")).exists():
+        return SavedCall()
+    call = (file := container.Reader(path, _KIND)).json("call")
+    setup = call.get("setup") and Setup(call["setup"][0], tuple(call["setup"][1]))
+    return SavedCall(call["seed"], setup, call.get("is_of_version_6", file.version < 7))
 
 
 class Checkpoint:
@@ -99,6 +103,7 @@ class Checkpoint:
             "network": _network_digest(gradients),
             "seed": task.seed,
             "setup": task.setup,
+            "is_of_version_6": saved_call(folder).is_of_version_6,
         }
         self._folder.mkdir(parents=True, exist_ok=True)
 
@@ -125,6 +130,9 @@ class Checkpoint:
         self._require(all(a.shape[1:] == b.shape[1:] for a, b in zip(saved, wanted, strict=True)))
         run.state, run.latest, run.best = keras.tree.pack_sequence_as(like, saved)
         run.progress, run.score = Progress(**file.json("progress")), None
+        if run.progress.policies:
+            self._require(isinstance(source := run.method.task.source, ByPolicies))
+            cast(ByPolicies, source).policies = run.progress.policies
         if "behaviour" in call:
             now = _behaviour(self._gradients, run.best)
             self._require(np.allclose(now, call["behaviour"], _TOLERANCE, 0, equal_nan=True))
@@ -134,10 +142,10 @@ class Checkpoint:
             self._check_scores(run.progress, cast(Score, score), file.version)
 
     def _check_scores(self, progress: Progress, best: Score, version: int) -> None:
-        members = self._gradients.task.members
-        then = best.nll if version > 6 else _score_of_version_6(best, members)
-        self._require(abs(then - min(progress.scores)) < _TOLERANCE)
-        progress.scores = [score + best.nll - then for score in progress.scores]
+        """Format 6 scored by another rule, so its scores are only shifted to meet the present."""
+        shift = best.nll - min(progress.scores)
+        self._require(version < 7 or abs(shift) < _TOLERANCE)
+        progress.scores = [score + shift for score in progress.scores]
 
     def _require(self, holds: bool) -> None:
         if not holds:

@@ -2,19 +2,24 @@
 
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
+import keras
 from numpy.typing import ArrayLike
 
-from bayesconv.fitting import examples, setups
-from bayesconv.fitting.checkpoint import Checkpoint, saved_call
-from bayesconv.fitting.job import Job, Options
+from bayesconv.fitting import augmentation
+from bayesconv.fitting.checkpoint import saved_call
+from bayesconv.fitting.job import Options
+from bayesconv.fitting.portfolio import Portfolio
 from bayesconv.fitting.rules import Rule
-from bayesconv.fitting.selection import METHODS, Selection
+from bayesconv.fitting.selection import METHODS
+from bayesconv.inference import examples
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import structure
 from bayesconv.predictors.draws import Draws
-from bayesconv.utils import checks, data, limits
+from bayesconv.predictors.mixture.predictor import Mixture
+from bayesconv.utils import checks, limits
 from bayesconv.utils.types import Arrays, Data, FilePath, Network
 from bayesconv.weights.noise import as_seed
 
@@ -33,8 +38,17 @@ def _checked(methods: Collection[str | type[Rule]]) -> list[str | type[Rule]]:
     return checked
 
 
+def _check(network: Any, x: Data) -> None:
+    named = network if isinstance(network, Mapping) else {"": network}
+    is_valid = all(isinstance(k, str) and isinstance(v, keras.Layer) for k, v in named.items())
+    if network is not None and not (named and is_valid):
+        raise checks.refuse("network", "be a Keras model, a dict of them by name, or None", network)
+    for each in named.values() if network is not None else ():
+        structure.refuse_list_of_examples(structure.unwrap(each), x)
+
+
 def fit(
-    network: Network,
+    network: Network | Mapping[str, Network] | None,
     x: Data,
     y: Arrays | None = None,
     likelihood: LikelihoodArgument = "categorical",
@@ -43,6 +57,7 @@ def fit(
     validation_data: Data | tuple[Arrays, ...] | None = None,
     groups: ArrayLike | None = None,
     ordered: bool = False,
+    augment: augmentation.Augment = "auto",
     budget: float | None = None,
     checkpoint: FilePath | None = None,
     methods: Collection[str | type[Rule]] | None = None,
@@ -53,17 +68,21 @@ def fit(
     standardize: bool | None = None,
     seed: int | None = None,
     verbose: bool = True,
-) -> Draws:
-    """Trains a network by several Bayesian methods, and returns the best on held-out examples.
+) -> Draws | Mixture:
+    """Makes a calibrated predictor of raw data, by the methods that held-out examples favour.
+
+    With no network, or a pretrained one, it begins with `inference.gaussian_process`, which takes
+    seconds, and returns the mixture of that head and of trained members.
 
     Each of ten members leaves out a different fifth of the examples, and all train in one batched
-    run. Their predictions of what they left out stop the training, choose the method, and fit the
-    temperature or the noise scale. So no validation data is needed. Copies of one example are left
-    out together.
+    run. Their predictions of what they left out stop the training, choose the augmentation and the
+    method, and fit the temperature or the noise scale. So no validation data is needed. Copies of
+    one example are left out together.
 
     Args:
-        network: An ordinary Keras model, which is left untouched. It may end in logits, a softmax
-            or a sigmoid. Its frozen layers stay as they are.
+        network: None, for one of `bayesconv.models` that suits the data. Or an ordinary Keras model,
+            which is left untouched: it may end in logits, a softmax or a sigmoid, and its frozen
+            layers stay as they are. Or a dict of models by name, which are all trained and mixed.
         x: The inputs in their raw units: an array `[n, ...]` or a table, a dict or list of them, or
             a batched dataset that yields the targets too. A dataset is read once, and held in
             memory.
@@ -77,12 +96,15 @@ def fit(
             of `x`, and `held_out` predicts these.
         groups: Each row's group, such as its patient, for arrays. A group is left out as a whole.
         ordered: The examples follow one another in time, so members leave out unbroken stretches.
+        augment: By default the members try shifts, zooms and mirroring, beside none, and keep what
+            helps. Masks move with their inputs. Or None; or a Keras layer for the raw inputs; or a
+            function from a batch `(x, y)` to a changed one. Held-out examples are never changed.
         budget: The seconds after which to return the best so far. Making the graphs and a first
             step take a few seconds, whatever the budget.
         checkpoint: A folder in which to keep the progress. The same call goes on from there.
         methods: Which to try beside the ensemble, whatever they cost: any of `"chains"`, `"ivon"`,
-            `"dropout"`, `"mixture"` and `"views"`. By default all that the size of the job allows.
-            It also takes subclasses of `bayesconv.fitting.rules.Rule`.
+            `"dropout"`, `"mixture"`, `"views"` and a pretrained network's `"head"`. By default
+            all that the size of the job allows. It also takes subclasses of `bayesconv.fitting.rules.Rule`.
         members: By default 10, or 5 for large data or a large network; at most one for each group.
         batch_size: Each member's. By default about the root of the number of examples.
         pretrained: Whether to start from the network's weights. By default any that were trained
@@ -96,9 +118,9 @@ def fit(
         verbose: Show the progress, and print the `diagnostics` at the end.
 
     Returns:
-        Draws that take raw inputs and answer in the targets' units, as their files and exports do.
-        Their `held_out` predicts each example by members that never trained on it, and their
-        `network` holds the weights of the first draw.
+        `Draws`; or a `Mixture`, where there is a head or more than one network. Either takes raw
+        inputs and answers in the targets' units, as its files and exports do. Its `held_out` predicts
+        each example without having learned from it, and its `network` is one trained member.
 
     Raises:
         ValueError: For inputs that are not finite, targets that the likelihood cannot have, fewer
@@ -113,23 +135,17 @@ def fit(
         >>> import bayesconv as bc
         >>> x = np.random.default_rng(0).normal(size=(100, 3))
         >>> y = np.where(x[:, 0] > 0, "high", "low")
-        >>> draws = bc.fit(bc.models.mlp(3, 2), x, y, methods=[], seed=0, verbose=False)
-        >>> p = draws.predict_distribution(np.array([[2.0, 0.0, 0.0]]))
-        >>> draws.likelihood.classes[p.labels].tolist()
+        >>> predictor = bc.fit(None, x, y, methods=[], seed=0, verbose=False)
+        >>> p = predictor.predict_distribution(np.array([[2.0, 0.0, 0.0]]))
+        >>> predictor.likelihood.classes[p.labels].tolist()
         ['high']
     """
     began = time.monotonic()
     deadline = math.inf if budget is None else began + checks.positive(budget, "budget")
     methods = None if methods is None else _checked(methods)
-    if groups is not None and (ordered or validation_data is not None):
-        raise checks.refuse("groups", "be None beside `ordered` or `validation_data`", type(groups))
-    if groups is not None and data.is_stream(x):
-        rule = "come with arrays, since a dataset may yield its rows in any order"
-        raise checks.refuse("groups", rule, f"groups beside a {type(x).__name__}")
-    if ordered:
-        examples.refuse_shuffling(x)
-    structure.refuse_list_of_examples(structure.unwrap(network), x)
-    saved_seed, saved_setup = (None, None) if checkpoint is None else saved_call(checkpoint)
+    examples.check_order(x, groups, ordered, validation_data)
+    _check(network, x)
+    augmentation.check(augment)
     options = Options(
         groups=groups,
         ordered=ordered,
@@ -138,25 +154,16 @@ def fit(
         pretrained=pretrained,
         unseen=unseen,
         standardize=standardize,
-        seed=int(as_seed(saved_seed if seed is None else seed)),
+        augment=augment,
+        methods=methods,
+        checkpoint=checkpoint,
+        deadline=deadline,
+        seed=int(as_seed(saved_call(checkpoint).seed if seed is None else seed)),
+        verbose=verbose,
     )
     given = examples.read(x, y, sample_weight, validation_data, deadline)
-    job = Job(network, given, likelihood, options)
-    first, tried = setups.choose(job, deadline, saved_setup)
-    ready, saved = first.method.task, None
-    if checkpoint is not None:
-        settings = [options.seed, ready.batch_size, ready.target.size, methods is None]
-        call = [[a for a in given.batch if a is not None], ready.folds[:3], settings]
-        saved = Checkpoint(checkpoint, call, first.scorer.held_out.gradients)
-    draws = Selection(first, methods, deadline, saved, verbose).result()
-    draws.held_out_targets = data.take(given.batch.y, slice(ready.folds.held_out[0], None))
-    draws.diagnostics |= {
-        "members": ready.members,
-        "draws": len(draws),
-        "pretrained": bool(ready.learned),
-        **setups.described(job, ready, tried),
-        "seconds": time.monotonic() - began,
-    }
+    result = Portfolio(given, likelihood, options).fitted(network)
+    result.diagnostics["seconds"] = time.monotonic() - began
     if verbose:
-        print(draws.diagnostics)
-    return draws
+        print(result.diagnostics)
+    return result

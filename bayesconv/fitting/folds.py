@@ -8,18 +8,13 @@ also kept from a second member, and the gain from one to two tells that from two
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from bayesconv.utils import checks
+from bayesconv.inference.examples import LEAST_EXAMPLES
 
-# One for each of ten members to leave out.
-LEAST_EXAMPLES = 10
 # The most examples that are scored in the course of a run.
 _MOST_SCORED = 4000
 # A member leaves out at most this share of the examples, unless its own fold is larger.
 _MOST_LEFT_OUT = 0.25
-# Published splits share a few examples, which training then leaves out. More are refused.
-_MOST_SHARED = 0.1
 # In the place of a member's number.
 NOBODY = -1
 
@@ -32,12 +27,14 @@ class Folds(NamedTuple):
         validators: `[2, n]`: two members that never see each row. The second may be `NOBODY`. With
             validation data, `[members, n]`: all of them, and `NOBODY` for the training rows.
         scored: The rows that stop a run and fit its temperature. All have as many validators.
+        unpaired: Rows with a single validator that help in that, where few have two.
         compared: The rows that rank the methods: all that have a validator and can be scored.
     """
 
     trained: list[np.ndarray]
     validators: np.ndarray
     scored: np.ndarray
+    unpaired: np.ndarray
     compared: np.ndarray
 
     @property
@@ -49,19 +46,6 @@ class Folds(NamedTuple):
         """The second validators are left out unless all the rows have one."""
         validators = self.validators[:, rows]
         return validators[:1] if NOBODY in validators else validators
-
-
-def group_numbers(groups: ArrayLike, examples: int) -> np.ndarray:
-    """Each row's group, from 0 on."""
-    from sklearn.utils import check_array
-
-    if np.shape(groups) != (examples,):
-        raise checks.refuse("groups", f"have the shape {(examples,)}", f"shape {np.shape(groups)}")
-    names = check_array(groups, dtype=None, ensure_2d=False, input_name="groups")
-    numbers = np.unique(names.astype(str) if names.dtype == object else names, return_inverse=True)
-    if len(numbers[0]) < 2:
-        raise checks.refuse("groups", "hold two groups or more, to hold one out", numbers[0])
-    return numbers[1]
 
 
 def _paired_share(members: int, examples: int) -> float:
@@ -90,12 +74,9 @@ def in_order(members: int, examples: int) -> np.ndarray:
     return np.stack([first, np.where(is_paired, (first + 1) % members, NOBODY)]).astype(int)
 
 
-def of_validation(members: int, copies: np.ndarray, training: int) -> np.ndarray:
+def of_validation(members: int, examples: int, training: int) -> np.ndarray:
     """The validators where the rows after the first so many are for validation."""
-    if (share := np.isin(copies[training:], copies[:training]).mean()) > _MOST_SHARED:
-        rule = "hold other examples than `x`"
-        raise checks.refuse("validation_data", rule, f"examples of which {share:.0%} are in `x`")
-    return np.where(np.arange(len(copies)) < training, NOBODY, np.arange(members)[:, None])
+    return np.where(np.arange(examples) < training, NOBODY, np.arange(members)[:, None])
 
 
 def from_validators(
@@ -137,4 +118,6 @@ def from_validators(
             "or too many classes"
         )
     scored = np.sort(random.permutation(scored)[: 2 * _MOST_SCORED // len(validators)])
-    return Folds(trained, validators, scored, np.flatnonzero(is_fair))
+    unpaired = np.setdiff1d(np.flatnonzero(is_fair & ~is_paired), scored)
+    unpaired = np.sort(random.permutation(unpaired)[: max(_MOST_SCORED - len(scored), 0)])
+    return Folds(trained, validators, scored, unpaired, np.flatnonzero(is_fair))

@@ -8,7 +8,7 @@ from bayesconv.engine import passes
 from bayesconv.engine.scope import Substitution
 from bayesconv.fitting.task import Task
 from bayesconv.layers.base import fold
-from bayesconv.network import table
+from bayesconv.network import structure, table
 from bayesconv.ops import execution
 from bayesconv.ops.native import map_serially
 from bayesconv.utils import data
@@ -21,6 +21,7 @@ class Gradients:
 
     Attributes:
         statistics: The first value of each variable that a pass in training assigns to, by key.
+        momenta: For those that are a normalisation's moving statistics, its momentum.
         shared: The likelihoods' trainable variables, other than their noise scales.
     """
 
@@ -31,6 +32,13 @@ class Gradients:
             v for k in outputs.likelihoods if not k.has_one_scale for v in k.trainable_weights
         ]
         self.statistics = self._statistics()
+        self.momenta = {
+            key: layer.momentum
+            for layer, place in structure.walk(program.net).items()
+            if hasattr(layer, "moving_mean_initializer") and not getattr(layer, "renorm", False)
+            for key in self.statistics
+            if key.startswith(place)
+        }
         self._table = program.table_for([*self._data.free, *self.statistics])
         program.require_gradients(self._data.x, self._table)
         size = task.members * task.batch_size * self._data.trace.activation_bytes

@@ -11,19 +11,18 @@ from bayesconv.conversion import convert, scaling, starts
 from bayesconv.conversion.starts import Origin
 from bayesconv.engine.program import Program
 from bayesconv.engine.work import multiply_adds
-from bayesconv.fitting import copies, examples, folds
-from bayesconv.fitting.examples import Examples
+from bayesconv.fitting import augmentation, folds
 from bayesconv.fitting.folds import Folds
-from bayesconv.fitting.source import ArraySource
 from bayesconv.fitting.task import Setup, Task, is_large_data
-from bayesconv.inference import subjects
+from bayesconv.inference import copies, examples, subjects
+from bayesconv.inference.examples import Examples
 from bayesconv.inference.mcmc.log_posterior import LogPosterior
 from bayesconv.interop.copying import Copier
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import stateful, structure, table
 from bayesconv.utils import checks, data
-from bayesconv.utils.types import Network
+from bayesconv.utils.types import FilePath, Network
 
 # Large data gets fewer members. So does a network of so many trainable weights, or whose batch
 # takes so many multiply-adds.
@@ -39,7 +38,12 @@ _MOST_WILD = 0.02
 
 
 class Options(NamedTuple):
-    """The arguments of `fit` that shape the task."""
+    """The checked arguments of `fit`, beside the network and the data.
+
+    Attributes:
+        deadline: When the result is due, by `time.monotonic`.
+        nll_of_head: The held-out NLL of a closed-form head, with which the members will be mixed.
+    """
 
     groups: Any
     ordered: bool
@@ -48,12 +52,19 @@ class Options(NamedTuple):
     pretrained: bool | None
     unseen: bool
     standardize: bool | None
+    augment: augmentation.Augment
+    methods: Any
+    checkpoint: FilePath | None
+    deadline: float
     seed: int
+    verbose: bool
+    may_use_muon: bool = True
+    nll_of_head: float | None = None
 
 
-def _ordinary(network: Network, x: Any) -> Network:
-    """The network, or a copy of it that is built."""
-    if table.owners(network):
+def ordinary(network: Network, x: Any) -> Network:
+    """The user's network, or a copy of it that is built."""
+    if table.owners(network := structure.unwrap(network)):
         rule = "be an ordinary Keras model; `bayesconv.to_keras` makes one of a Bayesian network"
         raise checks.refuse("network", rule, network.name)
     if not network.built:
@@ -75,17 +86,17 @@ def _window(x: Any) -> int:
 
 
 def _private(
-    ordinary: Network, likelihood: LikelihoodArgument, x: Any
+    network: Network, likelihood: LikelihoodArgument, x: Any
 ) -> tuple[Program, Outputs, dict[int, Origin]]:
     """A copy that ends in logits, its likelihoods, and by `id` the origins of its variables."""
-    subject = subjects.prepare(ordinary, likelihood, subjects.unfrozen, x)
+    subject = subjects.prepare(network, likelihood, subjects.unfrozen, x)
     for layer in structure.walk(subject.network):
         if hasattr(layer, "moving_mean_initializer"):
             layer.momentum = min(layer.momentum, _MOST_MOMENTUM)
     program = Program(subject.network)
     outputs = Outputs(subject.network, Copier()(subject.likelihood))
     outputs.check(program.trace(x).heads)
-    theirs, sources = starts.origins(ordinary), subject.sources
+    theirs, sources = starts.origins(network), subject.sources
     return program, outputs, {id(w.home): theirs[sources[key]] for key, w in program.whole.items()}
 
 
@@ -102,18 +113,18 @@ class Job:
         self, network: Network, read: Examples, likelihood: LikelihoodArgument, options: Options
     ) -> None:
         self.options, self._examples, self._likelihood = options, read, likelihood
-        self._ordinary = ordinary = _ordinary(structure.unwrap(network), read.batch.x)
-        x, self._size = examples.as_declared(read.batch.x, ordinary), data.count(read.batch.x)
-        self._spare_copies = [_private(ordinary, likelihood, x)]
+        self._ordinary = net = ordinary(network, read.batch.x)
+        x, self._size = examples.as_declared(read.batch.x, net), data.count(read.batch.x)
+        self._spare_copies = [_private(net, likelihood, x)]
         program, outputs, _ = self._spare_copies[0]
         outputs, self._batch = examples.numbered(outputs, read.batch._replace(x=x))
         self._likelihoods = outputs.pack(outputs.likelihoods)
         self._observed = scaling.observed(program, outputs, self._batch)
         self._weights = np.sum([self._by_row(seen.weights).sum(1) for seen in self._observed], 0)
         self._has_target = self._weights > 0
-        self._require_enough(self._has_target[: read.training], "x")
+        examples.require_enough(self._has_target[: read.training], "x")
         if self.has_validation:
-            self._require_enough(self._has_target[read.training :], "validation_data")
+            examples.require_enough(self._has_target[read.training :], "validation_data")
         first = self._observed[0]
         self._means = np.average(self._by_row(first.values), 1, self._by_row(first.weights) + 1e-30)
         self._has_classes = outputs.likelihoods[0].has_classes
@@ -121,10 +132,10 @@ class Job:
             program, x, self._has_target, None if self._has_classes else self._means
         )
         self.given_weights, self.is_frozen = (
-            starts.given_weights(ordinary),
-            starts.has_frozen_layers(ordinary),
+            starts.given_weights(net),
+            starts.has_frozen_layers(net),
         )
-        self.is_masking = any(isinstance(x, keras.layers.Masking) for x in structure.walk(ordinary))
+        self.is_masking = any(isinstance(x, keras.layers.Masking) for x in structure.walk(net))
         self._folds: Folds | None = None
 
     @property
@@ -134,32 +145,17 @@ class Job:
     def _by_row(self, values: np.ndarray) -> np.ndarray:
         return values.reshape(self._size, -1)
 
-    @staticmethod
-    def _require_enough(counts: np.ndarray, name: str) -> None:
-        if counts.sum() < (least := folds.LEAST_EXAMPLES):
-            rule = f"hold at least {least} examples with targets whose weight is not zero"
-            raise checks.refuse(name, rule, f"{counts.sum()} examples")
-
     @cached_property
     def _copies(self) -> np.ndarray:
         return copies.numbers(self._batch.x, self._batch.y)
 
-    def _groups(self) -> np.ndarray:
-        """The rows that are left out together."""
-        if self.options.groups is None:
-            return self._copies
-        groups = copies.joined(folds.group_numbers(self.options.groups, self._size), self._copies)
-        if not groups.any():
-            rule = "hold two groups or more that share no example"
-            raise checks.refuse("groups", rule, "groups that hold copies of one another's rows")
-        return groups
-
     def _dealt(self, members: int, x: Any) -> Folds:
         """The folds, stratified by the mean target of the first output."""
         random, gap = np.random.default_rng([self.options.seed, 0]), 0
-        together = self._groups()
+        together = copies.left_out_together(self._copies, self.options.groups)
         if self.has_validation:
-            validators = folds.of_validation(members, together, self._examples.training)
+            copies.refuse_shared(together, self._examples.training)
+            validators = folds.of_validation(members, self._size, self._examples.training)
         elif self.options.ordered:
             members = min(members, different := together.max() + 1)
             validators = folds.in_order(members, different)[:, together]
@@ -222,11 +218,16 @@ class Job:
         entries, batch_size = table.all_entries(net), options.batch_size or usual_batch
         origins = {k: by_id[id(entries[target.sources.get(k, k)].home)] for k in target.data.free}
         kept = {key for key, origin in origins.items() if keeps and id(origin.variable) in given}
+        # A forecast's answer moves with any change, and a change would move the padding's value.
+        is_fixed = options.augment == "auto" and (options.ordered or self.is_masking)
+        augment = None if is_fixed else options.augment
         return Task(
             setup=setup,
             schema=self._examples.schema,
             target=target,
-            source=ArraySource(target.data, self._folds.trained, batch_size, options.seed),
+            source=augmentation.source(
+                augment, target.data, self._folds.trained, batch_size, options.seed
+            ),
             folds=self._folds,
             origins=origins,
             starts=starts.first_values(origins, kept, len(self._folds.trained), options.seed),

@@ -37,10 +37,12 @@ class Method:
         patience: After how many rounds without a gain it is stopped.
         most_steps: The longest run.
         step_work: The multiply-adds of one step's passes.
+        is_first: Whether its members start untrained, and the other methods go on from them.
     """
 
     name: str
     draws, first_steps, least_steps, patience = 1, 20, 300, 2
+    is_first = False
     most_steps: int
     step_work: float
 

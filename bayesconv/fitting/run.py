@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from bayesconv.fitting import policy_trial
+from bayesconv.fitting.augmentation import ByPolicies
 from bayesconv.fitting.method import MemberDraws, Method
 from bayesconv.fitting.scoring import Score, Scorer
 from bayesconv.utils import data
@@ -36,6 +38,8 @@ class Progress:
         best_step: The step of the least.
         idle_rounds: The rounds since the last gain.
         outcome: Why it has ended, once it has.
+        policies: The number of each member's policy of augmentation; empty before their trial.
+        is_on_trial: Whether those are still being tried.
     """
 
     steps: int = 0
@@ -44,6 +48,8 @@ class Progress:
     best_step: int = 0
     idle_rounds: int = 0
     outcome: str = ""
+    policies: list[int] = field(default_factory=list)
+    is_on_trial: bool = False
 
 
 class Run:
@@ -77,11 +83,36 @@ class Run:
             self.latest = self._with_new_draw()
         if ends_round := progress.steps == stops[-1]:
             self._score(self.latest)
+            self._review_policies()
             progress.outcome = self._outcome(leader)
             if (dead := self.scorer.held_out.are_dead(self.latest)).any():
                 self.state = self.method.revived(self.state, dead, progress.steps)
         progress.seconds += time.monotonic() - start
         return ends_round
+
+    def _review_policies(self) -> None:
+        """Begins or decides the trial of augmentation, after which the run gets a new chance."""
+        progress, task = self.progress, self.method.task
+        if not (self.method.is_first and isinstance(source := task.source, ByPolicies)):
+            return
+        is_due = policy_trial.is_due(task, progress.steps, ends=progress.is_on_trial)
+        is_due |= progress.is_on_trial and self._has_stopped_gaining
+        if math.isinf(progress.scores[-1]) or not is_due:
+            return
+        if progress.is_on_trial:
+            chosen = policy_trial.chosen(task, self.scorer, self.latest, progress.policies)
+        elif progress.policies:
+            return
+        else:
+            chosen = policy_trial.dealt(source)
+        progress.is_on_trial, progress.idle_rounds = not progress.is_on_trial, 0
+        progress.policies = source.policies = chosen
+
+    @property
+    def _has_stopped_gaining(self) -> bool:
+        least_steps = min(self.method.least_steps, _MOST_IDLE_WORK / self.method.step_work)
+        is_idle = self.progress.idle_rounds >= self.method.patience
+        return is_idle and self.progress.steps >= least_steps
 
     def best_so_far(self) -> Score | None:
         """The score; or before the first round has ended, that of a draw made now."""
@@ -116,14 +147,13 @@ class Run:
         return max(least, _GAIN_ERRORS * score.error_beside(best))
 
     def _outcome(self, leader: Score | None) -> str:
-        progress, scores, own = self.progress, self.progress.scores, self.score
-        least_steps = min(self.method.least_steps, _MOST_IDLE_WORK / self.method.step_work)
+        scores, own = self.progress.scores, self.score
         if math.isinf(scores[-1]):
             return "diverged"
         if leader is not None and own is not None and len(scores) > _LAST_ROUNDS:
             hoped = own.nll - _GAIN_EXTRAPOLATION * (min(scores[:-_LAST_ROUNDS]) - own.nll)
             if hoped > leader.nll + _LOSING_ERRORS * own.error_beside(leader):
                 return "dropped early"
-        if progress.idle_rounds >= self.method.patience and progress.steps >= least_steps:
+        if self._has_stopped_gaining:
             return "stopped gaining"
         return "ran its full length" if len(scores) == len(self._rounds) else ""

@@ -1,5 +1,6 @@
 """Scores and calibrates the members by their held-out predictions."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from bayesconv.fitting.gradients import Gradients
 from bayesconv.fitting.held_out import HeldOut
 from bayesconv.fitting.method import MemberDraws
 from bayesconv.fitting.task import Task
+from bayesconv.inference.examples import LEAST_EXAMPLES
 from bayesconv.likelihoods import Likelihood
 from bayesconv.network import table
 from bayesconv.prediction.prediction import Predictions
@@ -37,18 +39,26 @@ class Score(NamedTuple):
     """The cross-validation score of some draws.
 
     Attributes:
-        nll: The NLL per target of the scored examples, each under its validators.
-        alone: The same under one validator at a time.
-        losses: Each scored example's share in that, which is their mean.
+        losses: Each scored example's share in the NLL per target, under its validators.
         temperatures: Those of each output.
         views: Those under which it was scored.
     """
 
-    nll: float
-    alone: float
     losses: np.ndarray
     temperatures: list[Temperatures]
     views: Sequence[View]
+
+    @property
+    def nll(self) -> float:
+        return float(self.losses.mean())
+
+    def joined(self, unpaired: "Score") -> "Score":
+        """With examples that have one validator. They correct the temperatures, by their share."""
+        losses, temperatures = np.concatenate([self.losses, unpaired.losses]), []
+        for own, other in zip(self.temperatures, unpaired.temperatures, strict=True):
+            factor = (other.one / own.one) ** (len(unpaired.losses) / len(losses))
+            temperatures.append(Temperatures(*(factor * each for each in own)))
+        return Score(losses, temperatures, self.views)
 
     def error_beside(self, other: "Score") -> float:
         """The standard error of the difference between the two scores."""
@@ -68,10 +78,16 @@ class HeldOutScore(NamedTuple):
     losses: np.ndarray
 
 
+def _apart(picked: Picked, validators: int) -> Picked:
+    """The examples under their first validators, then again under their second, and so on."""
+    each = np.split(picked.params, validators, 3)
+    return data.concatenate([picked._replace(params=own) for own in each])
+
+
 def extrapolated(
     likelihood: Likelihood, picked: Picked, validators: int, members: int
-) -> tuple[np.ndarray, float, Temperatures]:
-    """Each example's loss under its validators, the mean under one alone, and the temperatures.
+) -> tuple[np.ndarray, Temperatures]:
+    """Each example's loss under its validators, and the temperatures.
 
     The variance of a mean of `k` members falls as `1 / k`, so to first order the best temperature
     is `log T(k) = a + b / k`. One validator gives `T(1)`, and all `v` of them `T(v)`. So
@@ -79,15 +95,14 @@ def extrapolated(
     `log T(m) = log T(v) - b (1 / v - 1 / m)`.
     """
     is_free = not likelihood.has_given_scale
-    each = [picked._replace(params=own) for own in np.split(picked.params, validators, 3)]
-    alone = data.concatenate(each).fit(likelihood, is_free)
+    alone = _apart(picked, validators).fit(likelihood, is_free)
     one = np.asarray(alone.adjustment.temperature)
     both, onward = alone, 0.0
     if validators > 1:
         both = picked.fit(likelihood, is_free, _LEAST_RATIO * one * (validators < members))
         onward = (1 / validators - 1 / members) / (1 - 1 / validators)
     few = np.asarray(both.adjustment.temperature)
-    return both.losses, alone.losses.mean(), Temperatures(one, few, few * (few / one) ** onward)
+    return both.losses, Temperatures(one, few, few * (few / one) ** onward)
 
 
 class Scorer:
@@ -97,26 +112,47 @@ class Scorer:
         self._task, self.held_out = task, HeldOut(task, gradients)
         self._likelihoods = task.target.outputs.likelihoods
 
-    def score(self, sample: MemberDraws, views: Sequence[View] = (IDENTITY,)) -> Score | None:
-        """None if the members have diverged."""
-        folds, members = self._task.folds, self._task.members
-        picked = self.held_out.picked(sample, folds.scored, views)
+    @property
+    def _row_sets(self) -> list[np.ndarray]:
+        folds = self._task.folds
+        return [folds.scored, *[folds.unpaired] * (len(folds.unpaired) >= LEAST_EXAMPLES)]
+
+    def _score(self, sample: MemberDraws, views: Sequence[View], rows: np.ndarray) -> Score | None:
+        picked = self.held_out.picked(sample, rows, views)
         if not all(np.isfinite(each.params).all() for each in picked):
             return None
-        validators = len(folds.validators_of(folds.scored))
+        validators = len(self._task.folds.validators_of(rows))
         pairs = zip(self._likelihoods, picked, strict=True)
-        fits = [extrapolated(one, each, validators, members) for one, each in pairs]
-        losses, alone, temperatures = zip(*fits, strict=True)
-        total = np.sum(losses, 0)
-        return Score(float(total.mean()), float(sum(alone)), total, list(temperatures), views)
+        fits = [extrapolated(one, each, validators, self._task.members) for one, each in pairs]
+        losses, temperatures = zip(*fits, strict=True)
+        return Score(np.sum(losses, 0), list(temperatures), views)
+
+    def score(self, sample: MemberDraws, views: Sequence[View] = (IDENTITY,)) -> Score | None:
+        """None if the members have diverged."""
+        scores = [self._score(sample, views, rows) for rows in self._row_sets]
+        return functools.reduce(Score.joined, scores) if all(scores) else None  # type: ignore[arg-type]
+
+    def by_validator(self, sample: MemberDraws, kinds: np.ndarray) -> np.ndarray:
+        """`[validators, scored]`: each one's own loss. Those of one kind share a temperature."""
+        picked = self.held_out.picked(sample, self._task.folds.scored, (IDENTITY,))
+        losses = np.zeros(kinds.size)
+        for likelihood, each in zip(self._likelihoods, picked, strict=True):
+            apart = _apart(each, len(kinds))
+            for slots in (kinds.ravel() == kind for kind in np.unique(kinds)):
+                is_free = not likelihood.has_given_scale
+                losses[slots] += data.take(apart, slots).fit(likelihood, is_free).losses
+        return losses.reshape(kinds.shape)
 
     def by_chance(self, sample: MemberDraws) -> np.ndarray:
         """The `losses` of a `Score`, were each example given the targets of another."""
-        picked = self.held_out.picked(sample, self._task.folds.scored, (IDENTITY,))
-        order = np.random.default_rng(0).permutation(len(picked[0].params))
-        pairs = zip(self._likelihoods, picked, strict=True)
-        fits = (p._replace(params=p.params[order]).fit(k, not k.has_given_scale) for k, p in pairs)
-        return np.sum([fit.losses for fit in fits], 0)
+        losses = []
+        for rows in self._row_sets:
+            order = np.random.default_rng(0).permutation(len(rows))
+            picked = self.held_out.picked(sample, rows, (IDENTITY,))
+            shuffled = (each._replace(params=each.params[order]) for each in picked)
+            pairs = zip(self._likelihoods, shuffled, strict=True)
+            losses.append(np.sum([p.fit(k, not k.has_given_scale).losses for k, p in pairs], 0))
+        return np.concatenate(losses)
 
     def with_calibrated_scales(
         self, sample: MemberDraws, temperatures: list[Any]

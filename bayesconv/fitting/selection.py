@@ -3,7 +3,6 @@
 import math
 import time
 import warnings
-from collections.abc import Collection
 from typing import Any, NamedTuple, cast
 
 from bayesconv.calibration.by_example import standard_error
@@ -12,6 +11,7 @@ from bayesconv.fitting.chains import Chains
 from bayesconv.fitting.checkpoint import Checkpoint
 from bayesconv.fitting.dropout import Dropout
 from bayesconv.fitting.ivon import IVONRule
+from bayesconv.fitting.job import Options
 from bayesconv.fitting.method import Method
 from bayesconv.fitting.rules import Rule
 from bayesconv.fitting.run import Run
@@ -25,7 +25,7 @@ from bayesconv.utils.progress import progress
 
 # The rules that go on from the ensemble, and the names of all that is tried, in its order.
 RULES = (IVONRule, Dropout)
-METHODS = ("ensemble", "chains", *(rule.name for rule in RULES), "mixture", "views")
+METHODS = ("head", "ensemble", "chains", *(rule.name for rule in RULES), "mixture", "views")
 # Unless it is asked for by name, a method after the first gets at most so many multiply-adds in its
 # passes. It is not begun if the ensemble took more than that to reach its best.
 _MOST_WORK = 2e12
@@ -54,21 +54,14 @@ class Selection:
 
     Args:
         first: The ensemble's run, which may have begun.
-        methods: Those that the user named, and any rules of their own; or None.
-        deadline: When the result is due, by `time.monotonic`.
+        options: Those of `fit`.
     """
 
-    def __init__(
-        self,
-        first: Run,
-        methods: Collection[str | type[Rule]] | None,
-        deadline: float,
-        checkpoint: Checkpoint | None,
-        verbose: bool,
-    ) -> None:
+    def __init__(self, first: Run, options: Options, checkpoint: Checkpoint | None) -> None:
         self._first, self._task, self._scorer = first, first.method.task, first.scorer
-        self._methods, self._deadline = methods, deadline
-        self._checkpoint, self._verbose, self._entries = checkpoint, verbose, list[Entry]()
+        self._methods, self._deadline = options.methods, options.deadline
+        self._verbose, self._nll_of_head = options.verbose, options.nll_of_head
+        self._checkpoint, self._entries = checkpoint, list[Entry]()
 
     def _ranked(self) -> list[Entry]:
         scored = (entry for entry in self._entries if entry.score)
@@ -88,7 +81,8 @@ class Selection:
     def _time_left(self, draws: int) -> float:
         """The seconds left, less those for a last score and prediction with so many draws."""
         folds = self._task.folds
-        passes = sum(folds.validators_of(rows).size for rows in (folds.scored, folds.held_out))
+        each = folds.scored, folds.unpaired, folds.held_out
+        passes = sum(folds.validators_of(rows).size for rows in each)
         return self._deadline - time.monotonic() - passes * draws * self._scorer.held_out.pace
 
     def _finish(self, run: Run) -> Entry:

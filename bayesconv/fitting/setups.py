@@ -12,11 +12,10 @@ import time
 import warnings
 from typing import Any
 
-import numpy as np
-
-from bayesconv.calibration.by_example import standard_error
+from bayesconv.calibration.by_example import is_clearly_under
 from bayesconv.fitting.gradients import Gradients
 from bayesconv.fitting.job import LARGE_SIZE, Job
+from bayesconv.fitting.muon import Muon, normalized_kernels
 from bayesconv.fitting.rules import AdamRule
 from bayesconv.fitting.run import Run
 from bayesconv.fitting.scoring import Score, Scorer
@@ -25,8 +24,6 @@ from bayesconv.fitting.trainer import Trainer, first_draws
 
 # The steps of a trial; and the share of any budget that all the trials may take.
 _TRIAL_STEPS, _BUDGET_SHARE = 100, 0.5
-# A difference of so many standard errors is no chance.
-_ERRORS = 2
 
 _REMEDY = (
     "Pass `validation_data` that it has never been trained on; or `unseen=True`, if it was trained "
@@ -47,9 +44,10 @@ def _standardizations(job: Job, is_pretrained: bool) -> list[tuple[bool, ...]]:
     return list(dict.fromkeys([least, most]))
 
 
-def _begun(task: Task) -> Run:
-    gradients = Gradients(task)
-    ensemble, start = Trainer(AdamRule(task), gradients, is_first=True), first_draws(gradients)
+def _begun(job: Job, setup: Setup) -> Run:
+    gradients = Gradients(task := job.task(setup))
+    rule = Muon if job.options.may_use_muon and normalized_kernels(task) else AdamRule
+    ensemble, start = Trainer(rule(task), gradients, is_first=True), first_draws(gradients)
     return Run(ensemble, Scorer(task, gradients), start, ensemble.most_steps)
 
 
@@ -60,15 +58,11 @@ def _has_new_head(task: Task) -> bool:
     return held.outputs.single and max(kernels, key=held.turn) not in task.kept
 
 
-def _is_clearly_under(losses: np.ndarray, others: np.ndarray) -> bool:
-    return others.mean() - losses.mean() > _ERRORS * standard_error(losses, others)
-
-
 def _score_if_above_chance(run: Run) -> Score | None:
     """How the members do before their first step, if that is better than chance."""
     if _has_new_head(run.method.task) or not (score := run.scorer.score(run.best)):
         return None
-    return score if _is_clearly_under(score.losses, run.scorer.by_chance(run.best)) else None
+    return score if is_clearly_under(score.losses, run.scorer.by_chance(run.best)) else None
 
 
 class _Trials:
@@ -108,7 +102,7 @@ def choose(job: Job, deadline: float, known: Setup | None) -> tuple[Run, dict[st
     setups = [known] if known in given + fresh else given + fresh
     given, fresh = ([each for each in setups if each.keeps_weights == k] for k in (True, False))
 
-    runs = [_begun(job.task(setup)) for setup in given]
+    runs = [_begun(job, setup) for setup in given]
     is_trusted = options.unseen or job.has_validation or known in given
     suspects = [] if is_trusted else list(filter(None, map(_score_if_above_chance, runs)))
     if suspects and not fresh:
@@ -117,16 +111,16 @@ def choose(job: Job, deadline: float, known: Setup | None) -> tuple[Run, dict[st
             f"predicts these already. {_REMEDY} Received: validation_data=None"
         )
     if len(setups) == 1:
-        return runs[0] if runs else _begun(job.task(setups[0])), {}
+        return runs[0] if runs else _begun(job, setups[0]), {}
 
     trials = _Trials(len(setups), deadline)
     while runs and not suspects:
         trials.add(runs.pop(0))
     for setup in fresh:
-        trials.add(_begun(job.task(setup)))
+        trials.add(_begun(job, setup))
     # Weights that fresh members beat after so few steps cannot have learned the examples by heart.
     best = trials.score
-    if best is not None and all(_is_clearly_under(best.losses, each.losses) for each in suspects):
+    if best is not None and all(is_clearly_under(best.losses, each.losses) for each in suspects):
         while runs:
             trials.add(runs.pop(0))
     elif suspects:

@@ -26,6 +26,8 @@ from bayesconv.weights.noise import Noise, hash_name
 _PARTS = 8.0
 # A draw has this share of the noise of a step. All of it would need many more draws to average out.
 _SPREAD = 0.5
+# A draw's batch statistics are measured on so many batches, a momentum of 0.9's worth.
+_BATCHES = 10
 # A run ends after the longer of these.
 _MOST_STEPS, _MOST_EPOCHS = 5000, 40
 # A run that goes on from trained members is first scored after so many steps.
@@ -73,8 +75,8 @@ class Trainer(Method):
 
     def __init__(self, rule: Rule, gradients: Gradients, is_first: bool = False) -> None:
         super().__init__(task := gradients.task)
-        self._rule, self.gradients, self._is_first = rule, gradients, is_first
-        self.name, self.draws = rule.name, rule.draws
+        self._rule, self.gradients, self.is_first = rule, gradients, is_first
+        self.name, self.draws, self._source = rule.name, rule.draws, task.source
         self.first_steps = Method.first_steps if is_first else _FIRST_STEPS_ONWARD
         self.most_steps = max(_MOST_STEPS, round(_MOST_EPOCHS * task.steps_per_epoch))
         self.step_work = task.members * task.batch_size * task.work
@@ -126,7 +128,7 @@ class Trainer(Method):
         arguments = state.statistics, state.shared.values, examples, [self._seed, step]
         gradient, statistics, of_shared = self.gradients(point, *arguments)
         state = self._traced_update(state._replace(statistics=statistics), gradient, noise, step)
-        if self.gradients.shared and self._is_first:
+        if self.gradients.shared and self.is_first:
             state = state._replace(shared=state.shared.stepped(of_shared, LIKELIHOOD_RATE, step))
         return state._replace(weights=self._constrained(state.weights))
 
@@ -140,12 +142,12 @@ class Trainer(Method):
 
     def advance(self, state: TrainerState, start: int, stop: int) -> TrainerState:
         ends = tf.constant(start, tf.int64), tf.constant(stop, tf.int64)
-        examples = self.task.source.steps(self.name, start, stop)
+        examples = self._source.steps(self.name, start, stop)
         run = self._traced_steps.get_concrete_function(state, *ends, specs_of(examples))
         return run(state, *ends, examples)
 
     def revived(self, state: TrainerState, dead: np.ndarray, step: int) -> TrainerState:
-        if not self._is_first:
+        if not self.is_first:
             return state
         task = self.task
         values = starts.first_values(task.origins, task.kept, len(dead), task.seed, step)
@@ -163,4 +165,22 @@ class Trainer(Method):
         flat += _SPREAD * (self._rule.sample(flat, state.of_rule, self._noise("draw", step)) - flat)
         *weights, scales = self.task.target.split(self._constrained(flat))
         flat = tf.concat([*weights, 0 * scales + tf.reduce_mean(scales, 0)], 1)
+        if self.gradients.momenta:
+            statistics = statistics | self._batch_statistics(flat, state, step)
         return data.take(MemberDraws(flat, statistics, state.shared.values), None)
+
+    def _batch_statistics(self, weights: tf.Tensor, state: TrainerState, step: int) -> Params:
+        """The normalisations' statistics under these weights, as in SWA (Izmailov et al. 2018).
+
+        Those of training belong to other weights: with all of a step's noise, and not averaged.
+        From zero, a moving mean with the momentum `m` goes to `1 - m` times its batch's value.
+        """
+        momenta, examples = self.gradients.momenta, self._source.steps("statistics", 0, _BATCHES)
+        zeros = state.statistics | {key: 0 * state.statistics[key] for key in momenta}
+        each = [
+            self.gradients(weights, zeros, state.shared.values, data.take(examples, i), [step, i])[
+                1
+            ]
+            for i in range(_BATCHES)
+        ]
+        return {k: sum(one[k] for one in each) / (_BATCHES * (1 - m)) for k, m in momenta.items()}

@@ -18,7 +18,7 @@ from bayesconv.metrics.scores import no_target
 from bayesconv.network import stateful, structure, table
 from bayesconv.ops import execution
 from bayesconv.predictors.draws import Draws, under_views
-from bayesconv.predictors.predictor import adjusted, with_schema
+from bayesconv.predictors.predictor import Predictor, adjusted, with_schema
 from bayesconv.predictors.sizes import Shapes
 from bayesconv.predictors.views import viewed
 from bayesconv.predictors.views.candidates import Group, candidates
@@ -107,6 +107,8 @@ def _as_draws(
         if likelihood is not None:
             raise checks.refuse("likelihood", "be None beside draws, which have one", likelihood)
         return under_views(model, ())
+    if isinstance(model, Predictor):
+        raise checks.refuse("model", "be a network or `Draws`, such as a mixture's `parts`", model)
     subject = subjects.prepare(model, likelihood, lambda _: [], x, allow_members=True)
     (program := subject.program).trace(x)
     members = table.members(program.owners) or 1

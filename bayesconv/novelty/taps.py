@@ -62,25 +62,29 @@ def is_channels_first(net: Network) -> bool:
     return any(getattr(x, "data_format", None) == "channels_first" for x in structure.walk(net))
 
 
+def read(net: Network, taps: Sequence[Tap], calls: list[Call]) -> list[tf.Tensor]:
+    """Each tap of a pass that made these calls, `[n] + positions + [channels]`."""
+    places, moves, features = structure.walk(net), is_channels_first(net), []
+    for tap in taps:
+        own = [call for call in calls if places.get(call.layer) == tap.place]
+        values = tf.cast(tensor := _tensor(own[tap.call], tap.side), tf.float32)
+        values = targets.move(values, 1, -1) if moves else values
+        step = -(-values.shape[-1] // _MAX_CHANNELS)
+        values = values[..., ::step] if step > 1 else values
+        if tap.is_masked:
+            mask = tf.cast(_mask(calls, tensor), tf.float32)
+            values = tf.concat([values, mask[..., None]], -1)
+        features.append(values)
+    return features
+
+
 def reading(net: Network, taps: Sequence[Tap]) -> Callable[..., list[tf.Tensor]]:
-    """A call of a program's network that gives each tap, `[n] + positions + [channels]`."""
-    places, moves = structure.walk(net), is_channels_first(net)
+    """A call of a program's network that gives its taps."""
 
     def call(x: Tensors, training: bool) -> list[tf.Tensor]:
         net(x, training=training)
         current: Any = current_pass.get()
-        features = []
-        for tap in taps:
-            own = [call for call in current.calls if places[call.layer] == tap.place]
-            values = tf.cast(tensor := _tensor(own[tap.call], tap.side), tf.float32)
-            values = targets.move(values, 1, -1) if moves else values
-            step = -(-values.shape[-1] // _MAX_CHANNELS)
-            values = values[..., ::step] if step > 1 else values
-            if tap.is_masked:
-                mask = tf.cast(_mask(current.calls, tensor), tf.float32)
-                values = tf.concat([values, mask[..., None]], -1)
-            features.append(values)
-        return features
+        return read(net, taps, current.calls)
 
     return call
 

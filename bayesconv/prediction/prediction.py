@@ -172,14 +172,9 @@ class Prediction:
 
     def _agrees(self, other: "Prediction") -> bool:
         """Whether the two can be joined. Noise scales may differ, since the draws hold theirs."""
-
-        def kind(likelihood: Likelihood) -> str:
-            settings = {k: v for k, v in likelihood.get_config().items() if k not in _FREE}
-            return repr((type(likelihood), settings))
-
         shapes = {(p.num_draws, p.is_joint, p.mean.shape[1:]) for p in (self, other)}
         ours, theirs = self.likelihood, other.likelihood
-        return len(shapes) == 1 and (ours is theirs or kind(ours) == kind(theirs))
+        return len(shapes) == 1 and (ours is theirs or meaning(ours) == meaning(theirs))
 
     def save(self, path: FilePath) -> None:
         """Writes one HDF5 file. An existing file is replaced only once the new one is whole.
@@ -434,6 +429,12 @@ class Prediction:
 
 # For a network with several outputs, one per likelihood, in the likelihoods' structure.
 Predictions = Prediction | dict[str, Prediction] | list[Prediction]
+
+
+def meaning(likelihood: Likelihood) -> str:
+    """Equal for likelihoods that read outputs and targets alike, but for a noise scale."""
+    settings = {k: v for k, v in likelihood.get_config().items() if k not in _FREE}
+    return repr((type(likelihood), settings))
 
 
 def contents(p: Prediction) -> tuple[int, dict[str, np.ndarray], np.ndarray | None, bool]:

@@ -22,20 +22,33 @@ class Comparison(list[dict[str, Any]]):
         return as_table([{key: key for key in self[0]}, *self]) if self else "[]"
 
 
-def _prediction(name: str, given: Any, x: Arrays | None, y: Arrays, mask: Any) -> Predictions:
+def held_out_of(name: str, given: Predictor, y: Arrays, mask: Any) -> list[tuple[Any, ...]]:
+    """Each output's `held_out`, with its part of the mask and of `y`, which must be its targets."""
+    if given.held_out is None:
+        raise checks.refuse("x", f"hold held-out inputs, since {name!r} has no `held_out`", None)
+    outputs = given._outputs
+    each = list(zip(outputs.unpack(given.held_out), *outputs.targets(y, mask), strict=True))
+    for (p, own, weights), fitted in zip(
+        each, outputs.targets(given.held_out_targets, None)[0], strict=True
+    ):
+        if len(own) != len(p) or not np.allclose(
+            *(p.observe(a, weights)[0] for a in (own, fitted))
+        ):
+            rule = f"be the targets that {name!r} was fitted to, or of its `validation_data`"
+            raise checks.refuse("y", rule, "other targets")
+    return each
+
+
+def _predicted(
+    name: str, given: Any, x: Arrays | None, y: Arrays, mask: Any
+) -> list[tuple[Any, ...]]:
     if not isinstance(given, Predictor):
         if not all(isinstance(each, Prediction) for each in keras.tree.flatten(given)):
             raise checks.refuse("candidates", "hold predictors or predictions", {name: given})
-        return given
-    if x is not None:
-        return given.predict_distribution(x, verbose=False)
-    if given.held_out is None:
-        raise checks.refuse("x", f"hold held-out inputs, since {name!r} has no `held_out`", None)
-    for p, *both, weights in _parts(given.held_out, given.held_out_targets, y, mask):
-        if len(both[1]) != len(p) or not np.allclose(*(p.observe(a, weights)[0] for a in both)):
-            rule = f"be the targets that {name!r} was fitted to, unless `x` holds their inputs"
-            raise checks.refuse("y", rule, "other targets")
-    return given.held_out
+        return _parts(given, y, mask)
+    if x is None:
+        return held_out_of(name, given, y, mask)
+    return _parts(given.predict_distribution(x, verbose=False), y, mask)
 
 
 def _parts(p: Predictions, *others: Any) -> list[tuple[Any, ...]]:
@@ -92,7 +105,7 @@ def compare(
     """
     if not isinstance(candidates, Mapping) or not candidates:
         raise checks.refuse("candidates", "be a dict from a name to a predictor", candidates)
-    parts = {k: _parts(_prediction(k, v, x, y, mask), y, mask) for k, v in candidates.items()}
+    parts = {k: _predicted(k, v, x, y, mask) for k, v in candidates.items()}
     kinds = {k: [(p.is_classification, len(p)) for p, *_ in each] for k, each in parts.items()}
     if len(set(map(tuple, kinds.values()))) > 1:
         rule = "predict the same examples, and all give classes or all give values"

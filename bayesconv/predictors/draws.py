@@ -67,7 +67,7 @@ class Draws(Predictor):
         <Prediction: Categorical, mean of shape (4, 2), 8 draws>
     """
 
-    _kind = "Draws"
+    _kind, _other_kinds = "Draws", ("Mixture", "GaussianProcess")
     _runner: Snapshot
 
     def __init__(

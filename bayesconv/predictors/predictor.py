@@ -58,6 +58,9 @@ class Predictor:
     is_joint = True
     # The kind of its files; by default the name of its class.
     _kind = ""
+    # Other kinds of file that `load` opens; and whether its own files hold a network.
+    _other_kinds: tuple[str, ...] = ()
+    _has_network = True
     _sampling = Sampling()
     _schema = Schema()
     held_out: Predictions | None = None
@@ -304,9 +307,8 @@ class Predictor:
         Args:
             path: Where to write, such as `"draws.h5"`.
         """
-        with container.writing(
-            path, self._kind or type(self).__name__, self._runner.network()
-        ) as file:
+        network = self._runner.network() if self._has_network else None
+        with container.writing(path, self._kind or type(self).__name__, network) as file:
             file.likelihood(self.likelihood)
             file.json("diagnostics", self.diagnostics)
             file.json("calibration", [one.get_config() for one in self._adjustments.each])
@@ -324,6 +326,8 @@ class Predictor:
     ) -> Self:
         """Reads a file that `save` wrote, in this release or an earlier one.
 
+        `Draws.load` opens whatever `bayesconv.fit` returns, which may be a mixture or its head.
+
         Args:
             path: The file.
             custom_objects: Your own classes and functions, by name, as for Keras's `load_model`.
@@ -337,9 +341,14 @@ class Predictor:
         Raises:
             ValueError: If the file is damaged, of another kind, or from a later release.
         """
-        file = container.Reader(path, cls._kind or cls.__name__)
-        net = file.network(custom_objects, safe_mode)
-        new = cls._read(file, net, file.likelihood(custom_objects), memory_budget)
+        file = container.Reader(path, cls._kind or cls.__name__, cls._other_kinds)
+        file.keras_options = {"custom_objects": custom_objects, "safe_mode": safe_mode}
+        ours = (c for c in Predictor.__subclasses__() if c.__module__.startswith("bayesconv."))
+        kind: Any = (
+            {c.__name__: c for c in ours}[file.kind] if file.kind in cls._other_kinds else cls
+        )
+        net = file.network(custom_objects, safe_mode) if kind._has_network else None
+        new = kind._read(file, net, file.likelihood(custom_objects), memory_budget)
         with file.reading():
             # The versions before 4 have no calibration.
             each = [Adjustment.from_config(**one) for one in file.json("calibration", [])]

@@ -1,33 +1,15 @@
 """What `inference.distill` returns."""
 
-from statistics import NormalDist
-
 import keras
-import numpy as np
 import tensorflow as tf
 
 from bayesconv.engine.program import Program
 from bayesconv.likelihoods import LikelihoodArgument, get
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import structure
-from bayesconv.ops.axes import shape_of
+from bayesconv.predictors import points
 from bayesconv.predictors.predictor import Predictor
 from bayesconv.utils.types import Network, Tensors
-
-# Saved students predict through these points, so neither their number nor their order may change.
-_POINTS = 16
-
-
-def _points(channels: int) -> np.ndarray:
-    """`[points, channels]`: evenly spaced quantiles of a standard normal, in an order for each."""
-    quantiles = np.array([NormalDist().inv_cdf((i + 0.5) / _POINTS) for i in range(_POINTS)])
-    # Bit reversal, and then a rotation, keeps the channels all but uncorrelated.
-    mirrored = np.array([int(f"{i:04b}"[::-1], 2) for i in range(_POINTS)])
-    orders = [
-        np.roll(mirrored, c // 2) if c % 2 else np.roll(range(_POINTS), 3 * c)
-        for c in range(channels)
-    ]
-    return (quantiles / quantiles.std())[np.transpose(orders)]
 
 
 class Student(Predictor):
@@ -66,20 +48,15 @@ class Student(Predictor):
 
     def forward(self, network: Network, x: Tensors) -> Tensors:
         y, each = network(x, training=False), self._pairing.likelihoods
-        count = 1 if all(one.has_classes for one in each) else _POINTS
+        count = 1 if all(one.has_classes for one in each) else points.COUNT
         leaves = zip(keras.tree.flatten(y), self._pairing.like_leaves(each, y), strict=True)
         outputs = [
-            _repeated(a, count) if one.has_classes else _spread(a, one.axis) for a, one in leaves
+            points.repeated(a, count) if one.has_classes else _spread(a, one.axis)
+            for a, one in leaves
         ]
         return keras.tree.pack_sequence_as(y, outputs)
 
 
-def _repeated(y: tf.Tensor, count: int) -> tf.Tensor:
-    return tf.concat([tf.reshape(y, [1, *shape_of(y)])] * count, 0)
-
-
 def _spread(y: tf.Tensor, axis: int) -> tf.Tensor:
-    mean, log_deviation = (_repeated(part, 1) for part in tf.split(y, 2, axis))
-    shape = [_POINTS] + [1] * y.shape.rank
-    shape[axis + (axis > 0)] = channels = y.shape[axis] // 2
-    return mean + tf.exp(log_deviation) * tf.constant(_points(channels).reshape(shape), y.dtype)
+    mean, log_deviation = tf.split(y, 2, axis)
+    return points.spread(mean, tf.exp(log_deviation), axis)

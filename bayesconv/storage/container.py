@@ -8,7 +8,7 @@ import os
 import tempfile
 import weakref
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -129,11 +129,12 @@ class Reader:
     It stays open for as long as this object lives, so replacing it on the disk changes nothing.
 
     Attributes:
+        kind: Its own, which may also be one of the `others`.
         shapes: Each entry's shape, by name, known before any is read.
         keras_options: The options that loaded the network, for other objects of the user's.
     """
 
-    def __init__(self, source: FilePath | bytes, kind: str) -> None:
+    def __init__(self, source: FilePath | bytes, kind: str, others: Collection[str] = ()) -> None:
         self._kind, self.keras_options = kind, dict[str, Any]()
         self._name = "<pickle>" if isinstance(source, bytes) else os.fspath(source)
         if not isinstance(source, bytes) and files.is_remote(source := files.local(source)):
@@ -151,9 +152,9 @@ class Reader:
             self._first_status = self._status()
             self._file = opened.enter_context(h5py.File(stream))
             saved_kind, version = map(self._file.attrs.get, ("kind", "format_version"))
-        self.require(
-            saved_kind == f"bayesconv.{kind}" and checks.is_integer(version), "it is not one"
-        )
+        kinds = {f"bayesconv.{each}": each for each in (kind, *others)}
+        self.require(str(saved_kind) in kinds and checks.is_integer(version), "it is not one")
+        self.kind = kinds[str(saved_kind)]
         self.version = int(version)
         config.check_format(self.version)
         with self.reading():
@@ -238,7 +239,6 @@ class Reader:
         return likelihood
 
     def network(self, custom_objects: Any, safe_mode: bool) -> Network:
-        self.keras_options = {"custom_objects": custom_objects, "safe_mode": safe_mode}
         with tempfile.TemporaryDirectory() as folder:
             self.require(_unpacks(self.array("network"), folder), "its network is damaged")
             with self.reading():

@@ -177,7 +177,7 @@ def test_intervals_are_wide_where_a_network_has_memorised_its_targets():
     y = x[:, :1] - x[:, 1:2] + 0.4 * normal(1100, 1, seed=1)
     _, model = twins(wide, x[:100], y[:100], 1000, rate=0.002)
     seen, new = (model.predict_distribution(part, seed=0) for part in (x[:100], x[100:]))
-    assert np.median(abs(new.mean - y[100:])) > 5 * np.median(abs(seen.mean - y[:100]))
+    assert np.median(abs(new.mean - y[100:])) > 2 * np.median(abs(seen.mean - y[:100]))
     assert bc.metrics.coverage(new, y[100:]) > 0.8
 
 

@@ -19,6 +19,7 @@ from bayesconv.layers.scaling import ToRawUnits
 from bayesconv.likelihoods import Likelihood, distilled
 from bayesconv.network import stateful, structure, table
 from bayesconv.predictors.draws import Draws, under_views
+from bayesconv.predictors.mixture.predictor import Mixture, leading_draws
 from bayesconv.predictors.predictor import adjusted, with_schema
 from bayesconv.predictors.student import Student
 from bayesconv.utils import checks, data
@@ -42,6 +43,9 @@ _JUDGED_NUMBERS = 2**20
 _OUTLYING, _COMPARED_INPUTS = 3, 32
 
 
+Teacher = Draws | Mixture
+
+
 def _member(draws: Draws, x: Arrays) -> Network:
     """The network under its first typical draw, as an ordinary Keras model."""
     y = keras.tree.flatten(under_views(draws, ())(data.take(x, slice(_COMPARED_INPUTS))))[0].numpy()
@@ -52,7 +56,7 @@ def _member(draws: Draws, x: Arrays) -> Network:
 
 
 def _given_student(
-    given: Network, draws: Draws, x: Arrays, taught: list[np.ndarray]
+    given: Network, draws: Teacher, x: Arrays, taught: list[np.ndarray]
 ) -> tuple[Network, bool]:
     """A copy of the user's student that takes raw data, and whether it is yet to be trained."""
     if table.owners(given):
@@ -88,7 +92,7 @@ def _likelihood(likelihood: Any) -> Likelihood:
     return likelihood
 
 
-def _inputs(draws: Draws, x: Data, random: np.random.Generator) -> tuple[Arrays, Arrays, float]:
+def _inputs(draws: Teacher, x: Data, random: np.random.Generator) -> tuple[Arrays, Arrays, float]:
     """Inputs to learn from and others to hold out, given ones first; and the work of a pass."""
     kept, runner = Reservoir(), draws._runner
     for given in data.blocks(x):
@@ -109,7 +113,7 @@ def _inputs(draws: Draws, x: Data, random: np.random.Generator) -> tuple[Arrays,
     return parts[0], parts[1], work
 
 
-def _agreement(student: Student, teacher: Draws, held: data.Batch) -> dict[str, float]:
+def _agreement(student: Student, teacher: Teacher, held: data.Batch) -> dict[str, float]:
     x = data.take(held.x, slice(None, None, -(-sum(map(np.size, held.y)) // _JUDGED_NUMBERS)))
     figures = agreement.figures(student, teacher, x, verbose=False)
     for each in figures:
@@ -118,7 +122,7 @@ def _agreement(student: Student, teacher: Draws, held: data.Batch) -> dict[str, 
 
 
 def distill(
-    draws: Draws,
+    draws: Teacher,
     x: Data,
     *,
     student: Network | None = None,
@@ -136,7 +140,8 @@ def distill(
         x: Inputs like those to come: arrays or a dataset. The training inputs will do, and others
             are better still.
         student: An ordinary Keras model with the teacher's inputs and outputs, such as a smaller
-            one. It is left untouched. By default the teacher's network, under a typical draw.
+            one. It is left untouched. By default the teacher's network, under a typical draw;
+            of a mixture, its `network`.
         steps: The most steps of training; by default 6,000, or fewer for a large network.
         seed: Fixes the result.
         verbose: Show a progress bar on long runs.
@@ -162,8 +167,8 @@ def distill(
         >>> student.predict_distribution(x).epistemic.shape
         (100,)
     """
-    if not isinstance(draws, Draws) or len(draws) < 2:
-        raise checks.refuse("draws", "be a `bayesconv.Draws` of two draws or more", draws)
+    if not isinstance(draws, Draws | Mixture) or len(draws) < 2:
+        raise checks.refuse("draws", "be `Draws` or a `Mixture`, of two draws or more", draws)
     steps = checks.optional_integer(steps, "steps", training.ROUNDS)
     random = np.random.default_rng(int(as_seed(seed)))
     stateful.refuse(draws._runner.program.net, "a student")
@@ -172,7 +177,7 @@ def distill(
     outputs, few = draws._outputs, data.take(inputs[1], slice(_LEAST_INPUTS))
     some = soft_targets.of(draws, few)
     if student is None:
-        base, is_new = _member(draws, few), False
+        base, is_new = _member(leading_draws(draws), few), False
     else:
         base, is_new = _given_student(student, draws, few, some)
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from bayesconv.inference import input_views
-from bayesconv.predictors.draws import Draws
+from bayesconv.predictors.predictor import Predictor
 from bayesconv.predictors.sizes import Shapes
 from bayesconv.predictors.views import viewed
 from bayesconv.predictors.views.view import IDENTITY
@@ -34,7 +34,7 @@ def _ranges(a: np.ndarray, axis: int) -> list[np.ndarray]:
     return [f(a, others, keepdims=True).astype(float) for f in (np.min, np.max, np.std)]
 
 
-def invented(teacher: Draws, given: Arrays, count: int, random: np.random.Generator) -> Arrays:
+def invented(teacher: Predictor, given: Arrays, count: int, random: np.random.Generator) -> Arrays:
     """`count` new inputs, or a few more: views, splices, mixtures and noisy copies of the given.
 
     They stay within each channel's range, but for some of a regression's. Tokens are only spliced.

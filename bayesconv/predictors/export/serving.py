@@ -8,7 +8,7 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
-from bayesconv.calibration.adjustment import Adjustments, mean_of
+from bayesconv.calibration.adjustment import Adjustments
 from bayesconv.engine import fusion
 from bayesconv.engine.runner import Runner
 from bayesconv.interop.internals import attributes
@@ -61,16 +61,6 @@ def default_signature(net: Network, schema: Schema) -> Tensors:
     return keras.tree.pack_sequence_as(specs, [tf.TensorSpec(spec.shape[:rank], spec.dtype)])
 
 
-def _in_float32(runner: Runner) -> Runner:
-    """The same draws, without any mixed precision."""
-    if all(x.compute_dtype == x.variable_dtype for x in structure.walk(runner.program.net)):
-        return runner
-    for layer in structure.walk(net := runner.network()):
-        if layer.compute_dtype != layer.variable_dtype:
-            layer.dtype_policy = layer.variable_dtype
-    return runner.of_network(net)
-
-
 def _endpoint(
     unrolls: bool,
     runner: Runner,
@@ -88,15 +78,12 @@ def _endpoint(
     else:
         pad = padding.needed(runner, signature, axis, TraceCache())
     outputs.check(runner.trace(pad.blank() if pad else signature).heads)
-    plain = runner.plain if any(one.about_plain for one in adjustments.each) else None
-    parts = [each.portable(unrolls) for each in filter(None, [runner, plain])]
+    numbers, run = adjustments.portable(runner, unrolls)
 
     def answer(x: Tensors, weights: Tensors) -> dict[str, tf.Tensor]:
-        values = (list(map(tf.convert_to_tensor, each)) for each in weights)
         added, x = (pad.added(x), pad.padded(x)) if pad else ([], x)
-        raw = [run(x, own) for (_, run), own in zip(parts, values, strict=True)]
-        raw = [pad.cropped(y, added) for y in raw] if pad else raw
-        y = adjustments.apply(raw[0], lambda about_plain: mean_of(raw[about_plain]))
+        y = run(x, list(map(tf.convert_to_tensor, weights)))
+        y = pad.cropped(y, added) if pad else y
         each = map(partial(summarized, sampling), outputs.likelihoods, outputs.flat(y))
         results = outputs.named(list(each))
         return results | (served(novelty, x, results.get("epistemic")) if novelty else {})
@@ -108,10 +95,10 @@ def _endpoint(
         answers = answer(keras.tree.map_structure(_not_empty, x), weights)
         return {name: values[:examples] for name, values in answers.items()}
 
-    nets = [net, *([novelty._network] if novelty else [])]
+    nets = [*runner.networks, *([novelty._network] if novelty else [])]
     held = (v for each in nets for x in structure.walk(each) for v in attributes(x).values())
     tables = [v for v in held if isinstance(v, tf.saved_model.experimental.TrackableResource)]
-    return Endpoint(serve, given, [weights for weights, _ in parts], tables)
+    return Endpoint(serve, given, numbers, tables)
 
 
 def export(
@@ -133,9 +120,9 @@ def export(
     if not isinstance(signature, Mapping):
         kind.typical, real = (structure.by_position(net, x) for x in (kind.typical, real))
     is_coarse = kind.typical is not None or any(
-        "16" in x.compute_dtype for x in structure.walk(net)
+        "16" in x.compute_dtype for each in runner.networks for x in structure.walk(each)
     )
-    runner = _in_float32(runner) if kind.needs_float32 else runner
+    runner = runner.in_float32() if kind.needs_float32 else runner
     endpoint = _endpoint(kind.unrolls, runner, adjustments, sampling, signature, novelty)
     x, expected = check.answers(predict, net, signature, kind.typical if real is None else real)
     with files.replacing(path, parents=True) as draft:

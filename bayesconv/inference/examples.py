@@ -17,6 +17,8 @@ from bayesconv.utils.types import Arrays, Data, Network
 
 # A stream that does not tell its length is taken to be endless after so many batches, or bytes.
 _MOST_BATCHES, _MOST_BYTES = 100_000, 2**32
+# One for each of ten members to leave out.
+LEAST_EXAMPLES = 10
 
 
 class Examples(NamedTuple):
@@ -115,13 +117,37 @@ def _are_equal(first: Any, second: Any) -> bool:
     return np.array_equal(first, second, equal_nan=np.asarray(first).dtype.kind == "f")
 
 
-def refuse_shuffling(x: Data) -> None:
-    """Refuses a dataset whose order changes between passes, for `ordered` examples."""
-    if isinstance(x, tf.data.Dataset):
+def check_order(x: Data, groups: Any, ordered: bool, validation: Any) -> None:
+    """Refuses ways of leaving examples out that contradict one another, or that `x` cannot keep."""
+    if groups is not None and (ordered or validation is not None):
+        raise checks.refuse("groups", "be None beside `ordered` or `validation_data`", type(groups))
+    if groups is not None and data.is_stream(x):
+        rule = "come with arrays, since a dataset may yield its rows in any order"
+        raise checks.refuse("groups", rule, f"groups beside a {type(x).__name__}")
+    if ordered and isinstance(x, tf.data.Dataset):
         first, again = (keras.tree.flatten(next(data.labelled(x))) for _ in range(2))
         if not all(map(_are_equal, first, again)):
             rule = "keep its order from pass to pass, for examples that are `ordered`"
             raise checks.refuse("x", rule, "a dataset that shuffles")
+
+
+def require_enough(has_target: np.ndarray, name: str) -> None:
+    if has_target.sum() < LEAST_EXAMPLES:
+        rule = f"hold at least {LEAST_EXAMPLES} examples with targets whose weight is not zero"
+        raise checks.refuse(name, rule, f"{has_target.sum()} examples")
+
+
+def single_array(x: Arrays) -> np.ndarray:
+    """The inputs of a job without a network, which must be one array of numbers."""
+    if not isinstance(x, np.ndarray):
+        rule = (
+            "be one array `[n, ...]` unless a network is given. Stack a list of examples by "
+            "`np.stack`, or by `bayesconv.datasets.stack` where their sizes differ"
+        )
+        raise checks.refuse("x", rule, f"{len(keras.tree.flatten(x))} arrays")
+    if x.dtype.kind not in "biuf":
+        raise checks.refuse("x", "hold numbers: encode its text", f"text, such as {x.flat[0]!r}")
+    return x
 
 
 def as_declared(x: Arrays, network: Network) -> Arrays:

@@ -8,9 +8,14 @@ from typing import Any
 
 import keras
 import numpy as np
+from numpy.typing import ArrayLike
+
+from bayesconv.utils import checks
 
 # With fewer different rows than this, all are common.
 _FEW_ROWS = 10
+# Published splits share a few examples, which training then leaves out. More are refused.
+_MOST_SHARED = 0.1
 
 
 def _tables(arrays: Any) -> list[np.ndarray]:
@@ -83,3 +88,34 @@ def joined(groups: np.ndarray, copies: np.ndarray) -> np.ndarray:
     size = count + copies.max() + 1
     links = coo_array((np.ones(len(pairs)), (pairs[:, 0], count + pairs[:, 1])), (size, size))
     return np.unique(connected_components(links, directed=False)[1][groups], return_inverse=True)[1]
+
+
+def _group_numbers(groups: ArrayLike, examples: int) -> np.ndarray:
+    """Each row's group, from 0 on."""
+    from sklearn.utils import check_array
+
+    if np.shape(groups) != (examples,):
+        raise checks.refuse("groups", f"have the shape {(examples,)}", f"shape {np.shape(groups)}")
+    names = check_array(groups, dtype=None, ensure_2d=False, input_name="groups")
+    numbers = np.unique(names.astype(str) if names.dtype == object else names, return_inverse=True)
+    if len(numbers[0]) < 2:
+        raise checks.refuse("groups", "hold two groups or more, to hold one out", numbers[0])
+    return numbers[1]
+
+
+def left_out_together(copies: np.ndarray, groups: ArrayLike | None) -> np.ndarray:
+    """A number for each row, from the `numbers` of its copies and from any groups of the user's."""
+    if groups is None:
+        return copies
+    together = joined(_group_numbers(groups, len(copies)), copies)
+    if not together.any():
+        rule = "hold two groups or more that share no example"
+        raise checks.refuse("groups", rule, "groups that hold copies of one another's rows")
+    return together
+
+
+def refuse_shared(copies: np.ndarray, training: int) -> None:
+    """Refuses validation data, the rows after the first so many, that repeats the others."""
+    if (share := np.isin(copies[training:], copies[:training]).mean()) > _MOST_SHARED:
+        rule = "hold other examples than `x`"
+        raise checks.refuse("validation_data", rule, f"examples of which {share:.0%} are in `x`")

@@ -1,0 +1,117 @@
+"""What `fit` makes of its argument `network`: closed-form heads, then members, and their mixture."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bayesconv import likelihoods
+from bayesconv.conversion import starts
+from bayesconv.fitting import defaults, members
+from bayesconv.fitting.job import Options, ordinary
+from bayesconv.inference import examples
+from bayesconv.inference.examples import Examples
+from bayesconv.inference.process import fitting as process
+from bayesconv.inference.process.readout import Unsuited
+from bayesconv.predictors.comparison import compare
+from bayesconv.predictors.diagnostics import Diagnostics
+from bayesconv.predictors.mixture.predictor import leading_draws, mix
+from bayesconv.utils import data
+from bayesconv.utils.types import Network
+
+# Beside an answer that there is already, a network is not begun with fewer seconds left.
+_LEAST_SECONDS = 3.0
+
+
+class Portfolio:
+    """The predictors that one call of `fit` has made so far, and a row of diagnostics for each."""
+
+    def __init__(self, given: Examples, likelihood: Any, options: Options) -> None:
+        self._given, self._likelihood, self._options = given, likelihood, options
+        self._parts, self._rows = dict[str, Any](), list[dict[str, Any]]()
+        held = slice(given.training % data.count(given.batch.x), None)
+        self._y, self._mask = data.take(given.batch[1:], held)
+
+    def _note(self, method: str, outcome: str, seconds: float = 0.0) -> None:
+        scores = dict.fromkeys(["nll", "standard_error", "steps"])
+        self._rows.append({"method": method, **scores, "seconds": seconds, "outcome": outcome})
+
+    def _add_head(self, name: str, network: Network | None, width: int | None = None) -> Any:
+        """The Gaussian process on this network's features, if the job has a closed form."""
+        options, began = self._options, time.monotonic()
+        shared = options.groups, options.ordered, options.unseen, options.seed, options.verbose
+        request = process.Request(*shared, width, options.standardize)
+        try:
+            head = process.fitted(network, self._given, likelihoods.get(self._likelihood), request)
+        except Unsuited as reason:
+            self._note(name, f"not tried: {str(reason).partition('. ')[0]}")
+            return None
+        self._parts[name] = head
+        self._note(name, f"features: {head.diagnostics['features']}", time.monotonic() - began)
+        return head
+
+    def _add_head_if_pretrained(self, name: str, network: Network) -> Any:
+        """A forecast gets none, so that its result can be rolled out."""
+        options, x = self._options, self._given.batch.x
+        is_wanted = not options.ordered if options.methods is None else "head" in options.methods
+        if not is_wanted or options.pretrained is False:
+            return None
+        if not starts.has_trained_kernels(network := ordinary(network, x)):
+            return None
+        shapes = process.output_shapes(network, x)
+        return (
+            self._add_head(name, network, shapes[0][0]) if list(map(len, shapes)) == [1] else None
+        )
+
+    def _add_members(self, name: str, network: Network, head: Any, index: int, left: int) -> None:
+        """The `index`-th network gets an equal share of the time with those that are `left`."""
+        options, now = self._options, time.monotonic()
+        if self._parts and options.deadline - now < _LEAST_SECONDS:
+            self._note(name, "not tried: out of time")
+            return
+        options = options._replace(deadline=now + (options.deadline - now) / left)
+        if index and options.checkpoint is not None:
+            options = options._replace(checkpoint=Path(options.checkpoint, str(index)))
+        if head is not None:
+            nll = compare({"head": head}, self._y, mask=self._mask)[0]["nll"]
+            options = options._replace(nll_of_head=nll)
+        self._parts[name] = draws = members.trained(network, self._given, self._likelihood, options)
+        prefix = "" if name == "networks" else f"{name}: "
+        rows = draws.diagnostics["candidates"]
+        self._rows += [row | {"method": prefix + row["method"]} for row in rows]
+
+    def fitted(self, network: Network | Mapping[str, Network] | None) -> Any:
+        """The mixture of all that the argument stands for; or its only part."""
+        if network is None:
+            x, y = examples.single_array(self._given.batch.x), self._given.batch.y
+            likelihood = likelihoods.single(self._likelihood)
+            head = None if defaults.has_masks(x, y) else self._add_head("head", None)
+            layout = head and head.diagnostics["features"]
+            self._add_members("networks", defaults.network(x, y, likelihood, layout), head, 0, 1)
+            return self._result()
+        named = dict(network) if isinstance(network, Mapping) else {"networks": network}
+        heads = {
+            name: self._add_head_if_pretrained("head" if len(named) == 1 else f"{name}: head", each)
+            for name, each in named.items()
+        }
+        for index, (name, each) in enumerate(named.items()):
+            self._add_members(name, each, heads[name], index, len(named) - index)
+        return self._result()
+
+    def _result(self) -> Any:
+        if len(self._parts) == 1:
+            ((name, result),) = self._parts.items()
+            method = {"method": result.diagnostics.get("method", name)}
+            known = result.diagnostics if "candidates" in result.diagnostics else {}
+        else:
+            result = mix(self._parts, self._y, mask=self._mask)
+            has_draws = any("candidates" in part.diagnostics for part in self._parts.values())
+            known = leading_draws(result).diagnostics if has_draws else {}
+            method = {"method": "mix", "weights": result.weights, "draws": len(result)}
+            self._note("mix", ", ".join(f"{w:.0%} {name}" for name, w in result.weights.items()))
+            name = "mix"
+        ranked = compare(self._parts | {name: result}, self._y, mask=self._mask)
+        scores = {row["name"]: {k: row[k] for k in ("nll", "standard_error")} for row in ranked}
+        rows = [row | scores.get(row["method"], {}) for row in self._rows]
+        result.diagnostics = Diagnostics(known | method | {"candidates": rows})
+        return result

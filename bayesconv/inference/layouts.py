@@ -1,0 +1,52 @@
+"""What the axes of an array of examples may mean, where no network says."""
+
+import math
+
+import keras
+import numpy as np
+
+from bayesconv.network.architectures import may_be_channels_first
+
+# For each layout, the axis whose entries are standardised apart. A table's are its columns.
+CHANNEL_AXES = {"table": -1, "channels_last": -1, "channels_first": 1, "no_channels": None}
+# An axis of positions has at least so many, unless another one has.
+_LEAST_POSITIONS = 8
+# An array with positions is tried as a table too, up to so many values an example.
+_MOST_COLUMNS = 4096
+# Bounds the cost of trying a layout in which a long axis would be the channels.
+_MOST_CHANNELS = 64
+
+
+def _is_smooth(x: np.ndarray, axis: int) -> bool:
+    """Whether neighbours along this axis go together, as the columns of a table do not."""
+    x = np.moveaxis(np.asarray(x, float), axis, 1)
+    z = (x - x.mean(0)) / np.where(x.std(0) > 0, x.std(0), np.inf)
+    return np.sum(z[:, 1:] * z[:, :-1]) > np.sum(z**2) / 2
+
+
+def candidates(x: np.ndarray) -> list[str]:
+    """The layouts that examples like these may have, the likeliest first."""
+    shape, spatial = x.shape[1:], dict[str, tuple[int, ...]]()
+    if may_be_channels_first(shape) or (len(shape) > 1 and shape[0] == 1):
+        spatial["channels_first"] = shape[1:]
+    if shape and min(shape) >= _LEAST_POSITIONS:
+        spatial["no_channels"] = shape
+    if shape and shape[0] > 1 and (shape[-1] <= _MOST_CHANNELS or not spatial):
+        spatial["channels_last"] = shape[:-1]
+    if "channels_last" in spatial and len(shape) > 1 and shape[-1] < min(shape[:-1]):
+        spatial = {"channels_last": shape[:-1]} | spatial
+    layouts = [k for k, sizes in spatial.items() if 1 <= len(sizes) <= 3 and max(sizes) > 2]
+    if layouts and math.prod(shape) > _MOST_COLUMNS:
+        return layouts
+    has_order = bool(layouts) and (
+        np.squeeze(x[0]).ndim > 1 or _is_smooth(x, 1 + shape.index(max(shape)))
+    )
+    return [*layouts, "table"] if has_order else ["table", *layouts]
+
+
+def arranging(layout: str, shape: tuple[int, ...]) -> keras.Layer:
+    """A layer that makes rows of a table, or else puts the channels last."""
+    if layout == "channels_first":
+        return keras.layers.Permute([*range(2, len(shape) + 1), 1])
+    shapes = {"table": (math.prod(shape),), "channels_last": shape, "no_channels": (*shape, 1)}
+    return keras.layers.Reshape(shapes[layout])

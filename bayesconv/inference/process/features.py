@@ -1,0 +1,85 @@
+"""The ways in which the examples may be turned into features. Held-out data chooses one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bayesconv.conversion import scaling
+from bayesconv.engine import tracing
+from bayesconv.engine.program import Program
+from bayesconv.inference import layouts
+from bayesconv.inference.process.depths import DepthFeatures
+from bayesconv.inference.process.patches import PatchFeatures
+from bayesconv.inference.process.signals import SignalFeatures
+from bayesconv.network import structure
+from bayesconv.predictors.gaussian_process import runner
+from bayesconv.utils import data
+from bayesconv.utils.standardization import Standardization
+from bayesconv.utils.types import Arrays, Network
+
+# Kernels are drawn from so many examples.
+_SOURCES = 256
+
+
+class Features:
+    """A network from raw inputs to blocks of features, each `[n, features]`."""
+
+    def __init__(self, name: str, inputs: Any, blocks: list[keras.KerasTensor]) -> None:
+        self.name, self.inputs, self.blocks = name, inputs, blocks
+        network = keras.Model(inputs, blocks)
+        self._runner = runner(network, _as_one_draw)
+
+    def __call__(self, x: Arrays) -> list[tf.Tensor]:
+        return data.take(self._runner(x), 0)
+
+
+def _as_one_draw(network: Network, x: Any) -> list[tf.Tensor]:
+    return data.take(keras.tree.flatten(network(x, training=False)), None)
+
+
+def of_prior(
+    x: np.ndarray, rows: np.ndarray, targets: np.ndarray | None, random: np.random.Generator
+) -> Iterator[Features]:
+    """For each layout that `x` may have, the likeliest first.
+
+    Args:
+        rows: Those that may be learned from, in a random order.
+        targets: For a regression, one number for each example.
+    """
+    counts, some = np.isin(np.arange(len(x)), rows), x[rows[:_SOURCES]]
+    for layout in layouts.candidates(some):
+        standardization = Standardization.of(x, counts, layouts.CHANNEL_AXES[layout], targets)
+        scaled: Any = scaling.Input(standardization, np.array([True]), True).layer()
+        inputs = keras.Input(x.shape[1:], dtype=scaled.dtype)
+        arranged = layouts.arranging(layout, x.shape[1:])
+        blocks = [arranged(scaled(inputs))]
+        if layout != "table":
+            kind: Any = SignalFeatures if blocks[0].ndim == 3 else PatchFeatures
+            sources = arranged(scaled(tf.constant(some, scaled.dtype))).numpy()
+            blocks = kind.drawn(sources, random)(blocks[0])
+        yield Features(layout, inputs, blocks)
+
+
+def of_network(
+    network: Network, program: Program, x: Arrays, standardize: bool | None
+) -> Iterator[Features]:
+    """On the inputs as they are; and standardised, where the network does not see to that itself."""
+    depths, plain = DepthFeatures.of(network, program, x), [None] * len(keras.tree.flatten(x))
+    specs = structure.input_specs(network) or tracing.specs_of(x)
+    ways: dict[str, list[Any]] = {} if standardize else {"raw": plain}
+    if standardize is not False:
+        uses = scaling.of_inputs(program, x)
+        layers = [each.layer() for each in uses] if standardize else scaling.direct_layers(uses)
+        ways |= {"standardised": layers} if standardize or any(layers) else {}
+    for name, layers in ways.items():
+        inputs, scaled = [], []
+        for spec, layer in zip(keras.tree.flatten(specs), layers, strict=True):
+            inputs.append(
+                keras.Input(spec.shape[1:], dtype=layer.dtype if layer else spec.dtype.name)
+            )
+            scaled.append(layer(inputs[-1]) if layer else inputs[-1])
+        inputs, scaled = (keras.tree.pack_sequence_as(specs, each) for each in (inputs, scaled))
+        yield Features(name, inputs, depths(scaled))

@@ -1,0 +1,1 @@
+"""A predictor made of predictors: its weights, its runner, and the mixing of their `held_out`."""
