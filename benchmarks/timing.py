@@ -33,6 +33,16 @@ def peak_megabytes():
     return peak / 2**20 if platform.system() == "Darwin" else peak / 2**10
 
 
+def use_one_core():
+    """For runs that are compared by their CPU time. Call it before TensorFlow does any work."""
+    import tensorflow as tf
+    from threadpoolctl import threadpool_limits
+
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    threadpool_limits(1)
+
+
 def machine():
     """The processor, TensorFlow's version, and whether oneDNN is on."""
     import tensorflow as tf

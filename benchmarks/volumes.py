@@ -1,6 +1,6 @@
 """From MRI files of the hippocampus to masks, volumes with intervals, and the scans to review.
 
-python -m benchmarks.volumes FOLDER [--split test] [--budget 7000] [--folder trained]
+python -m benchmarks.volumes FOLDER [--split test] [--budget SECONDS] [--folder trained]
 
 `FOLDER` holds `images/` and `labels/`: the 260 labelled scans of the Medical Segmentation
 Decathlon's task 4 (Simpson et al. 2019; CC BY-SA 4.0), scanned and traced at Vanderbilt University
@@ -57,15 +57,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--split", choices=["validation", "test"], default="validation")
-    parser.add_argument("--budget", type=float, default=7000)
+    parser.add_argument("--budget", type=float)
     parser.add_argument("--folder", type=Path, default=Path("trained"))
     options = parser.parse_args()
     names, x, y, inside, cubic_mm = read(options.data)
     train, test = slice(-TESTED), slice(-TESTED, None)
-    network, checkpoint = bc.models.unet(x.shape[1:], 3), options.folder / "volumes"
-    draws = bc.fit(
-        network, x[train], y[train], budget=options.budget, checkpoint=checkpoint, seed=0
-    )
+    checkpoint = options.folder / "volumes"
+    draws = bc.fit(None, x[train], y[train], budget=options.budget, checkpoint=checkpoint, seed=0)
     draws.save(options.folder / "volumes.h5")
     rows = test if options.split == "test" else train
     p = draws.predict_distribution(x[test]) if rows is test else draws.held_out

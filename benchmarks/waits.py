@@ -15,9 +15,10 @@ import numpy as np
 import tensorflow as tf
 
 import bayesconv as bc
-from bayesconv.fitting import examples, job, rules, trainer
+from bayesconv.fitting import job, rules, trainer
 from bayesconv.fitting.gradients import Gradients
 from bayesconv.fitting.task import Setup
+from bayesconv.inference import examples
 from benchmarks import networks, rivals, tasks, timing
 from benchmarks.contenders import DRAWS
 
@@ -94,7 +95,7 @@ def start():
 def _members_and_plain(task, x, y, steps):
     """So many steps of `fit`'s ensemble of five, and of one plain network."""
     net = networks.KerasKit(keras).model(task.build, x.shape[1:])
-    options = job.Options(None, task.ordered, rivals.MEMBERS, task.batch_size, None, False, None, 0)
+    options = job.Options(0, None, task.ordered, rivals.MEMBERS, task.batch_size)
     given = examples.read(x, y, None, None, np.inf)
     ready = job.Job(net, given, task.likelihood, options).task(Setup(False, (True,)))
     ensemble = trainer.Trainer(rules.AdamRule(ready), gradients := Gradients(ready), is_first=True)

@@ -45,19 +45,19 @@ class Options(NamedTuple):
         nll_of_head: The held-out NLL of a closed-form head, with which the members will be mixed.
     """
 
-    groups: Any
-    ordered: bool
-    members: int | None
-    batch_size: int | None
-    pretrained: bool | None
-    unseen: bool
-    standardize: bool | None
-    augment: augmentation.Augment
-    methods: Any
-    checkpoint: FilePath | None
-    deadline: float
     seed: int
-    verbose: bool
+    groups: Any = None
+    ordered: bool = False
+    members: int | None = None
+    batch_size: int | None = None
+    pretrained: bool | None = None
+    unseen: bool = False
+    standardize: bool | None = None
+    augment: augmentation.Augment = None
+    methods: Any = None
+    checkpoint: FilePath | None = None
+    deadline: float = math.inf
+    verbose: bool = False
     may_use_muon: bool = True
     nll_of_head: float | None = None
 

@@ -7,8 +7,6 @@ import numpy as np
 
 from bayesconv.network.architectures import may_be_channels_first
 
-# For each layout, the axis whose entries are standardised apart. A table's are its columns.
-CHANNEL_AXES = {"table": -1, "channels_last": -1, "channels_first": 1, "no_channels": None}
 # An axis of positions has at least so many, unless another one has.
 _LEAST_POSITIONS = 8
 # An array with positions is tried as a table too, up to so many values an example.
@@ -42,6 +40,13 @@ def candidates(x: np.ndarray) -> list[str]:
         np.squeeze(x[0]).ndim > 1 or _is_smooth(x, 1 + shape.index(max(shape)))
     )
     return [*layouts, "table"] if has_order else ["table", *layouts]
+
+
+def channel_axis(layout: str, shape: tuple[int, ...]) -> int | None:
+    """The axis whose entries are standardised apart, if any. A table's are its columns."""
+    if layout == "no_channels" or not shape:
+        return None
+    return 1 if layout == "channels_first" or (layout == "table" and shape[1:] == (1,)) else -1
 
 
 def arranging(layout: str, shape: tuple[int, ...]) -> keras.Layer:

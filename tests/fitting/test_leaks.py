@@ -7,7 +7,7 @@ import tensorflow as tf
 from sklearn.metrics import roc_auc_score
 
 import bayesconv as bc
-from bayesconv.fitting import copies
+from bayesconv.inference import copies
 from bayesconv.sklearn import BayesianClassifier
 from tests.fitting.cases import blobs, fit, mlp, table
 from tests.helpers import assert_same, assert_within_errors, normal, slow

@@ -7,8 +7,9 @@ import tensorflow as tf
 
 import bayesconv as bc
 from bayesconv.conversion import starts
-from bayesconv.fitting import examples, gradients, task, trainer
+from bayesconv.fitting import gradients, task, trainer
 from bayesconv.fitting.job import Job, Options
+from bayesconv.inference import examples
 from tests.fitting.cases import blobs, fit, mlp, table
 from tests.helpers import assert_same, images, normal, run_with
 
@@ -32,7 +33,7 @@ class Subclassed(keras.Model):
 
 
 def prepared(net, x, y, likelihood="categorical"):
-    options = Options(None, False, 3, None, None, False, None, 0)
+    options = Options(seed=0, members=3)
     job = Job(net, examples.read(x, y, None, None, np.inf), likelihood, options)
     return job.task(task.Setup(False, (job.inputs[0].is_direct and not job.is_frozen,)))
 

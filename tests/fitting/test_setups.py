@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import bayesconv as bc
-from bayesconv.fitting import examples
+from bayesconv.inference import examples
 from tests.fitting.cases import blobs, fit, mlp, table
 from tests.helpers import assert_same, normal, slow
 

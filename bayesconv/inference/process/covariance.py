@@ -85,7 +85,7 @@ class Posterior(FixedLayer):
     def call(self, covariances: tf.Tensor) -> tf.Tensor:
         mean, explained = covariances @ self.coefficients, tf.square(covariances @ self.root)
         variance = tf.nn.relu(PRIOR_VARIANCE - tf.reduce_sum(explained, 1, keepdims=True))
-        return tf.concat([mean, tf.sqrt(variance + LEAST_VARIANCE) + 0 * mean], 1)
+        return tf.concat([mean, tf.tile(tf.sqrt(variance + LEAST_VARIANCE), [1, mean.shape[1]])], 1)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         return None, 2 * self.coefficients.shape[1]

@@ -51,7 +51,9 @@ def of_prior(
     """
     counts, some = np.isin(np.arange(len(x)), rows), x[rows[:_SOURCES]]
     for layout in layouts.candidates(some):
-        standardization = Standardization.of(x, counts, layouts.CHANNEL_AXES[layout], targets)
+        standardization = Standardization.of(
+            x, counts, layouts.channel_axis(layout, x.shape[1:]), targets
+        )
         scaled: Any = scaling.Input(standardization, np.array([True]), True).layer()
         inputs = keras.Input(x.shape[1:], dtype=scaled.dtype)
         arranged = layouts.arranging(layout, x.shape[1:])
@@ -76,10 +78,11 @@ def of_network(
         ways |= {"standardised": layers} if standardize or any(layers) else {}
     for name, layers in ways.items():
         inputs, scaled = [], []
-        for spec, layer in zip(keras.tree.flatten(specs), layers, strict=True):
-            inputs.append(
-                keras.Input(spec.shape[1:], dtype=layer.dtype if layer else spec.dtype.name)
-            )
+        for (path, spec), layer in zip(keras.tree.flatten_with_path(specs), layers, strict=True):
+            # Keras wants a dict's inputs to have the names of their keys.
+            key = path[-1] if path and isinstance(path[-1], str) else None
+            dtype = layer.dtype if layer else spec.dtype.name
+            inputs.append(keras.Input(spec.shape[1:], dtype=dtype, name=key))
             scaled.append(layer(inputs[-1]) if layer else inputs[-1])
         inputs, scaled = (keras.tree.pack_sequence_as(specs, each) for each in (inputs, scaled))
         yield Features(name, inputs, depths(scaled))

@@ -115,7 +115,7 @@ def _refuse_trained_on(model: Network, program: Program, x: Arrays, values: np.n
 
 
 def _best(
-    candidates: Iterable[Features], x: Arrays, seen: Observations
+    candidates: Iterable[Features], x: Arrays, seen: Observations, has_classes: bool
 ) -> tuple[Features, Settings, list[tf.Tensor]]:
     """The first features, unless others are clearly better; their settings; and those of `x`."""
     best: Any = None
@@ -123,7 +123,7 @@ def _best(
         blocks = candidate(x)
         if not all(np.isfinite(block).all() for block in blocks):
             raise FloatingPointError("The network's features are not finite on these inputs.")
-        own = Settings.chosen(blocks, seen)
+        own = Settings.chosen(blocks, seen, has_classes)
         if best is None or is_clearly_under(own.errors, best[1].errors):
             best = candidate, own, blocks
     return best
@@ -186,7 +186,9 @@ def fitted(
         if not (request.unseen or len(validated)):
             _refuse_trained_on(model, program, data.take(x, tried), given.values[tried])
         candidates = features.of_network(model, program, x, request.standardize)
-    chosen, own, known = _best(candidates, data.take(x, tried), data.take(seen, tried))
+    chosen, own, known = _best(
+        candidates, *data.take([x, seen], tried), given.likelihood.has_classes
+    )
 
     known = data.take(known, slice(min(len(order), _TRIED)))
     layer, covariances = _covariances(chosen, own, known, x, order, request.verbose)

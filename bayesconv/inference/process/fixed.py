@@ -18,9 +18,8 @@ def convolved(x: tf.Tensor, kernels: tf.Tensor, rank: int, stride: int = 1) -> t
     A graph that may not hold the C++ kernel is only looked at or exported, and so needs no twin of it.
     """
     window = Window.parse(rank, stride, "VALID", 1)
-    return convolve(
-        x, kernels, window, "NBHWC", "auto" if execution.may_use_kernel() else "portable"
-    )
+    strategy = "auto" if execution.may_use_kernel() else "portable"
+    return convolve(x, kernels, window, "NBHWC", strategy, never_empty=True)
 
 
 class FixedLayer(keras.layers.Layer):

@@ -59,15 +59,15 @@ class PatchFeatures(FixedLayer):
         x, rank = _coarse(x), x.shape.rank - 2
         box = tf.fill([*self.kernels.shape[:-1], 1], 1 / math.prod(self.kernels.shape[:-1]))
         mean, square = (convolved(each, box, rank) for each in (x, x * x))
-        factors = tf.math.rsqrt(tf.nn.relu(square - mean * mean) + _CONTRAST_FLOOR)
-        responses = convolved(x, self.kernels, rank) * factors
-        # Both signs count: relu(r - t) and relu(-r - t), which is -min(r + t, 0).
+        contrast = tf.sqrt(tf.nn.relu(square - mean * mean) + _CONTRAST_FLOOR)
+        responses = convolved(x, self.kernels, rank) * (1 / contrast)
+        finest, *others = (np.minimum(mean.shape[1:-1], side).tolist() for side in _GRIDS[rank])
+        # Both signs count: relu(r - t) is max(r, t) - t, and relu(-r - t) is -t - min(r, -t).
         high, low = self.offsets + _THRESHOLD, self.offsets - _THRESHOLD
-        finest, *others = (
-            np.minimum(responses.shape[1:-1], side).tolist() for side in _GRIDS[rank]
-        )
-        above = grids.means(tf.maximum(responses, high), finest) - high
-        pooled = tf.concat([above, low - grids.means(tf.minimum(responses, low), finest)], -1)
+        maps = tf.maximum(responses, high), tf.minimum(responses, low), contrast, tf.abs(mean)
+        above, below, *removed = (grids.means(each, finest) for each in maps)
+        # What was taken out of the patches is put back, so that a change of level is noticed.
+        pooled = tf.concat([above - high, low - below, *removed], -1)
         blocks = pooled, *(grids.means(pooled, grid) for grid in others)
         return [*(grids.flat(tf.sqrt(tf.nn.relu(each) + 1e-3)) for each in blocks), grids.values(x)]
 

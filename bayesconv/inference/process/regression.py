@@ -53,6 +53,8 @@ class Regression:
         among = covariances[inducing].astype(float) + _JITTER * size * prior * np.eye(size)
         self._root = np.linalg.cholesky(among)
         features = solve_triangular(self._root, covariances.T, lower=True, check_finite=False).T
+        # So the jitter is just a little more noise on the inducing examples.
+        features[inducing] = self._root
         eigenvalues, self._eigenvectors = np.linalg.eigh((features.T * seen.weights) @ features)
         self._eigenvalues, self._rotated = np.maximum(eigenvalues, 0), features @ self._eigenvectors
         self._missed = np.maximum(prior - np.einsum("nm,nm->n", features, features), 0)

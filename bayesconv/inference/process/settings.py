@@ -12,8 +12,9 @@ from bayesconv.inference.process.regression import Observations, Regression
 # A block's weight falls with this power of its own squared error. On the `design` sets of the UCR
 # archive, any power from 1 to 4 does about as well.
 _POWER = 3
-# The factors on a squared distance, whose mean is 2; and the one under which blocks are compared.
-_SHARPNESSES, _USUAL_SHARPNESS = (1 / 64, 1 / 16, 1 / 4, 1, 2), 1 / 4
+# The factors on a squared distance, whose mean is 2. Blocks are compared under the first. Only a
+# regression tries the smooth ones, under which a classifier would stay sure far from its data.
+_SHARPNESSES, _SMOOTH = (1 / 4, 1, 2), (1 / 16, 1 / 64)
 # The noise variances. A smaller one would magnify the rounding of float32's covariances.
 _RIDGES = np.geomspace(1e-3, 3, 8)
 
@@ -33,7 +34,7 @@ class Settings(NamedTuple):
     errors: np.ndarray
 
     @classmethod
-    def chosen(cls, blocks: Blocks, seen: Observations) -> "Settings":
+    def chosen(cls, blocks: Blocks, seen: Observations, has_classes: bool) -> "Settings":
         """For a few hundred examples, of which all that are learned from are inducing."""
         inducing = np.flatnonzero(seen.weights)
         units = Units.of([np.asarray(block)[inducing] for block in blocks])
@@ -44,9 +45,10 @@ class Settings(NamedTuple):
             return best_ridge(Regression(among, inducing, PRIOR_VARIANCE, seen))[1]
 
         alone = np.array(
-            [errors(each[None], np.ones(1), _USUAL_SHARPNESS).sum() for each in distances]
+            [errors(each[None], np.ones(1), _SHARPNESSES[0]).sum() for each in distances]
         )
         weights = ((alone.min() + 1e-12) / (alone + 1e-12)) ** _POWER
         weights /= weights.sum()
-        each = (cls(units, weights, s, errors(distances, weights, s)) for s in _SHARPNESSES)
+        tried = _SHARPNESSES if has_classes else _SHARPNESSES + _SMOOTH
+        each = (cls(units, weights, s, errors(distances, weights, s)) for s in tried)
         return min(each, key=lambda settings: settings.errors.sum())

@@ -57,7 +57,7 @@ def _taps(length: int) -> np.ndarray:
 def _windows(x: tf.Tensor) -> tf.Tensor:
     """`[n, 2 * dilations, places, taps * channels]`. So all the dilations are one batch of kernels."""
     taps = _taps(x.shape[1])
-    series = tf.concat([x, x[:, 1:] - x[:, :-1], 0 * x[:, :1]], 1)
+    series = tf.concat([x, x[:, 1:] - x[:, :-1], tf.zeros_like(x[:, :1])], 1)
     windows = tf.gather(series, taps.ravel().astype("int32"), axis=1)
     return tf.reshape(windows, [-1, *taps.shape[:2], _TAPS * x.shape[2]])
 

@@ -93,7 +93,9 @@ class Mixture(Predictor):
         draws = [len(part) for part in parts.values()]  # type: ignore[arg-type]
         self._assemble(parts, stacking.repeats(shares / shares.sum(), draws))
 
-    def _assemble(self, parts: Mapping[str, Any], repeats: list[int]) -> None:
+    def _assemble(
+        self, parts: Mapping[str, Any], repeats: list[int], likelihood: Any = None
+    ) -> None:
         self.parts, self._repeats = dict(parts), repeats
         sizes = np.multiply([len(part) for part in parts.values()], repeats)
         self.weights = dict(zip(parts, (sizes / sizes.sum()).tolist(), strict=True))
@@ -104,7 +106,7 @@ class Mixture(Predictor):
         each, counts = zip(*used, strict=True)
         by_output = zip(*(part._outputs.likelihoods for part in each), strict=True)
         shared = [_shared(own, list(map(len, each)), counts) for own in by_output]
-        super().__init__(runner.program.net, each[0]._outputs.pack(shared), runner)
+        super().__init__(runner.program.net, likelihood or each[0]._outputs.pack(shared), runner)
         self.is_joint = all(part.is_joint for part in each)
         with_schema(self, each[0]._schema)
 
@@ -143,7 +145,7 @@ class Mixture(Predictor):
         file.require(
             are_counts and len(repeats) == len(parts), "its `repeats` are not of its parts"
         )
-        (new := object.__new__(cls))._assemble(parts, repeats)
+        (new := object.__new__(cls))._assemble(parts, repeats, likelihood)
         return new
 
 
