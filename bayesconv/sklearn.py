@@ -78,8 +78,8 @@ class _Estimator(BaseEstimator):
 
         Args:
             network: A Keras model with an output for each class or target, or a function that makes
-                one from an example's shape and the number of outputs. By default none: `bayesconv.fit`
-                then mixes a Gaussian process with a network that suits the data.
+                one from an example's shape and the number of outputs. By default none:
+                `bayesconv.fit` then mixes a Gaussian process with a network that suits the data.
             random_state: Fixes the result, unless the budget cuts the run short.
             budget: The seconds after which to return the best so far.
             methods: Which to try beside the ensemble, as for `bayesconv.fit`.

@@ -117,7 +117,7 @@ def is_pretrained(network: Network) -> bool:
 
 
 def has_trained_kernels(network: Network) -> bool:
-    """Whether a kernel is frozen, or was trained or assigned. Its features may then be worth reading."""
+    """Whether a kernel is frozen, trained or assigned. Its features may then be worth reading."""
     frozen = (one for one in origins(network).values() if not one.layer.trainable)
     return any(one.is_kernel for one in (*frozen, *given_weights(network)))
 

@@ -145,7 +145,7 @@ class OneCall(Runner):
         least_batch: int = 1,
         is_ours: bool = False,
     ) -> "OneCall":
-        """With `is_ours`, `forward` and the network hold no code of the user's, which could change."""
+        """With `is_ours`, `forward` and the network hold no user's code, which could change."""
         program = Program(net)
         recorder = Recorder(program.net, program.own, lambda x, **_: forward(program.net, x), 2)
         recorder.is_constant = is_ours

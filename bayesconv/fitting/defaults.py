@@ -15,7 +15,7 @@ _LEAST_LENGTH = 16
 
 
 def _mask_rank(x: np.ndarray, y: np.ndarray) -> int:
-    """How many leading axes of positions the targets share with the inputs; 0 for whole examples."""
+    """How many leading axes of positions the targets share with the inputs; 0 if no masks."""
     for rank in range(min(x.ndim, y.ndim, 4) - 1, 0, -1):
         is_shared = x.shape[: rank + 1] == y.shape[: rank + 1] and max(x.ndim, y.ndim) <= rank + 2
         if is_shared and (y.ndim > 2 or y.shape[1] >= _LEAST_LENGTH):

@@ -80,9 +80,10 @@ def fit(
     one example are left out together.
 
     Args:
-        network: None, for one of `bayesconv.models` that suits the data. Or an ordinary Keras model,
-            which is left untouched: it may end in logits, a softmax or a sigmoid, and its frozen
-            layers stay as they are. Or a dict of models by name, which are all trained and mixed.
+        network: None, for one of `bayesconv.models` that suits the data. Or an ordinary Keras
+            model, which is left untouched: it may end in logits, a softmax or a sigmoid, and its
+            frozen layers stay as they are. Or a dict of models by name, which are all trained and
+            mixed.
         x: The inputs in their raw units: an array `[n, ...]` or a table, a dict or list of them, or
             a batched dataset that yields the targets too. A dataset is read once, and held in
             memory.
@@ -104,7 +105,8 @@ def fit(
         checkpoint: A folder in which to keep the progress. The same call goes on from there.
         methods: Which to try beside the ensemble, whatever they cost: any of `"chains"`, `"ivon"`,
             `"dropout"`, `"mixture"`, `"views"` and a pretrained network's `"head"`. By default
-            all that the size of the job allows. It also takes subclasses of `bayesconv.fitting.rules.Rule`.
+            all that the size of the job allows. It also takes subclasses of
+            `bayesconv.fitting.rules.Rule`.
         members: By default 10, or 5 for large data or a large network; at most one for each group.
         batch_size: Each member's. By default about the root of the number of examples.
         pretrained: Whether to start from the network's weights. By default any that were trained
@@ -119,8 +121,9 @@ def fit(
 
     Returns:
         `Draws`; or a `Mixture`, where there is a head or more than one network. Either takes raw
-        inputs and answers in the targets' units, as its files and exports do. Its `held_out` predicts
-        each example without having learned from it, and its `network` is one trained member.
+        inputs and answers in the targets' units, as its files and exports do. Its `held_out`
+        predicts each example without having learned from it, and its `network` is one trained
+        member.
 
     Raises:
         ValueError: For inputs that are not finite, targets that the likelihood cannot have, fewer

@@ -42,7 +42,8 @@ class Options(NamedTuple):
 
     Attributes:
         deadline: When the result is due, by `time.monotonic`.
-        nll_of_head: The held-out NLL of a closed-form head, with which the members will be mixed.
+        nll_of_head: The held-out NLL of any closed-form head, with which the members will be mixed.
+        keeps_inputs: That head found the network's features no better on standardised inputs.
     """
 
     seed: int
@@ -59,7 +60,8 @@ class Options(NamedTuple):
     deadline: float = math.inf
     verbose: bool = False
     may_use_muon: bool = True
-    nll_of_head: float | None = None
+    nll_of_head: float = math.inf
+    keeps_inputs: bool = False
 
 
 def ordinary(network: Network, x: Any) -> Network:
@@ -238,5 +240,6 @@ class Job:
             copies=len(held := self._folds.held_out) / len(np.unique(self._copies[held])),
             batch_size=batch_size,
             is_ordered=options.ordered,
+            nll_of_head=options.nll_of_head,
             seed=options.seed,
         )

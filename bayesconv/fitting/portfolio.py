@@ -1,4 +1,4 @@
-"""What `fit` makes of its argument `network`: closed-form heads, then members, and their mixture."""
+"""What `fit` makes of its argument `network`: closed-form heads, members, and their mixture."""
 
 import time
 from collections.abc import Mapping
@@ -75,6 +75,9 @@ class Portfolio:
         if head is not None:
             nll = compare({"head": head}, self._y, mask=self._mask)[0]["nll"]
             options = options._replace(nll_of_head=nll)
+            # A pretrained network's head has tried both kinds of input, at far less cost.
+            if head.diagnostics["features"] == "raw" and options.standardize is None:
+                options = options._replace(keeps_inputs=True)
         self._parts[name] = draws = members.trained(network, self._given, self._likelihood, options)
         prefix = "" if name == "networks" else f"{name}: "
         rows = draws.diagnostics["candidates"]

@@ -23,6 +23,8 @@ _LEAST_SHARE = 0.01
 # A run is dropped if it would still lose, by so many standard errors, after so many times the gain
 # of its last few rounds.
 _LOSING_ERRORS, _GAIN_EXTRAPOLATION, _LAST_ROUNDS = 2.0, 2.0, 2
+# Trained weights have no slow start, so they may fall behind a head after fewer steps than others.
+_LEAST_TUNING_STEPS = 100
 # No more multiply-adds than this are spent on waiting for a first gain.
 _MOST_IDLE_WORK = 2e12
 # The seconds that one call of a graph should take, between looks at the clock.
@@ -150,10 +152,15 @@ class Run:
         scores, own = self.progress.scores, self.score
         if math.isinf(scores[-1]):
             return "diverged"
-        if leader is not None and own is not None and len(scores) > _LAST_ROUNDS:
+        if own is not None and len(scores) > _LAST_ROUNDS:
             hoped = own.nll - _GAIN_EXTRAPOLATION * (min(scores[:-_LAST_ROUNDS]) - own.nll)
-            if hoped > leader.nll + _LOSING_ERRORS * own.error_beside(leader):
+            if leader and hoped > leader.nll + _LOSING_ERRORS * own.error_beside(leader):
                 return "dropped early"
+            task, error = self.method.task, own.losses.std() / len(own.losses) ** 0.5
+            least_steps = _LEAST_TUNING_STEPS if task.learned else self.method.least_steps
+            is_behind = hoped > task.nll_of_head + _LOSING_ERRORS * error
+            if is_behind and self.progress.steps >= least_steps:
+                return "fell behind the head"
         if self._has_stopped_gaining:
             return "stopped gaining"
         return "ran its full length" if len(scores) == len(self._rounds) else ""

@@ -60,12 +60,17 @@ class Selection:
     def __init__(self, first: Run, options: Options, checkpoint: Checkpoint | None) -> None:
         self._first, self._task, self._scorer = first, first.method.task, first.scorer
         self._methods, self._deadline = options.methods, options.deadline
-        self._verbose, self._nll_of_head = options.verbose, options.nll_of_head
-        self._checkpoint, self._entries = checkpoint, list[Entry]()
+        self._verbose, self._checkpoint = options.verbose, checkpoint
+        self._entries = list[Entry]()
 
     def _ranked(self) -> list[Entry]:
         scored = (entry for entry in self._entries if entry.score)
         return sorted(scored, key=lambda entry: entry.result.losses.mean())
+
+    @property
+    def _trails_head(self) -> bool:
+        """Whether the head leads, so that a small gain of the members would hardly show."""
+        return self._methods is None and self._ranked()[0].result.nll > self._task.nll_of_head
 
     def _add(self, entry: Entry) -> None:
         """Only the best keeps its held-out prediction, which may be large."""
@@ -108,6 +113,9 @@ class Selection:
         reason_to_skip = method.reason_to_skip()
         if not reason_to_skip and not is_named and its_work > _MOST_WORK:
             reason_to_skip = "too costly unless named in `methods`"
+        # Chains can gain far more than the rules do, and run only where they are cheap.
+        if not reason_to_skip and self._trails_head and not isinstance(method, Chains):
+            reason_to_skip = "the head leads"
         if not reason_to_skip and self._time_left(method.draws) < _TRACING_SECONDS:
             reason_to_skip = "out of time"
         if reason_to_skip:
@@ -138,6 +146,8 @@ class Selection:
 
     def _views(self) -> Entry:
         began, best = time.monotonic(), self._ranked()[0]
+        if self._trails_head:
+            return Entry("views", "not tried: the head leads")
         if (left := self._time_left(MOST_VIEWS * len(best.sample.states))) <= 0:
             return Entry("views", "not tried: out of time")
         held_out = self._scorer.held_out

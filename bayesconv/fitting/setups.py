@@ -41,7 +41,8 @@ def _standardizations(job: Job, is_pretrained: bool) -> list[tuple[bool, ...]]:
         each.is_direct or (bool(each.is_quantity.any()) and not job.is_masking)
         for each in job.inputs
     )
-    return list(dict.fromkeys([least, most]))
+    is_settled = is_pretrained and job.options.keeps_inputs
+    return list(dict.fromkeys([least] if is_settled else [least, most]))
 
 
 def _begun(job: Job, setup: Setup) -> Run:
@@ -110,10 +111,13 @@ def choose(job: Job, deadline: float, known: Setup | None) -> tuple[Run, dict[st
             "`network` must not have been trained on the examples that are held out, and it "
             f"predicts these already. {_REMEDY} Received: validation_data=None"
         )
-    if len(setups) == 1:
-        return runs[0] if runs else _begun(job, setups[0]), {}
+    # A frozen trunk that has a head is plainly pretrained, and so are the given layers above it.
+    if given and not suspects and job.is_frozen and math.isfinite(options.nll_of_head):
+        fresh = []
+    if len(given + fresh) == 1:
+        return runs[0] if runs else _begun(job, fresh[0]), {}
 
-    trials = _Trials(len(setups), deadline)
+    trials = _Trials(len(given + fresh), deadline)
     while runs and not suspects:
         trials.add(runs.pop(0))
     for setup in fresh:

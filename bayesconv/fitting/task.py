@@ -41,6 +41,7 @@ class Task:
         work: The multiply-adds of one pass of one example.
         targets: How many an example has, on average.
         copies: The mean number of rows for each distinct held-out example.
+        nll_of_head: That of the head with which the members will be mixed; else infinite.
     """
 
     setup: Setup
@@ -57,6 +58,7 @@ class Task:
     copies: float
     batch_size: int
     is_ordered: bool
+    nll_of_head: float
     seed: int
 
     @property

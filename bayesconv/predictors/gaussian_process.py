@@ -26,7 +26,8 @@ class GaussianProcess(Predictor):
     """A posterior in closed form, on fixed features. `gaussian_process` makes these.
 
     It has the methods of `Draws`, but for `map` and `rollout`. Sixteen fixed points stand for each
-    output's posterior. They do not say how outputs vary together, so joint probabilities are refused.
+    output's posterior. They do not say how outputs vary together, so joint probabilities are
+    refused.
 
     Args:
         network: A Keras model that gives `[n, 2 * outputs]`: the means, and then their deviations.
@@ -43,7 +44,8 @@ class GaussianProcess(Predictor):
         >>> import bayesconv as bc
         >>> x = np.random.default_rng(0).normal(size=(50, 3))
         >>> bc.inference.gaussian_process(None, x, x[:, 0], "gaussian").save("head.h5")
-        >>> p = bc.inference.GaussianProcess.load("head.h5").predict_distribution([[0, 0, 0], [9, 9, 9]])
+        >>> loaded = bc.inference.GaussianProcess.load("head.h5")
+        >>> p = loaded.predict_distribution([[0, 0, 0], [9, 9, 9]])
         >>> bool(p.epistemic[1] > 10 * p.epistemic[0])
         True
     """

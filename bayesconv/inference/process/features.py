@@ -68,7 +68,7 @@ def of_prior(
 def of_network(
     network: Network, program: Program, x: Arrays, standardize: bool | None
 ) -> Iterator[Features]:
-    """On the inputs as they are; and standardised, where the network does not see to that itself."""
+    """On the inputs as they are; and standardised, unless the network sees to that itself."""
     depths, plain = DepthFeatures.of(network, program, x), [None] * len(keras.tree.flatten(x))
     specs = structure.input_specs(network) or tracing.specs_of(x)
     ways: dict[str, list[Any]] = {} if standardize else {"raw": plain}

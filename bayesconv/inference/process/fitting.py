@@ -110,7 +110,8 @@ def _refuse_trained_on(model: Network, program: Program, x: Arrays, values: np.n
         raise Unsuited(
             "`model` must not have been trained on the examples that are left out, and it predicts "
             "these already. Pass `validation_data` that it has never been trained on; or "
-            "`unseen=True`, if it was trained on other examples only. Received: validation_data=None"
+            "`unseen=True`, if it was trained on other examples only. "
+            "Received: validation_data=None"
         )
 
 
@@ -244,8 +245,8 @@ def gaussian_process(
         likelihood: `"categorical"`, `"bernoulli"` for several labels, `"gaussian"` or
             `"student_t"`; or one of their objects.
         sample_weight: A weight for each example. Only their ratios count.
-        validation_data: `(x, y)`, `(x, y, sample_weight)` or a dataset, of examples that `model` has
-            never been trained on. They fix the settings instead, and `held_out` predicts them.
+        validation_data: `(x, y)`, `(x, y, sample_weight)` or a dataset, of examples that `model`
+            has never been trained on. They fix the settings instead, and `held_out` predicts them.
         groups: Each row's group, such as its patient, for arrays. A group is left out as a whole,
             as copies of one example are.
         ordered: The examples follow one another in time, so unbroken stretches are left out.

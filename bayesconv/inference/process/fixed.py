@@ -15,7 +15,8 @@ from bayesconv.ops.geometry import Window
 def convolved(x: tf.Tensor, kernels: tf.Tensor, rank: int, stride: int = 1) -> tf.Tensor:
     """`convolution_batch` on `[n] + batch + positions + [channels]`, with no padding.
 
-    A graph that may not hold the C++ kernel is only looked at or exported, and so needs no twin of it.
+    A graph that may not hold the C++ kernel is only looked at or exported, and so needs no twin of
+    it.
     """
     window = Window.parse(rank, stride, "VALID", 1)
     strategy = "auto" if execution.may_use_kernel() else "portable"

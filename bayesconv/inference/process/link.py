@@ -12,10 +12,10 @@ _KNEE = 0.1
 
 
 class Link(NamedTuple):
-    """An estimate `p` of a probability, which may lie below 0, gets the logit `a p + b asinh(p / 0.1)`.
+    """A probability's estimate `p`, which may be negative, gets the logit `a p + b asinh(10 p)`.
 
-    The second term tells an unlikely class from an impossible one, as a logarithm would. On sets with
-    five classes or more it lowers the NLL by about 5%.
+    The second term tells an unlikely class from an impossible one, as a logarithm would. On sets
+    with five classes or more it lowers the NLL by about 5%.
 
     Attributes:
         centre: `[outputs]`, the prior means.

@@ -46,7 +46,8 @@ class PatchFeatures(FixedLayer):
         x, rank = _coarse(tf.constant(x[:_SOURCES])).numpy(), x.ndim - 2
         patches = _patches(x, sides := np.minimum(x.shape[1:-1], _SIDE[rank]).tolist(), random)
         centred = patches - patches.mean(0)
-        # Whitening both a patch and a kernel is the inverse covariance, applied to the kernel alone.
+        # Whitening both a patch and a kernel is the inverse covariance, applied to the kernel
+        # alone.
         covariance = centred.T @ centred / _PATCHES + _WHITENING_FLOOR * np.eye(centred.shape[1])
         contrast = patches.var(1) + 1e-12
         chosen = random.choice(_PATCHES, _KERNELS[rank], False, contrast / contrast.sum())

@@ -1,4 +1,4 @@
-"""From a user's targets to those of a regression, and from its moments back to a likelihood's outputs.
+"""From a user's targets to those of a regression, and from its moments back to outputs.
 
 Classes are regressed on as 0 and 1 (Rasmussen and Williams 2006, section 6.5), and a fitted `Link`
 makes logits of the result.
@@ -20,7 +20,8 @@ from bayesconv.predictors import points
 from bayesconv.utils import checks, data
 from bayesconv.utils.standardization import ChannelStatistics
 
-# Labels are smoothed by so many examples' worth, since a perfect score would send the gains to infinity.
+# Labels are smoothed by so many examples' worth, since a perfect score would send the gains to
+# infinity.
 _SMOOTHING = 0.5
 # At most this share of a regression's usual variance is epistemic. With less noise about them, the
 # few points that stand for the posterior would no longer blend into a smooth density.
@@ -53,7 +54,7 @@ class Targets(NamedTuple):
         if not (
             getattr(likelihood, "has_classes", False) or getattr(likelihood, "has_one_scale", False)
         ):
-            rule = "be one of 'categorical', 'bernoulli', 'gaussian' and 'student_t', for a closed form"
+            rule = "be 'categorical', 'bernoulli', 'gaussian' or 'student_t', for a closed form"
             raise Unsuited(*checks.refuse("likelihood", rule, type(likelihood).__name__).args)
         if not isinstance(y, np.ndarray) or y.ndim > 2:
             rule = "be one array, `[n]` or `[n, outputs]`, for a closed form"
@@ -128,8 +129,9 @@ def calibrated(
 ) -> tuple[keras.Layer, Likelihood]:
     """The layer that takes the posterior's means and deviations to outputs, and their likelihood.
 
-    The prior's amplitude scales all the deviations, and no mean. It is the one that suits the errors
-    of `moments`, the predictions of the examples that were left out, each weighted by its score.
+    The prior's amplitude scales all the deviations, and no mean. It is the one that suits the
+    errors of `moments`, the predictions of the examples that were left out, each weighted by its
+    score.
     """
     rows = np.flatnonzero(scores)
     rows = rows[:: -(-given.values[rows].size // _TARGETS)]

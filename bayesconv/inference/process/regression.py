@@ -1,12 +1,12 @@
 """The closed form (Rasmussen and Williams 2006, sections 5.4 and 8.3), in NumPy.
 
-With the covariance `L Lᵀ` of `m` inducing examples, an input whose covariances with them are `k` has
-the features `φ = L⁻¹ k`. Ridge regression on those is the Gaussian process itself if all the examples
-are inducing, and else its projection, whose cost is linear in their number.
+With the covariance `L Lᵀ` of `m` inducing examples, an input whose covariances with them are `k`
+has the features `φ = L⁻¹ k`. Ridge regression on those is the Gaussian process itself if all the
+examples are inducing, and else its projection, whose cost is linear in their number.
 
-For the weights `W` of the examples, let `Φᵀ W Φ = V Λ Vᵀ`. That one decomposition serves every ridge
-`σ²`: with `ψ = φᵀ V (Λ + σ²)^(-1/2)` and `b = Ψᵀ W t`, the mean is `ψ b`. The variance is `σ² |ψ|²`,
-plus the part of the prior's that the inducing examples miss, `k** - |φ|²`.
+For the weights `W` of the examples, let `Φᵀ W Φ = V Λ Vᵀ`. That one decomposition serves every
+ridge `σ²`: with `ψ = φᵀ V (Λ + σ²)^(-1/2)` and `b = Ψᵀ W t`, the mean is `ψ b`. The variance is
+`σ² |ψ|²`, plus the part of the prior's that the inducing examples miss, `k** - |φ|²`.
 """
 
 from typing import NamedTuple

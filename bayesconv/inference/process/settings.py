@@ -1,4 +1,4 @@
-"""Chooses the blocks' weights, the length scale and the ridge, by the error on examples left out."""
+"""Chooses the blocks' weights, the length scale and the ridge, by the leave-one-out error."""
 
 from typing import NamedTuple
 

@@ -8,8 +8,8 @@ four families, each of which is one batched convolution:
 - Windows of the data, whose best match is sought, as in Guillaume et al. (2022).
 - Sines and cosines, which give the spectrum.
 
-Where the papers count, these features use a short ramp. So they have a gradient, and rounding cannot
-flip a flat stretch from one side of a threshold to the other.
+Where the papers count, these features use a short ramp. So they have a gradient, and rounding
+cannot flip a flat stretch from one side of a threshold to the other.
 """
 
 import math
@@ -55,7 +55,7 @@ def _taps(length: int) -> np.ndarray:
 
 
 def _windows(x: tf.Tensor) -> tf.Tensor:
-    """`[n, 2 * dilations, places, taps * channels]`. So all the dilations are one batch of kernels."""
+    """`[n, 2 * dilations, places, taps * channels]`. So the dilations are a batch of kernels."""
     taps = _taps(x.shape[1])
     series = tf.concat([x, x[:, 1:] - x[:, :-1], tf.zeros_like(x[:, :1])], 1)
     windows = tf.gather(series, taps.ravel().astype("int32"), axis=1)
@@ -72,7 +72,7 @@ def _responses(windows: tf.Tensor, kernels: tf.Tensor) -> tf.Tensor:
 
 
 def _gaussian(windows: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
-    """`[batch, taps * channels, count]`. Each has a mean of zero, and reads a few of the channels."""
+    """`[batch, taps * channels, count]`. Each has a mean of zero, and reads a few channels."""
     batch, channels = windows.shape[1], windows.shape[-1] // _TAPS
     kernels = random.normal(size=(batch, _TAPS, channels, count))
     read = (min(channels, _TAPS) + 1) ** random.random((batch, 1, 1, count))

@@ -174,7 +174,8 @@ def mix(parts: Mapping[str, Predictor], y: Arrays, *, mask: Arrays | None = None
     few examples the weights stay near to equal. A part that would get under 5% is not run.
 
     Args:
-        parts: By name, results of `fit`, `inference.gaussian_process` or `mix`, on the same examples.
+        parts: By name, results of `fit`, `inference.gaussian_process` or `mix`, on the same
+            examples.
         y: The targets of their `held_out`.
         mask: A weight per example or per element. Zero ignores a target.
 

@@ -17,8 +17,8 @@ _SETTLED, _MOST_ROUNDS = 1e-5, 500
 def weights(log_probs: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The most probable weights, by expectation maximisation.
 
-    The mixture's log-likelihood is concave in the weights, and so is a Dirichlet prior's. Each round
-    gives a part its share in the probability of each target, plus the prior's examples.
+    The mixture's log-likelihood is concave in the weights, and so is a Dirichlet prior's. Each
+    round gives a part its share in the probability of each target, plus the prior's examples.
 
     Args:
         log_probs: `[parts, targets]`.
@@ -36,7 +36,7 @@ def weights(log_probs: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def repeats(shares: np.ndarray, draws: Sequence[int]) -> list[int]:
-    """How often to repeat each part's draws, so that an equal mixture of all has about these shares."""
+    """How often to repeat each part's draws, so that their equal mixture has these shares."""
     totals = np.arange(1, max(_MOST_DRAWS, 2 * sum(draws)))[:, None]
     options = np.maximum(np.round(totals * shares / draws), shares > 0)
     errors = np.abs(options * draws / (options @ draws)[:, None] - shares).max(1)
