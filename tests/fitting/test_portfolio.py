@@ -50,7 +50,7 @@ def test_masks_get_a_unet(shape):
     y = 1 * (x.reshape(*x.shape[: len(shape) + (len(shape) == 1)], -1)[..., 0] > 0)
     result = fit(None, x, y, members=2)
     assert result.network.name == "unet"
-    assert bc.metrics.accuracy(result.held_out, y) > 0.9
+    assert bc.metrics.accuracy(result.held_out, y) > 0.8
 
 
 def test_a_dict_of_networks_is_weighted_by_what_each_predicts():

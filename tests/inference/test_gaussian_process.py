@@ -55,10 +55,10 @@ def test_a_table_gets_scikit_learns_gaussian_process():
     (x, y), new = curve(60), 2 * normal(20, 2, seed=5)
     head = fit(None, x, y, "gaussian")
     ridge, sharpness = (head.diagnostics[key] for key in ("ridge", "sharpness"))
-    # The head's jitter is 2e-7 for each example.
+    jitter = 2e-7 * len(x)
     # Standardised columns are scaled to a mean squared norm of 1.
     length = x.std(0) * np.sqrt(x.shape[1] / (2 * sharpness))
-    theirs = GaussianProcessRegressor(kernels.RBF(length) + 1, alpha=ridge + 1.2e-5, optimizer=None)
+    theirs = GaussianProcessRegressor(kernels.RBF(length) + 1, alpha=ridge + jitter, optimizer=None)
     mean, deviation = theirs.fit(x, y - y.mean()).predict(new, return_std=True)
     p = head.predict_distribution(new)
     assert_same(p.mean[:, 0], mean + y.mean(), 2e-3)
@@ -68,7 +68,8 @@ def test_a_table_gets_scikit_learns_gaussian_process():
         theirs.fit(np.delete(x, row, 0), np.delete(y, row) - y.mean())
         mean, deviation = theirs.predict(x[[row]], return_std=True)
         assert_same(head.held_out.mean[row], mean + y.mean(), 2e-3)
-        np.testing.assert_allclose(head.held_out.epistemic[row], amplitude * deviation**2, 0.01)
+        expected = amplitude * (deviation**2 + jitter)
+        np.testing.assert_allclose(head.held_out.epistemic[row], expected, 0.01)
 
 
 @pytest.mark.parametrize("shape", [(40,), *slow((12, 12), (10, 8, 8))], ids=str)
@@ -220,7 +221,7 @@ def test_a_dataset_gives_the_result_of_its_arrays():
 @pytest.mark.parametrize(
     ("x", "y", "likelihood", "message"),
     [
-        (normal(20, 3), np.arange(20), "poisson", "`likelihood` must be one of .*Poisson"),
+        (normal(20, 3), np.arange(20), "poisson", "`likelihood` must be 'categorical'.*Poisson"),
         (normal(20, 8, 1), normal(20, 8, 1), "gaussian", r"`y` must be one array.*\(20, 8, 1\)"),
         (normal(9, 3), normal(9), "gaussian", "at least 10 examples"),
         (normal(20, 3), normal(20), "categorical", "`y` must be class indices"),

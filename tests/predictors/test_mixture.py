@@ -100,8 +100,13 @@ def test_a_head_and_draws_are_exported_distilled_and_mixed_again(tmp_path):
         both.export(tmp_path / name, check=x)
     assert_same(served(tmp_path / "served", x)["epistemic"], p.epistemic, 1e-3)
     assert_same(pickle.loads(pickle.dumps(both))(x), both(x))
-    student = bc.inference.distill(both, x, steps=300, seed=0)
-    assert np.mean(student.predict_distribution(x).labels == p.labels) > 0.9
+    for teacher in (both, head):
+        student = bc.inference.distill(
+            teacher, x, student=bc.models.mlp(x.shape[1:], 3), steps=300, seed=0
+        )
+        assert np.mean(student.predict_distribution(x).labels == p.labels) > 0.9
+    with pytest.raises(ValueError, match="`student` must be given"):
+        bc.inference.distill(head, x)
     assert bc.saliency(both, x).any()
 
 

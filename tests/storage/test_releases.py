@@ -8,7 +8,14 @@ import numpy as np
 import pytest
 
 import bayesconv as bc
-from tests.fixtures import make_fit, make_frozen, make_methods, make_schema, make_serving
+from tests.fixtures import (
+    make_fit,
+    make_frozen,
+    make_methods,
+    make_mixture,
+    make_schema,
+    make_serving,
+)
 from tests.helpers import ROOT, assert_same
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -95,3 +102,9 @@ def test_a_checkpoint_with_a_setup_and_its_held_out_prediction_open(tmp_path):
     assert_same(draws(make_schema.X), expected["classes"], 1e-2)
     sets = bc.calibration.ConformalSets(held_out, make_schema.LABELS)
     assert_same(sets.threshold, expected["threshold"])
+
+
+@pytest.mark.parametrize("name", make_mixture.X)
+def test_heads_and_mixtures_open(name):
+    found = bc.Draws.load(FIXTURES / f"v7/mixture/{name}.h5")(make_mixture.X[name] / 2)
+    assert_same(found, np.load(FIXTURES / "v7/mixture/expected.npz")[name], 1e-2)

@@ -19,6 +19,7 @@ from bayesconv.layers.scaling import ToRawUnits
 from bayesconv.likelihoods import Likelihood, distilled
 from bayesconv.network import stateful, structure, table
 from bayesconv.predictors.draws import Draws, under_views
+from bayesconv.predictors.gaussian_process import GaussianProcess
 from bayesconv.predictors.mixture.predictor import Mixture, leading_draws
 from bayesconv.predictors.predictor import adjusted, with_schema
 from bayesconv.predictors.student import Student
@@ -43,7 +44,7 @@ _JUDGED_NUMBERS = 2**20
 _OUTLYING, _COMPARED_INPUTS = 3, 32
 
 
-Teacher = Draws | Mixture
+Teacher = Draws | Mixture | GaussianProcess
 
 
 def _member(draws: Draws, x: Arrays) -> Network:
@@ -167,8 +168,11 @@ def distill(
         >>> student.predict_distribution(x).epistemic.shape
         (100,)
     """
-    if not isinstance(draws, Draws | Mixture) or len(draws) < 2:
-        raise checks.refuse("draws", "be `Draws` or a `Mixture`, of two draws or more", draws)
+    if not isinstance(draws, Teacher) or len(draws) < 2:
+        rule = "be `Draws` of two draws or more, a `GaussianProcess` or a `Mixture`"
+        raise checks.refuse("draws", rule, draws)
+    if isinstance(draws, GaussianProcess) and student is None:
+        raise checks.refuse("student", "be given, since the teacher has no trained network", None)
     steps = checks.optional_integer(steps, "steps", training.ROUNDS)
     random = np.random.default_rng(int(as_seed(seed)))
     stateful.refuse(draws._runner.program.net, "a student")

@@ -112,8 +112,9 @@ def _spectrum(x: tf.Tensor) -> tf.Tensor:
     apart = tf.reshape(tf.transpose(x, [0, 2, 1]), [-1, length, 1])
     frames = math.ceil(2 * (length - len(waves)) / len(waves))
     stride = (length - len(waves)) // frames if frames else 1
-    power = tf.reduce_mean(tf.square(convolved(apart, waves, 1, stride)), 1)
-    power = tf.reduce_sum(tf.reshape(power, [-1, channels, 2, len(waves) // 2]), 2)
+    squares = tf.square(convolved(apart, waves, 1, stride))
+    squares = tf.reshape(squares, [-1, channels, 2 * squares.shape[1], len(waves) // 2])
+    power = 2 * tf.reduce_mean(squares, 2)
     return tf.transpose(tf.sqrt(tf.sqrt(power + _TINY**2)), [0, 2, 1])
 
 
