@@ -1,4 +1,4 @@
-"""Fits a small CNN with two classes left out, and shows that it is least sure of them."""
+"""Fits images with two classes left out, and shows that it is least sure of them."""
 
 import argparse
 import importlib.util
@@ -6,27 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
-import keras
 import numpy as np
 
 import bayesconv as bc
 
-# The network learns so many of the ten classes. The others show what it says of the unfamiliar.
+# The predictor learns so many of the ten classes. The others show what it says of the unfamiliar.
 KNOWN_CLASSES = 8
 _LOADERS = {"digits": bc.datasets.digits, "fashion-mnist": bc.datasets.fashion_mnist}
-
-
-def _network(shape: Sequence[int]) -> keras.Sequential:
-    layers = [
-        keras.layers.Conv2D(16, 3, padding="same", activation="relu"),
-        keras.layers.MaxPooling2D(),
-        keras.layers.Conv2D(32, 3, padding="same", activation="relu"),
-        keras.layers.MaxPooling2D(),
-        keras.layers.Flatten(),
-        keras.layers.Dense(64, activation="relu"),
-        keras.layers.Dense(KNOWN_CLASSES),
-    ]
-    return keras.Sequential([keras.Input(shape), *layers])
 
 
 def _save_picture(path: Path, x: np.ndarray, y: np.ndarray, p: bc.Prediction) -> None:
@@ -60,8 +46,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     (x, y), (x_test, y_test) = _LOADERS[options.data]()
     train, known = y < KNOWN_CLASSES, y_test < KNOWN_CLASSES
 
-    draws = bc.fit(_network(x.shape[1:]), x[train], y[train], seed=options.seed)
-    p = cast(bc.Prediction, draws.predict_distribution(x_test))
+    predictor = bc.fit(None, x[train], y[train], seed=options.seed)
+    p = cast(bc.Prediction, predictor.predict_distribution(x_test))
     scores = bc.metrics.report(p, np.where(known, y_test, 0), mask=known)
     scores["auroc"] = bc.metrics.auroc(p.mutual_information[known], p.mutual_information[~known])
     print(f"\nOn {known.sum()} test images of the {KNOWN_CLASSES} known classes:")

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 
 from bayesconv.fitting import folds
+from bayesconv.inference import copies
 
 
 def dealt(members, labels, groups=None, counts=None):
     random, n = np.random.default_rng(0), len(labels)
-    groups = np.arange(n) if groups is None else folds.group_numbers(groups, n)
+    groups = copies.left_out_together(np.arange(n), groups)
     validators, every = folds.stratified(members, labels, groups, random), np.ones(n, bool)
     counts = every if counts is None else counts
     return folds.from_validators(validators, counts, every, labels, groups, 0, random)
@@ -59,7 +60,7 @@ def test_a_series_is_left_out_in_stretches_with_a_gap_on_each_side(members, n):
 @pytest.mark.parametrize("groups", [[1, 2], [1] * 12, [np.nan, *range(11)]])
 def test_bad_groups_are_named(groups):
     with pytest.raises(ValueError, match="groups"):
-        folds.group_numbers(groups, 12)
+        copies.left_out_together(np.arange(12), groups)
 
 
 def test_classes_that_no_other_fold_has_are_refused():

@@ -142,7 +142,7 @@ def distill(
             are better still.
         student: An ordinary Keras model with the teacher's inputs and outputs, such as a smaller
             one. It is left untouched. By default the teacher's network, under a typical draw;
-            of a mixture, its `network`.
+            of a mixture, its `network`. A Gaussian process has none.
         steps: The most steps of training; by default 6,000, or fewer for a large network.
         seed: Fixes the result.
         verbose: Show a progress bar on long runs.

@@ -12,6 +12,7 @@ from bayesconv.metrics.scores import scored
 from bayesconv.prediction.prediction import Prediction, meaning
 from bayesconv.predictors import comparison
 from bayesconv.predictors.draws import Draws
+from bayesconv.predictors.gaussian_process import GaussianProcess
 from bayesconv.predictors.mixture import held_out, stacking
 from bayesconv.predictors.mixture.runner import Mixed, Part
 from bayesconv.predictors.predictor import Predictor, with_schema
@@ -155,7 +156,7 @@ def leading_draws(predictor: Any) -> Draws:
         return predictor
     names = sorted(predictor.parts, key=predictor.weights.get, reverse=True)
     for part in (predictor.parts[name] for name in names):
-        if isinstance(part, Draws | Mixture):
+        if not isinstance(part, GaussianProcess):
             return leading_draws(part)
     raise ValueError(f"This needs a mixture with `Draws` among its parts. Received: {predictor}")
 
