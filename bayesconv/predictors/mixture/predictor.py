@@ -12,7 +12,6 @@ from bayesconv.metrics.scores import scored
 from bayesconv.prediction.prediction import Prediction, meaning
 from bayesconv.predictors import comparison
 from bayesconv.predictors.draws import Draws
-from bayesconv.predictors.gaussian_process import GaussianProcess
 from bayesconv.predictors.mixture import held_out, stacking
 from bayesconv.predictors.mixture.runner import Mixed, Part
 from bayesconv.predictors.predictor import Predictor, with_schema
@@ -150,15 +149,19 @@ class Mixture(Predictor):
         return new
 
 
-def leading_draws(predictor: Any) -> Draws:
-    """The predictor if it is `Draws`; or of a mixture's parts that are, the one of most weight."""
+def _among(predictor: Any) -> list[Draws]:
+    """The predictor if it is `Draws`; else those of any parts, with the most weight first."""
     if isinstance(predictor, Draws):
-        return predictor
-    names = sorted(predictor.parts, key=predictor.weights.get, reverse=True)
-    for part in (predictor.parts[name] for name in names):
-        if not isinstance(part, GaussianProcess):
-            return leading_draws(part)
-    raise ValueError(f"This needs a mixture with `Draws` among its parts. Received: {predictor}")
+        return [predictor]
+    names = sorted(getattr(predictor, "parts", ()), key=lambda name: -predictor.weights[name])
+    return [draws for name in names for draws in _among(predictor.parts[name])]
+
+
+def leading_draws(predictor: Any) -> Draws:
+    """The `Draws` whose network stands for a predictor that may be a mixture."""
+    if not (found := _among(predictor)):
+        raise ValueError(f"This needs a predictor that holds `Draws`. Received: {predictor}")
+    return found[0]
 
 
 def _log_probs(p: Prediction, y: Any, mask: Any) -> tuple[np.ndarray, np.ndarray]:
