@@ -53,7 +53,8 @@ def select(p: Prediction, k: int, seed: int | None = 0) -> np.ndarray:
     if p.total.size != len(p):
         raise checks.refuse("p", "predict one label for each example", p)
     if not p.is_joint or p.num_draws < 2:
-        raise checks.refuse("p", "come from two or more whole draws, not from moments", p)
+        rule = "come from two or more whole draws, not from moments or a Gaussian process"
+        raise checks.refuse("p", f"{rule}. Of a mixture, take `parts['networks']`", p)
     if checks.integer(k, "k") > len(p):
         raise checks.refuse("k", f"be at most the pool's size, {len(p)}", k)
     params = p.draws.reshape(p.num_draws, len(p), -1)

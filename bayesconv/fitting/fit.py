@@ -18,6 +18,7 @@ from bayesconv.inference import examples
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import structure
 from bayesconv.predictors.draws import Draws
+from bayesconv.predictors.gaussian_process import GaussianProcess
 from bayesconv.predictors.mixture.predictor import Mixture
 from bayesconv.utils import checks, limits
 from bayesconv.utils.types import Arrays, Data, FilePath, Network
@@ -68,7 +69,7 @@ def fit(
     standardize: bool | None = None,
     seed: int | None = None,
     verbose: bool = True,
-) -> Draws | Mixture:
+) -> Draws | Mixture | GaussianProcess:
     """Makes a calibrated predictor of raw data, by the methods that held-out examples favour.
 
     With no network, or a pretrained one, it begins with `inference.gaussian_process`, which takes
@@ -123,7 +124,7 @@ def fit(
         `Draws`; or a `Mixture`, where there is a head or more than one network. Either takes raw
         inputs and answers in the targets' units, as its files and exports do. Its `held_out`
         predicts each example without having learned from it, and its `network` is one trained
-        member.
+        member. A `budget` too short for members gives the head alone, a `GaussianProcess`.
 
     Raises:
         ValueError: For inputs that are not finite, targets that the likelihood cannot have, fewer

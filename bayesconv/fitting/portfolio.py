@@ -40,7 +40,7 @@ class Portfolio:
         """The Gaussian process on this network's features, if the job has a closed form."""
         options, began = self._options, time.monotonic()
         shared = options.groups, options.ordered, options.unseen, options.seed, options.verbose
-        request = process.Request(*shared, width, options.standardize)
+        request = process.Request(*shared, width, options.standardize, options.deadline)
         try:
             head = process.fitted(network, self._given, likelihoods.get(self._likelihood), request)
         except Unsuited as reason:
@@ -88,7 +88,7 @@ class Portfolio:
         if network is None:
             x, y = examples.single_array(self._given.batch.x), self._given.batch.y
             likelihood = likelihoods.single(self._likelihood)
-            head = None if defaults.has_masks(x, y) else self._add_head("head", None)
+            head = None if defaults.has_masks(x, y, likelihood) else self._add_head("head", None)
             layout = head and head.diagnostics["features"]
             self._add_members("networks", defaults.network(x, y, likelihood, layout), head, 0, 1)
             return self._result()

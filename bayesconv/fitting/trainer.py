@@ -177,10 +177,8 @@ class Trainer(Method):
         """
         momenta, examples = self.gradients.momenta, self._source.steps("statistics", 0, _BATCHES)
         zeros = state.statistics | {key: 0 * state.statistics[key] for key in momenta}
+        shared, batches = state.shared.values, (data.take(examples, i) for i in range(_BATCHES))
         each = [
-            self.gradients(weights, zeros, state.shared.values, data.take(examples, i), [step, i])[
-                1
-            ]
-            for i in range(_BATCHES)
+            self.gradients(weights, zeros, shared, b, [step, i])[1] for i, b in enumerate(batches)
         ]
         return {k: sum(one[k] for one in each) / (_BATCHES * (1 - m)) for k, m in momenta.items()}

@@ -9,13 +9,13 @@ from bayesconv.network.architectures import may_be_channels_first
 
 # An axis of positions has at least so many, unless another one has.
 _LEAST_POSITIONS = 8
-# An array with positions is tried as a table too, up to so many values an example.
+# An array of three axes or more is tried as a table too, up to so many values an example.
 _MOST_COLUMNS = 4096
-# Bounds the cost of trying a layout in which a long axis would be the channels.
-_MOST_CHANNELS = 64
+# A last axis of up to so many entries may always hold channels. A longer one is dear to try.
+_FEW_CHANNELS = 64
 
 
-def _is_smooth(x: np.ndarray, axis: int) -> bool:
+def is_smooth(x: np.ndarray, axis: int) -> bool:
     """Whether neighbours along this axis go together, as the columns of a table do not."""
     x = np.moveaxis(np.asarray(x, float), axis, 1)
     z = (x - x.mean(0)) / np.where(x.std(0) > 0, x.std(0), np.inf)
@@ -29,15 +29,18 @@ def candidates(x: np.ndarray) -> list[str]:
         spatial["channels_first"] = shape[1:]
     if shape and min(shape) >= _LEAST_POSITIONS:
         spatial["no_channels"] = shape
-    if shape and shape[0] > 1 and (shape[-1] <= _MOST_CHANNELS or not spatial):
+    is_narrow = len(shape) > 1 and shape[-1] < min(shape[:-1])
+    is_square = len(shape) == 3 and shape[0] == shape[1] != shape[2]
+    may_be_last = bool(shape) and (shape[-1] <= _FEW_CHANNELS or is_narrow or is_square)
+    if shape and shape[0] > 1 and (may_be_last or not spatial):
         spatial["channels_last"] = shape[:-1]
-    if "channels_last" in spatial and len(shape) > 1 and shape[-1] < min(shape[:-1]):
+    if is_narrow and shape[-1] <= max(_FEW_CHANNELS, min(shape[:-1]) / 2):
         spatial = {"channels_last": shape[:-1]} | spatial
     layouts = [k for k, sizes in spatial.items() if 1 <= len(sizes) <= 3 and max(sizes) > 2]
-    if layouts and math.prod(shape) > _MOST_COLUMNS:
+    if layouts and len(shape) > 1 and math.prod(shape) > _MOST_COLUMNS:
         return layouts
     has_order = bool(layouts) and (
-        np.squeeze(x[0]).ndim > 1 or _is_smooth(x, 1 + shape.index(max(shape)))
+        np.squeeze(x[0]).ndim > 1 or is_smooth(x, 1 + shape.index(max(shape)))
     )
     return [*layouts, "table"] if has_order else ["table", *layouts]
 

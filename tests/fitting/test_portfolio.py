@@ -53,6 +53,14 @@ def test_masks_get_a_unet(shape):
     assert bc.metrics.accuracy(result.held_out, y) > 0.8
 
 
+@pytest.mark.parametrize("likelihood", ["categorical", "bernoulli", "gaussian"])
+def test_as_many_outputs_as_columns_are_no_mask(likelihood):
+    x = normal(100, 20)
+    result = fit(None, x, np.eye(20)[x.argmax(1)], likelihood, budget=0.01)
+    assert result.diagnostics["method"] == "head"
+    assert result.held_out.mean.shape[:2] == (100, 20)
+
+
 def test_a_dict_of_networks_is_weighted_by_what_each_predicts():
     x, y = table(400)
     result = fit(

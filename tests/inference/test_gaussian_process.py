@@ -10,8 +10,10 @@ import tensorflow as tf
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import bayesconv as bc
-from bayesconv.inference.process import fitting
-from bayesconv.inference.process.regression import Observations, Regression
+from bayesconv.inference import layouts
+from bayesconv.inference.process import fitting, regression
+from bayesconv.inference.process.observations import Observations
+from bayesconv.inference.process.regression import Regression
 from tests.helpers import assert_same, normal, served, slow
 
 
@@ -35,16 +37,22 @@ def curve(n, seed=0):
     return x, np.sin(2 * x[:, 0]) + x[:, 1] + 0.3 * normal(n, seed=seed + 1)
 
 
-@pytest.mark.parametrize("inducing", [30, 12])
-@pytest.mark.parametrize("groups", [np.arange(30), np.arange(30) // 4, np.arange(30) // 20])
-def test_leaving_out_equals_an_explicit_refit(groups, inducing):
-    x, targets, weights, ridge = normal(30, 3), normal(30, 2, seed=1), np.arange(30) % 4 / 2, 0.1
-    full = 1 + kernels.RBF(1.5)(x)
-    seen = Observations(targets, weights, groups, weights)
+ROWS = np.arange(30)
+
+
+@pytest.mark.parametrize(("inducing", "block"), [(30, 30), (12, 30), (12, 7)])
+@pytest.mark.parametrize(("size", "gap"), [(1, 0), (4, 0), (20, 0), (6, 4)])
+def test_leaving_out_equals_an_explicit_refit(size, gap, inducing, block, monkeypatch):
+    monkeypatch.setattr(regression, "_BLOCK", block)
+    x, targets, weights, ridge = normal(30, 3), normal(30, 2, seed=1), ROWS % 4 / 2, 0.1
+    full, groups = 1 + kernels.RBF(1.5)(x), ROWS // size
+    reach = (ROWS[:, None] + [-gap, gap]) // size if gap else None
+    seen = Observations(targets, weights, groups, weights, reach)
     mean, variance = Regression(full[:, :inducing], np.arange(inducing), 2, seen).left_out(ridge)
     projected = full[:, :inducing] @ np.linalg.solve(full[:inducing, :inducing], full[:inducing])
     for row in range(30):
-        kept = (groups != groups[row]) & (weights > 0)
+        distances = abs(ROWS[:, None] - ROWS[groups == groups[row]]).min(1)
+        kept = (distances > gap) & (weights > 0)
         noisy = projected[kept][:, kept] + np.diag(ridge / weights[kept])
         gains = np.linalg.solve(noisy, projected[kept, row])
         assert_same(mean[row], gains @ targets[kept], 1e-3)
@@ -126,6 +134,42 @@ def test_rows_that_belong_together_do_not_vouch_for_one_another(way):
     options = {"groups": {"groups": groups}, "copies": {}, "ordered": {"ordered": True}}[way]
     # The labels are random, so 0.5 is right. Its standard error is 0.05.
     assert bc.metrics.accuracy(fit(None, x, y, **options).held_out, y) < 0.68
+
+
+def windows(seed):
+    """Overlapping windows of noise, and a smooth target that has nothing to do with them."""
+    slide = np.lib.stride_tricks.sliding_window_view
+    x = slide(normal(139, seed=seed).cumsum(), 20)
+    return (x - x.mean(1, keepdims=True))[..., None], slide(normal(129, seed=seed + 50), 10).mean(1)
+
+
+@pytest.mark.slow
+def test_overlapping_windows_do_not_vouch_for_one_another():
+    ratios = []
+    for x, y in map(windows, range(6)):
+        p = fit(None, x, y, "gaussian", ordered=True).held_out
+        ratios.append(bc.metrics.rmse(p, y) / y.std())
+    assert np.mean(ratios) > 0.95
+
+
+def test_a_series_may_have_validation_data():
+    x, y = curve(125)
+    head = fit(None, x[:105], y[:105], "gaussian", ordered=True, validation_data=(x[105:], y[105:]))
+    assert_same(head.held_out.mean, head.predict_distribution(x[105:]).mean, 1e-3)
+
+
+@pytest.mark.parametrize("shape", [(200, 65), (200, 128), (9, 9, 200), (4100,)], ids=str)
+def test_a_wide_example_is_still_tried_in_its_own_layout(shape):
+    assert ("channels_last" if shape[1:] else "table") in layouts.candidates(normal(4, *shape))
+
+
+def test_a_network_that_learned_standardised_inputs_is_known_by_their_raw_units():
+    z, y = normal(60, 20), np.arange(60) % 2
+    net = bc.models.mlp(20, 2)
+    net.compile(keras.optimizers.Adam(0.03), keras.losses.SparseCategoricalCrossentropy(True))
+    net.fit(z, y, epochs=20, verbose=0)
+    with pytest.raises(ValueError, match="predicts these already"):
+        fit(net, z * np.geomspace(0.01, 100, 20) + 5000, y)
 
 
 def test_weights_count_and_a_weight_of_zero_leaves_no_trace():

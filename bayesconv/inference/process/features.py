@@ -54,35 +54,45 @@ def of_prior(
         standardization = Standardization.of(
             x, counts, layouts.channel_axis(layout, x.shape[1:]), targets
         )
-        scaled: Any = scaling.Input(standardization, np.array([True]), True).layer()
-        inputs = keras.Input(x.shape[1:], dtype=scaled.dtype)
+        scale: Any = scaling.Input(standardization, np.array([True]), True).layer()
+        inputs = keras.Input(x.shape[1:], dtype=scale.dtype)
         arranged = layouts.arranging(layout, x.shape[1:])
-        blocks = [arranged(scaled(inputs))]
+        blocks = [arranged(scale(inputs))]
         if layout != "table":
             kind: Any = SignalFeatures if blocks[0].ndim == 3 else PatchFeatures
-            sources = arranged(scaled(tf.constant(some, scaled.dtype))).numpy()
+            sources = arranged(scale(tf.constant(some, scale.dtype))).numpy()
             blocks = kind.drawn(sources, random)(blocks[0])
         yield Features(layout, inputs, blocks)
 
 
-def of_network(
-    network: Network, program: Program, x: Arrays, standardize: bool | None
-) -> Iterator[Features]:
-    """On the inputs as they are; and standardised, unless the network sees to that itself."""
-    depths, plain = DepthFeatures.of(network, program, x), [None] * len(keras.tree.flatten(x))
-    specs = structure.input_specs(network) or tracing.specs_of(x)
-    ways: dict[str, list[Any]] = {} if standardize else {"raw": plain}
+def scalings(program: Program, x: Arrays, standardize: bool | None) -> dict[str, list[Any]]:
+    """The ways to try: a layer or None for each input. A network may scale its inputs itself."""
+    ways: dict[str, list[Any]] = {} if standardize else {"raw": [None] * len(keras.tree.flatten(x))}
     if standardize is not False:
         uses = scaling.of_inputs(program, x)
         layers = [each.layer() for each in uses] if standardize else scaling.direct_layers(uses)
         ways |= {"standardised": layers} if standardize or any(layers) else {}
+    return ways
+
+
+def scaled(x: Any, layers: list[Any]) -> Any:
+    """The inputs under one of the `scalings`."""
+    pairs = zip(keras.tree.flatten(x), layers, strict=True)
+    return keras.tree.pack_sequence_as(x, [layer(a) if layer else a for a, layer in pairs])
+
+
+def of_network(
+    network: Network, program: Program, x: Arrays, ways: dict[str, list[Any]]
+) -> Iterator[Features]:
+    """For each of the `scalings`."""
+    depths = DepthFeatures.of(network, program, x)
+    specs = structure.input_specs(network) or tracing.specs_of(x)
     for name, layers in ways.items():
-        inputs, scaled = [], []
+        each = []
         for (path, spec), layer in zip(keras.tree.flatten_with_path(specs), layers, strict=True):
             # Keras wants a dict's inputs to have the names of their keys.
             key = path[-1] if path and isinstance(path[-1], str) else None
             dtype = layer.dtype if layer else spec.dtype.name
-            inputs.append(keras.Input(spec.shape[1:], dtype=dtype, name=key))
-            scaled.append(layer(inputs[-1]) if layer else inputs[-1])
-        inputs, scaled = (keras.tree.pack_sequence_as(specs, each) for each in (inputs, scaled))
-        yield Features(name, inputs, depths(scaled))
+            each.append(keras.Input(spec.shape[1:], dtype=dtype, name=key))
+        inputs = keras.tree.pack_sequence_as(specs, each)
+        yield Features(name, inputs, depths(scaled(inputs, layers)))

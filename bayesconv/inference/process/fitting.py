@@ -1,5 +1,7 @@
 """Fits a Gaussian process on fixed features, in closed form."""
 
+import math
+import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.inference import copies, examples, subjects
 from bayesconv.inference.examples import Examples
-from bayesconv.inference.process import features, readout, settings
+from bayesconv.inference.process import features, observations, readout, settings
 from bayesconv.inference.process.covariance import (
     LEAST_VARIANCE,
     PRIOR_VARIANCE,
@@ -23,8 +25,9 @@ from bayesconv.inference.process.covariance import (
     Posterior,
 )
 from bayesconv.inference.process.features import Features
+from bayesconv.inference.process.observations import Observations
 from bayesconv.inference.process.readout import Targets, Unsuited
-from bayesconv.inference.process.regression import Observations, Regression
+from bayesconv.inference.process.regression import Regression
 from bayesconv.inference.process.settings import Settings
 from bayesconv.likelihoods import Likelihood, LikelihoodArgument
 from bayesconv.network import stateful, structure
@@ -42,20 +45,26 @@ from bayesconv.weights.noise import as_seed
 _TRIED = 300
 # The most inducing examples, and the most numbers in all their features: a file of 64 MB.
 _MOST_INDUCING, _MOST_NUMBERS = 2048, 12_000_000
+# Many examples get fewer, down to the first number, so that their covariances take about a GB.
+_LEAST_INDUCING, _MOST_COVARIANCES = 256, 2**27
+# For each second that is left, `n m²` may be so large. That takes about a quarter of it on one
+# core.
+_WORK_A_SECOND = 2e9
+# A head is not given up for so few seconds, since members would need as many to start.
+_LEAST_SECONDS = 3.0
 # The features of so many examples are held at once.
 _BLOCK = 256
-# A series is left out in so many unbroken stretches.
-_STRETCHES = 10
 # A network predicts the targets already if its outputs go with them by so many standard errors.
 _ERRORS = 3
 
 
 class Request(NamedTuple):
-    """The arguments of `gaussian_process` beside the model and the data, and two for `fit`.
+    """The arguments of `gaussian_process` beside the model and the data, and three for `fit`.
 
     Attributes:
         width: The number of outputs; by default as many as the targets need.
         standardize: Whether a network's inputs are standardised; by default both ways are tried.
+        deadline: When to give up, by `time.monotonic`.
     """
 
     groups: Any
@@ -65,33 +74,7 @@ class Request(NamedTuple):
     verbose: bool
     width: int | None = None
     standardize: bool | None = None
-
-
-def _observations(read: Examples, given: Targets, request: Request) -> Observations:
-    """The targets as they are. Validation data is scored in the place of the training examples."""
-    size = len(given.weights)
-    groups = copies.left_out_together(copies.numbers(*read.batch[:2]), request.groups)
-    if request.ordered:
-        groups = groups * _STRETCHES // (groups.max() + 1)
-    is_learned, is_scored = (np.arange(size) < read.training,) * 2
-    examples.require_enough(given.weights[is_learned] > 0, "x")
-    if read.training < size:
-        is_scored = ~is_learned
-        examples.require_enough(given.weights[is_scored] > 0, "validation_data")
-        copies.refuse_shared(groups, read.training)
-        is_learned = is_learned & ~np.isin(groups, groups[is_scored])
-    return Observations(given.values, given.weights * is_learned, groups, given.weights * is_scored)
-
-
-def _shuffled(given: Targets, seen: Observations, random: np.random.Generator) -> np.ndarray:
-    """The rows to learn from. Classes take turns, so that a rare one is among the first."""
-    rows = random.permutation(np.flatnonzero(seen.weights))
-    if not given.likelihood.has_classes:
-        return rows
-    kinds = np.unique(given.values[rows] > 0.5, axis=0, return_inverse=True)[1].ravel()
-    by_kind = np.argsort(kinds, kind="stable")
-    turns = np.arange(len(rows)) - np.searchsorted(kinds[by_kind], kinds[by_kind])
-    return rows[by_kind[np.argsort(turns, kind="stable")]]
+    deadline: float = math.inf
 
 
 def output_shapes(network: Network, x: Arrays) -> list[tuple[int, ...]]:
@@ -130,21 +113,28 @@ def _best(
     return best
 
 
+def _inducing(examples: int, features: int, seconds: float) -> int:
+    """The most inducing examples that the file, the memory and the time allow."""
+    affordable = min(_MOST_COVARIANCES / examples, math.sqrt(_WORK_A_SECOND * seconds / examples))
+    return int(min(_MOST_INDUCING, _MOST_NUMBERS // features + 1, max(affordable, _LEAST_INDUCING)))
+
+
 def _covariances(
     chosen: Features,
     own: Settings,
     known: list[tf.Tensor],
     x: Arrays,
     order: np.ndarray,
-    verbose: bool,
+    request: Request,
 ) -> tuple[Covariances, np.ndarray]:
     """The layer, and the covariances `[n, m]` of all the examples with the first `m` of `order`.
 
     `known` holds the features of the first few.
     """
     size, count = data.count(x), data.count(known)
-    inducing = min(len(order), _MOST_INDUCING, max(_MOST_NUMBERS // data.numbers(known), 1))
-    with progress(size, "Features", verbose) as bar:
+    left = max(request.deadline - time.monotonic(), 0)
+    inducing = min(len(order), _inducing(size, data.numbers(known), left))
+    with progress(size, "Features", request.verbose) as bar:
         more = [chosen(data.take(x, order[count:inducing]))] if inducing > count else []
         blocks = data.take(data.concatenate([known, *more]), slice(inducing))
         layer = Covariances.of(blocks, *own[:3])
@@ -153,9 +143,13 @@ def _covariances(
         bar.update(inducing)
         others = np.setdiff1d(np.arange(size), order[:inducing])
         for start, count in data.spans(len(others), _BLOCK):
-            rows = others[start : start + count]
+            rows, began = others[start : start + count], time.monotonic()
             covariances[rows] = layer(chosen(data.take(x, rows)))
             bar.update(count)
+            # The first block's time includes a trace.
+            needed = (time.monotonic() - began) * (len(others) - start - count) / count
+            if start and needed > max(request.deadline - time.monotonic(), _LEAST_SECONDS):
+                raise Unsuited("out of time")
     return layer, covariances
 
 
@@ -172,10 +166,10 @@ def fitted(
     """`gaussian_process`, on data that has been read."""
     (x, y, weights), random = read.batch, np.random.default_rng(request.seed)
     given = Targets.of(likelihood, y, weights, request.width)
-    seen = _observations(read, given, request)
+    seen = observations.of(read, given.values, given.weights, request.groups, request.ordered)
+    order = observations.shuffled(seen, given.likelihood.has_classes, random)
     units = given.units(seen.weights)
     seen = seen._replace(targets=(seen.targets - units.mean) / units.deviation)
-    order = _shuffled(given, seen, random)
     validated = random.permutation(np.flatnonzero(seen.scores * (seen.weights == 0)))
     tried = np.r_[order[:_TRIED], validated[:_TRIED]]
     if model is None:
@@ -184,22 +178,22 @@ def fitted(
     else:
         stateful.refuse(model, "`gaussian_process`")
         x, program = examples.as_declared(x, model), Program(model)
-        if not (request.unseen or len(validated)):
-            _refuse_trained_on(model, program, data.take(x, tried), given.values[tried])
-        candidates = features.of_network(model, program, x, request.standardize)
-    chosen, own, known = _best(
-        candidates, *data.take([x, seen], tried), given.likelihood.has_classes
-    )
+        scalings = features.scalings(program, x, request.standardize)
+        for layers in () if request.unseen or len(validated) else scalings.values():
+            scaled = features.scaled(data.take(x, tried), layers)
+            _refuse_trained_on(model, program, scaled, given.values[tried])
+        candidates = features.of_network(model, program, x, scalings)
+    some, their_targets = data.take([x, seen], tried)
+    chosen, own, known = _best(candidates, some, their_targets, given.likelihood.has_classes)
 
     known = data.take(known, slice(min(len(order), _TRIED)))
-    layer, covariances = _covariances(chosen, own, known, x, order, request.verbose)
+    layer, covariances = _covariances(chosen, own, known, x, order, request)
     regression = Regression(covariances, order[: covariances.shape[1]], PRIOR_VARIANCE, seen)
     mean, variance = regression.left_out(ridge := settings.best_ridge(regression)[0])
     left_out = np.c_[mean, np.sqrt(variance[:, None] + LEAST_VARIANCE) + 0 * mean]
     to_outputs, likelihood = readout.calibrated(given, units, left_out, ridge, seen.scores)
-    posterior = Posterior.holding(
-        dict(zip(("coefficients", "root"), regression.solved(ridge), strict=True))
-    )
+    coefficients, root = regression.solved(ridge)
+    posterior = Posterior.holding({"coefficients": coefficients, "root": root})
     network = keras.Model(chosen.inputs, to_outputs(posterior(layer(chosen.blocks))), name="head")
 
     head = with_schema(GaussianProcess(network, likelihood), read.schema)
@@ -207,11 +201,8 @@ def fitted(
     p = _prediction(head._outputs.likelihoods[0], to_outputs(left_out[held]))
     head.held_out = reused(p, len(p) / len(np.unique(copies.numbers(*data.take([x, y], held)))))
     head.held_out_targets = y[held]
-    figures = {"features": chosen.name, "inducing": covariances.shape[1], "ridge": ridge}
-    head.diagnostics |= figures | {
-        "sharpness": own.sharpness,
-        "block_weights": own.weights.tolist(),
-    }
+    head.diagnostics |= {"features": chosen.name, "inducing": len(root), "ridge": ridge}
+    head.diagnostics |= {"sharpness": own.sharpness, "block_weights": own.weights.tolist()}
     return head
 
 
@@ -249,8 +240,10 @@ def gaussian_process(
             has never been trained on. They fix the settings instead, and `held_out` predicts them.
         groups: Each row's group, such as its patient, for arrays. A group is left out as a whole,
             as copies of one example are.
-        ordered: The examples follow one another in time, so unbroken stretches are left out.
+        ordered: The examples follow one another in time, so unbroken stretches are left out, with
+            a window's rows on each side.
         unseen: Your word that `model` was never trained on these examples, though it predicts them.
+            A model without its head cannot be checked, and is taken to come from other data.
         seed: Fixes the result.
         verbose: Show a progress bar on long runs.
 

@@ -7,6 +7,9 @@ import tensorflow as tf
 
 from bayesconv.ops.axes import shape_of
 
+# The most features in a block of values; and entries in the matrix of `means`, which exports hold.
+_MOST_VALUES, _MOST_SHARES = 1024, 2**22
+
 
 def fitting(sizes: Sequence[int], cells: float) -> list[int]:
     """A grid of at most so many cells, for positions of these sizes. Long axes shrink first."""
@@ -35,6 +38,7 @@ def flat(x: tf.Tensor) -> tf.Tensor:
     return tf.reshape(x, [-1, math.prod(x.shape[1:])])
 
 
-def values(x: tf.Tensor, most: int = 1024) -> tf.Tensor:
+def values(x: tf.Tensor) -> tf.Tensor:
     """The examples themselves as a block of features, made coarser if they are large."""
-    return flat(means(x, fitting(x.shape[1:-1], most / x.shape[-1])))
+    cells = min(_MOST_VALUES / x.shape[-1], _MOST_SHARES / max(x.shape[1:-1]))
+    return flat(means(x, fitting(x.shape[1:-1], cells)))

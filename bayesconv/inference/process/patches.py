@@ -17,6 +17,8 @@ _SIDE, _KERNELS, _POSITIONS = {2: 5, 3: 3}, {2: 128, 3: 96}, {2: 48**2, 3: 20**3
 _GRIDS = {2: (4, 2, 1), 3: (3, 2, 1)}
 # Are added to a patch's variance, and to each eigenvalue of the patches' covariance.
 _CONTRAST_FLOOR, _WHITENING_FLOOR = 0.01, 0.1
+# With many channels a patch shrinks to so many values, since its whitening costs their cube.
+_MOST_VALUES = 1024
 # A response counts from so many deviations on.
 _THRESHOLD = 0.5
 # The whitening is measured on so many patches, from so many examples.
@@ -44,7 +46,8 @@ class PatchFeatures(FixedLayer):
     def drawn(cls, x: np.ndarray, random: np.random.Generator) -> Self:
         """For standardised examples like `x`."""
         x, rank = _coarse(tf.constant(x[:_SOURCES])).numpy(), x.ndim - 2
-        patches = _patches(x, sides := np.minimum(x.shape[1:-1], _SIDE[rank]).tolist(), random)
+        side = np.clip(int((_MOST_VALUES / x.shape[-1]) ** (1 / rank)), 1, _SIDE[rank])
+        patches = _patches(x, sides := np.minimum(x.shape[1:-1], side).tolist(), random)
         centred = patches - patches.mean(0)
         # Whitening both a patch and a kernel is the inverse covariance, applied to the kernel
         # alone.

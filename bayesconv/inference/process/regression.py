@@ -9,30 +9,19 @@ ridge `σ²`: with `ψ = φᵀ V (Λ + σ²)^(-1/2)` and `b = Ψᵀ W t`, the me
 `σ² |ψ|²`, plus the part of the prior's that the inducing examples miss, `k** - |φ|²`.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
+from bayesconv.inference.process.observations import Observations
 from bayesconv.weights.spec import Moments
 
 # For each inducing example, so much is added to the diagonal: float32's rounding of a covariance.
 _JITTER = 1e-7
-
-
-class Observations(NamedTuple):
-    """What is regressed on.
-
-    Attributes:
-        targets: `[n, outputs]`, about a prior mean of zero.
-        weights: `[n]`: divides each example's noise variance. Zero keeps an example out.
-        groups: `[n]`, from 0 on. The examples of a group are left out together.
-        scores: `[n]`: the weight of each example's error in the choice of settings.
-    """
-
-    targets: np.ndarray
-    weights: np.ndarray
-    groups: np.ndarray
-    scores: np.ndarray
+# So many rows are worked on at once. More rows than that are held in float32, whose rounding is
+# still far below the least ridge.
+_BLOCK = 8192
 
 
 class Regression:
@@ -52,40 +41,63 @@ class Regression:
         self._seen, size = seen, len(inducing)
         among = covariances[inducing].astype(float) + _JITTER * size * prior * np.eye(size)
         self._root = np.linalg.cholesky(among)
-        features = solve_triangular(self._root, covariances.T, lower=True, check_finite=False).T
+        dtype = "float32" if len(covariances) > _BLOCK else "float64"
+        self._rotated = np.empty(covariances.shape, dtype)
+        blocks = [slice(start, start + _BLOCK) for start in range(0, len(covariances), _BLOCK)]
+        for rows in blocks:
+            self._rotated[rows] = solve_triangular(self._root, covariances[rows].T, lower=True).T
         # So the jitter is just a little more noise on the inducing examples.
-        features[inducing] = self._root
-        eigenvalues, self._eigenvectors = np.linalg.eigh((features.T * seen.weights) @ features)
-        self._eigenvalues, self._rotated = np.maximum(eigenvalues, 0), features @ self._eigenvectors
-        self._missed = np.maximum(prior - np.einsum("nm,nm->n", features, features), 0)
-        self._projected = self._rotated.T @ (seen.weights[:, None] * seen.targets)
+        self._rotated[inducing] = self._root
+        gram, projected, self._missed = 0.0, 0.0, np.empty(len(covariances))
+        for rows in blocks:
+            features = self._rotated[rows].astype(float)
+            gram += (weighted := features.T * seen.weights[rows]) @ features
+            projected += weighted @ seen.targets[rows]
+            self._missed[rows] = np.maximum(prior - np.einsum("nm,nm->n", features, features), 0)
+        eigenvalues, self._eigenvectors = np.linalg.eigh(gram)
+        self._eigenvalues = np.maximum(eigenvalues, 0)
+        self._projected = self._eigenvectors.T @ projected
+        for rows in blocks:
+            self._rotated[rows] = self._rotated[rows] @ self._eigenvectors
+
+    def _sets(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Stacks of equally large sets of rows: those to leave out, and those then to predict."""
+        groups, reach = self._seen.groups, self._seen.reach
+        if reach is not None:
+            for group in np.unique(groups):
+                is_near = (reach[:, 0] <= group) & (group <= reach[:, 1])
+                yield np.flatnonzero(is_near)[None], np.flatnonzero(groups == group)[None]
+            return
+        order, sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
+        for size in np.unique(sizes[sizes > 1]):
+            rows = order[sizes[groups[order]] == size].reshape(-1, size)
+            for some in np.array_split(rows, min(rows.size // _BLOCK + 1, len(rows))):
+                yield some, some
 
     def left_out(self, ridge: float) -> Moments:
         """Each example's mean `[n, outputs]` and variance `[n]`, given all but its own group.
 
         A group's rows `S = W^(1/2) Ψ` turn the precision from `I` into `I - SᵀS`, and take
-        `Sᵀ W^(1/2) t` from `b`. With `S = U D Vᵀ`, the inverse is `I + V D² (I - D²)⁻¹ Vᵀ`. For one
-        example, whose leverage is `h = w |ψ|²`, the mean so becomes `(ψ b - h t) / (1 - h)`.
+        `Sᵀ W^(1/2) t` from `b`. The inverse is `I + Sᵀ (I - S Sᵀ)⁻¹ S`. For one example, whose
+        leverage is `h = w |ψ|²`, the mean so becomes `(ψ b - h t) / (1 - h)`.
         """
-        targets, weights, groups, _ = self._seen
+        targets, weights, rotated = self._seen.targets, self._seen.weights, self._rotated
         scales = (self._eigenvalues + ridge) ** -0.5
-        psi, b = self._rotated * scales, self._projected * scales[:, None]
-        squares = np.einsum("nm,nm->n", psi, psi)
-        leverage = (weights * squares)[:, None]
-        mean, variance = (
-            (psi @ b - leverage * targets) / (1 - leverage),
-            squares / (1 - leverage[:, 0]),
-        )
-        order, sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
-        for size in np.unique(sizes[sizes > 1]):
-            rows = order[sizes[groups[order]] == size].reshape(-1, size)
-            own, roots = psi[rows], np.sqrt(weights[rows])[..., None]
-            _, values, vectors = np.linalg.svd(roots * own, full_matrices=False)
-            rest = b - own.mT @ (roots**2 * targets[rows])
-            along = own @ vectors.mT
-            gained = along * (values**2 / (1 - values**2))[:, None]
-            mean[rows] = own @ rest + gained @ (vectors @ rest)
-            variance[rows] = squares[rows] + np.sum(gained * along, -1)
+        b = self._projected * scales[:, None]
+        squares = np.einsum("nm,nm,m->n", rotated, rotated, scales**2)
+        fitted, leverage = rotated @ (scales[:, None] * b).astype(rotated.dtype), weights * squares
+        mean = (fitted - leverage[:, None] * targets) / (1 - leverage[:, None])
+        variance = squares / (1 - leverage)
+        for removed, rows in self._sets():
+            roots = np.sqrt(weights[removed])[..., None]
+            own, s = rotated[rows] * scales, roots * rotated[removed] * scales
+            rest = b - s.mT @ (roots * targets[removed])
+            # Only `SᵀS` counts, so a square factor of it can stand for many rows.
+            s = cast(np.ndarray, np.linalg.qr(s, "r")) if s.shape[1] > s.shape[2] else s
+            along = s @ own.mT
+            gained = np.linalg.solve(np.eye(s.shape[1]) - s @ s.mT, along)
+            mean[rows] = own @ rest + gained.mT @ (s @ rest)
+            variance[rows] = squares[rows] + np.sum(gained * along, 1)
         return Moments(mean, ridge * variance + self._missed)
 
     def errors(self, ridge: float) -> np.ndarray:
@@ -99,6 +111,5 @@ class Regression:
 
         basis = solve_triangular(self._root.T, self._eigenvectors, check_finite=False)
         inverse = 1 / (self._eigenvalues + ridge)
-        return basis @ (inverse[:, None] * self._projected), basis * np.sqrt(
-            self._eigenvalues * inverse
-        )
+        root = basis * np.sqrt(self._eigenvalues * inverse)
+        return basis @ (inverse[:, None] * self._projected), root

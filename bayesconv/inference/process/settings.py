@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from bayesconv.inference.process import covariance
 from bayesconv.inference.process.covariance import PRIOR_VARIANCE, Blocks, Units
-from bayesconv.inference.process.regression import Observations, Regression
+from bayesconv.inference.process.observations import Observations
+from bayesconv.inference.process.regression import Regression
 
 # A block's weight falls with this power of its own squared error. On the `design` sets of the UCR
 # archive, any power from 1 to 4 does about as well.

@@ -129,7 +129,9 @@ def export(
         with TRACING, setting(fusion.exporting, True):
             written = kind.write(endpoint, json.dumps(schema.get_config()), draft)
         if fault := check.disagreement(written, x, expected, is_coarse):
-            remedy = "Export without `int8`" if kind.typical is not None else "Try another `format`"
+            remedy = "Try another `format`"
+            if kind.typical is not None:
+                remedy = "Export without `int8`, or a student from `inference.distill`"
             raise ValueError(
                 f"The {kind.name} file must answer as the predictor does, but {fault}. Nothing was "
                 f"written. {remedy}."
