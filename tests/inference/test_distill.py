@@ -197,7 +197,7 @@ def test_exports_agree_with_the_live_student(name, tmp_path):
 def test_what_it_cannot_do_is_refused_by_name(tmp_path):
     draws, x = teacher(mlp(3), "categorical"), normal(20, 3)
     for arguments, options, message in [
-        ((mlp(3), x), {}, "`draws` must be a `bayesconv.Draws`"),
+        ((mlp(3), x), {}, "`draws` must be `Draws` of two draws or more"),
         ((draws, x[:1]), {}, "`x` must hold two examples"),
         ((draws, x), {"steps": 3}, "`steps` must"),
         ((draws, x), {"student": mlp(2)}, "`student` must have outputs of the teacher's shapes"),

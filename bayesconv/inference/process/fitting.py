@@ -181,6 +181,7 @@ def fitted(
         scalings = features.scalings(program, x, request.standardize)
         for layers in () if request.unseen or len(validated) else scalings.values():
             scaled = features.scaled(data.take(x, tried), layers)
+            scaled = keras.tree.map_structure(np.asarray, scaled)
             _refuse_trained_on(model, program, scaled, given.values[tried])
         candidates = features.of_network(model, program, x, scalings)
     some, their_targets = data.take([x, seen], tried)
