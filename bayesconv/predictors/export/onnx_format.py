@@ -45,7 +45,9 @@ def _converted(endpoint: Endpoint) -> Any:
     large = {k: a for k, a in weights.items() if arrays.example_bytes(a, 0) > _CONVERTED_BYTES}
 
     def serve(x: Tensors, given: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        values = keras.tree.pack_sequence_as(endpoint.weights, list((weights | given).values()))
+        # A tensor that was captured instead would lose its shape in a loop, once it is frozen.
+        flat = [given[k] if k in given else tf.constant(a.numpy()) for k, a in weights.items()]
+        values = keras.tree.pack_sequence_as(endpoint.weights, flat)
         # As a function of its own, its ops get a prefix. Else some share their names with those in
         # the body of a loop, which ONNX forbids.
         return execution.current().traced(endpoint.function)(x, values)
