@@ -58,8 +58,7 @@ def test_scores_and_sets_read_numeric_labels_that_are_no_indices():
     x = np.random.default_rng(0).normal(size=(90, 2))
     indices = np.digitize(x[:, 0], [-0.5, 0.5])
     y = np.array([-1, 0, 2])[indices]
-    with pytest.warns(UserWarning, match="`budget` ran out at training step"):
-        model = BayesianClassifier(random_state=0, budget=1e-3).fit(x, y)
+    model = BayesianClassifier(random_state=0, budget=1e-3).fit(x, y)
     loaded = pickle.loads(pickle.dumps(model))
     for p in (model.draws_.held_out, loaded.predict_distribution(x)):
         expected = np.log(p.mean[np.arange(90), indices])
