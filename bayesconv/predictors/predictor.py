@@ -415,7 +415,7 @@ class Predictor:
         kind = serving.format_for(format, path, None if int8 is None else self._arranged(int8)[0])
         signature = input_signature
         if signature is None:
-            signature = serving.default_signature(self._runner.program.net, schema)
+            signature = serving.default_signature(self._runner.networks, schema)
         real = None if check is None else next(data.blocks(self._arranged(check)[0]))
 
         def predict(x: Arrays) -> dict[str, Prediction]:

@@ -47,9 +47,14 @@ def format_for(name: str | None, path: FilePath, int8: Data | None) -> Format:
     return ONNX() if kind == "onnx" else SavedModel()
 
 
-def default_signature(net: Network, schema: Schema) -> Tensors:
-    """The network's inputs, less any channel axis that the fitted data came without."""
-    if (specs := structure.input_specs(net)) is None:
+def _open_sizes(specs: Tensors) -> int:
+    return sum(size is None for spec in keras.tree.flatten(specs) for size in spec.shape)
+
+
+def default_signature(nets: list[Network], schema: Schema) -> Tensors:
+    """The strictest network's inputs, less any channel axis that the fitted data came without."""
+    declared = [specs for specs in map(structure.input_specs, nets) if specs is not None]
+    if (specs := min(declared, key=_open_sizes, default=None)) is None:
         raise ValueError(
             "`input_signature` must be given for a network that has not recorded the shapes of its "
             "inputs. Received: input_signature=None"
