@@ -28,16 +28,21 @@ _DEAD_SHARE = 1e-4
 
 
 class HeldOut:
-    """An example's draws are its validators', under each view: `[validators, views, draws]`.
-
-    Attributes:
-        pace: The seconds that one draw of one member has lately taken for one example.
-    """
+    """An example's draws are its validators', under each view: `[validators, views, draws]`."""
 
     def __init__(self, task: Task, gradients: Gradients) -> None:
         self._task, self.gradients, self._data = task, gradients, task.target.data
         self._traced = execution.current().traced(self._of_member, kernel=True)
-        self.pace, self._tracing_seconds = 0.0, 0.0
+        self._paces, self._tracing_seconds = list[float](), 0.0
+
+    @property
+    def pace(self) -> float:
+        """The seconds that one draw of one member takes for one example; 0 until that is known.
+
+        It is the least that was measured after the first pass, which warms up. A brief delay, once
+        it is scaled to all the examples, would else end a run with most of its budget left.
+        """
+        return min(self._paces[1:], default=0.0)
 
     def _of_member(self, is_raw: bool, own: Any, x: Tensors) -> list[tf.Tensor]:
         """The outputs of its draws, on raw inputs or on those that the training set holds."""
@@ -103,7 +108,7 @@ class HeldOut:
             part = slice(start, start + count)
             began = time.monotonic() - self._tracing_seconds
             params = self._of_rows(sample, rows[part], validators[:, part], views)
-            self.pace = (time.monotonic() - self._tracing_seconds - began) / (count * draws)
+            self._paces.append((time.monotonic() - self._tracing_seconds - began) / (count * draws))
             yield part, params
 
     def are_dead(self, sample: MemberDraws) -> np.ndarray:
