@@ -15,23 +15,23 @@ def inputs(grey):
     return (np.asarray(tf.image.resize(grey, (SIZE, SIZE))) - MEAN) / DEVIATION
 
 
-def resnet18(classes):
+def resnet18(classes, size=SIZE):
     """A new head on the pretrained trunk, of which only the last block's convolutions train."""
     saved = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
 
     def convolve(x, conv_name, norm_name, stride=1):
         kernel = saved[f"{conv_name}.weight"].transpose(2, 3, 1, 0)
-        size, tuned = len(kernel), conv_name.startswith("layer4.1")
-        conv = keras.layers.Conv2D(kernel.shape[-1], size, stride, use_bias=False, trainable=tuned)
+        width, tuned = len(kernel), conv_name.startswith("layer4.1")
+        conv = keras.layers.Conv2D(kernel.shape[-1], width, stride, use_bias=False, trainable=tuned)
         norm = keras.layers.BatchNormalization(epsilon=1e-5, trainable=False)
         # PyTorch pads both sides alike, which Keras's "same" does not at a stride of 2.
-        x = norm(conv(keras.layers.ZeroPadding2D(size // 2)(x)))
+        x = norm(conv(keras.layers.ZeroPadding2D(width // 2)(x)))
         conv.set_weights([kernel])
         parts = ("weight", "bias", "running_mean", "running_var")
         norm.set_weights([saved[f"{norm_name}.{part}"] for part in parts])
         return x
 
-    image = keras.Input((SIZE, SIZE, 3))
+    image = keras.Input((size, size, 3))
     x = keras.layers.ReLU()(convolve(image, "conv1", "bn1", 2))
     x = keras.layers.MaxPooling2D(3, 2)(keras.layers.ZeroPadding2D(1)(x))
     for block in (f"layer{stage}.{index}" for stage in (1, 2, 3, 4) for index in (0, 1)):

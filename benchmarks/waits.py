@@ -95,8 +95,8 @@ def start():
 def _members_and_plain(task, x, y, steps):
     """So many steps of `fit`'s ensemble of five, and of one plain network."""
     net = networks.KerasKit(keras).model(task.build, x.shape[1:])
-    options = job.Options(0, None, task.ordered, rivals.MEMBERS, task.batch_size)
-    given = examples.read(x, y, None, None, np.inf)
+    options = job.Options(0, task.ordered, rivals.MEMBERS, task.batch_size)
+    given = examples.read(x, y)
     ready = job.Job(net, given, task.likelihood, options).task(Setup(False, (True,)))
     ensemble = trainer.Trainer(rules.AdamRule(ready), gradients := Gradients(ready), is_first=True)
     state = ensemble.start(trainer.first_draws(gradients))

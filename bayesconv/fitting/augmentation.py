@@ -1,6 +1,7 @@
-"""Sources whose examples are changed at random: by our policies, or by the user's own function."""
+"""Sources of whole batches: a stream's, or changed by our policies or by the user's function."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.fitting import policies
+from bayesconv.fitting.feed import Feed
 from bayesconv.fitting.policies import POLICIES, Changes
 from bayesconv.fitting.source import ArraySource
 from bayesconv.inference.input_views import takes_tokens
@@ -41,34 +43,63 @@ def _placed_outputs(examples: TrainingSet) -> list[bool]:
     return [viewed.has_positions(_shapes(examples), spec) for spec in specs]
 
 
-class _Changed(ArraySource):
-    """Its `steps` are whole batches, changed before they enter the graph."""
+class WholeBatches(ArraySource):
+    """Its `steps` are whole batches, made before they enter the graph.
 
-    def _changed(self, rows: np.ndarray, random: np.random.Generator) -> Batch:
-        """The examples `[members, batch]` of one step, with their first two axes as one."""
-        raise NotImplementedError
+    With a `feed`, training takes that stream's batches. The `steps` of the examples in memory still
+    serve where the same ones are needed again and again.
+    """
+
+    def __init__(self, feed: Feed | None, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._feed, self._members = feed, len(self._rows)
+
+    def _changed(self, batch: Batch, random: np.random.Generator) -> Batch:
+        """The examples of one step, of which the members' come one after another."""
+        return batch
+
+    def _with_features(self, batch: Batch) -> Batch:
+        return batch._replace(x=self._examples.features(batch.x))
+
+    def _ready(self, run: str, start: int, batches: Iterable[Batch]) -> Iterator[Batch]:
+        for step, batch in enumerate(batches, start):
+            random = np.random.default_rng([self._seed, hash_name(run), step])
+            yield self._with_features(self._changed(batch, random))
+
+    def _stacked(self, batches: Iterable[Batch]) -> Tensors:
+        def stacked(*each: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(tf.stack(each), [len(each), self._members, -1, *each[0].shape[1:]])
+
+        given = ([part for part in batch if part is not None] for batch in batches)
+        return keras.tree.map_structure(stacked, *given)
 
     def steps(self, run: str, start: int, stop: int) -> Tensors:
-        batches = []
-        for step, rows in enumerate(super().steps(run, start, stop).numpy(), start):
-            batch = self._changed(rows, np.random.default_rng([self._seed, hash_name(run), step]))
-            if (split := self._examples.program.split) and self._examples.skips_trunk:
-                batch = batch._replace(x=split.trunk(batch.x, training=False))
-            batches.append([part for part in batch if part is not None])
+        held, rows = self._examples, super().steps(run, start, stop).numpy()
+        batches = (
+            Batch(data.to_tensors(data.take(held.x, own)), *held.targets(own))
+            for own in rows.reshape(len(rows), -1)
+        )
+        return self._stacked(self._ready(run, start, batches))
 
-        def stacked(*each: tf.Tensor) -> tf.Tensor:
-            return tf.reshape(tf.stack(each), [len(each), *rows.shape, *each[0].shape[1:]])
-
-        return keras.tree.map_structure(stacked, *batches)
+    def blocks(self, run: str, start: int, stop: int) -> Iterator[Tensors]:
+        if self._feed is None:
+            yield self.steps(run, start, stop)
+            return
+        if type(self) is WholeBatches:
+            # With no change, a frozen trunk runs once for all the members.
+            batches = self._feed.batches(run, start, stop, self._with_features)
+        else:
+            batches = self._ready(run, start, self._feed.batches(run, start, stop, lambda b: b))
+        for _, alike in itertools.groupby(batches, data.count):
+            start += data.count(block := self._stacked(alike))
+            yield block
+        self.end = start if start < stop else None
 
     def batch(self, step: Tensors) -> Batch:
         return Batch(*step)
 
-    def _given(self, rows: np.ndarray) -> Batch:
-        return Batch(data.take(self._examples.x, rows), *self._examples.targets(rows))
 
-
-class ByPolicies(_Changed):
+class ByPolicies(WholeBatches):
     """Each member's examples change under a policy of its own. All begin with none.
 
     Attributes:
@@ -80,7 +111,7 @@ class ByPolicies(_Changed):
         super().__init__(*arguments)
         self._shapes = _shapes(self._examples)
         self.candidates = policies.candidates(len(self._shapes.sizes))
-        self.policies = [0] * len(self._rows)
+        self.policies = [0] * self._members
 
     @staticmethod
     def suits(examples: TrainingSet) -> bool:
@@ -96,13 +127,10 @@ class ByPolicies(_Changed):
         is_plain = not (takes_tokens(examples.program.net) or examples.skips_trunk)
         return fits and is_plain and max(shapes.sizes, default=1) > 1
 
-    def _changed(self, rows: np.ndarray, random: np.random.Generator) -> Batch:
-        own = [POLICIES[number] for number in np.repeat(self.policies, rows.shape[1])]
-        shapes, outputs = self._shapes, self._examples.outputs
-        changes, (x, y, weights) = (
-            Changes.drawn(own, shapes.sizes, random),
-            self._given(rows.ravel()),
-        )
+    def _changed(self, batch: Batch, random: np.random.Generator) -> Batch:
+        (x, y, weights), shapes, outputs = batch, self._shapes, self._examples.outputs
+        own = [POLICIES[n] for n in np.repeat(self.policies, data.count(x) // self._members)]
+        changes = Changes.drawn(own, shapes.sizes, random)
 
         def moved(values: Any, name: str) -> Any:
             each = zip(outputs.flat(values, name), _placed_outputs(self._examples), strict=True)
@@ -114,11 +142,11 @@ class ByPolicies(_Changed):
             has_positions = values.shape[first : first + len(shapes.sizes)] == shapes.sizes
             return changes.of_masks(values, first) if is_placed and has_positions else values
 
-        x = shapes.map(lambda a: changes.of_inputs(a, shapes.first), data.to_tensors(x))
+        x = shapes.map(lambda a: changes.of_inputs(a, shapes.first), x)
         return Batch(x, moved(y, "the targets `y`"), moved(weights, "sample_weight"))
 
 
-class ByUser(_Changed):
+class ByUser(WholeBatches):
     """Calls a layer or a function on each member's batch alone, so that no fold mixes in."""
 
     def __init__(self, augment: Any, *arguments: Any) -> None:
@@ -136,22 +164,26 @@ class ByUser(_Changed):
         layer = Copier()(augment) if is_layer else None
         self._function = (lambda x, y: (layer(x, training=True), y)) if layer else augment
 
-    def _changed(self, rows: np.ndarray, random: np.random.Generator) -> Batch:
-        batches = []
-        for x, y, weights in map(self._given, rows):
-            pair = self._function(x, data.to_numpy(y))
+    def _changed(self, batch: Batch, random: np.random.Generator) -> Batch:
+        batches, size = [], data.count(batch.x) // self._members
+        for start in range(0, self._members * size, size):
+            x, y, weights = data.take(batch, slice(start, start + size))
+            pair = self._function(data.to_numpy(x), data.to_numpy(y))
             if not (isinstance(pair, tuple | list) and len(pair) == 2):
                 raise checks.refuse("augment", "return the pair `(x, y)`", type(pair))
             changed = data.to_tensors(pair[0]), arrays.map_arrays(arrays.to_tensor, pair[1])
-            if (count := data.count(changed, "augment")) != rows.shape[1]:
-                raise checks.refuse("augment", f"keep a batch's {rows.shape[1]} examples", count)
+            if (count := data.count(changed, "augment")) != size:
+                raise checks.refuse("augment", f"keep a batch's {size} examples", count)
             batches.append(Batch(*changed, weights))
         return data.concatenate(batches)
 
 
-def source(augment: Augment, examples: TrainingSet, *arguments: Any) -> ArraySource:
+def source(
+    augment: Augment, feed: Feed | None, examples: TrainingSet, *arguments: Any
+) -> ArraySource:
     """The source for `fit`'s argument. The others are those of `ArraySource`."""
     if callable(augment):
-        return ByUser(augment, examples, *arguments)
-    is_tried = augment == "auto" and ByPolicies.suits(examples)
-    return (ByPolicies if is_tried else ArraySource)(examples, *arguments)
+        return ByUser(augment, feed, examples, *arguments)
+    if augment == "auto" and ByPolicies.suits(examples):
+        return ByPolicies(feed, examples, *arguments)
+    return WholeBatches(feed, examples, *arguments) if feed else ArraySource(examples, *arguments)

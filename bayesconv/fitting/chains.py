@@ -30,6 +30,10 @@ class Chains(Method):
 
     def reason_to_skip(self) -> str | None:
         task, each = self.task, self.task.origins.values()
+        if task.is_streamed:
+            return "the examples are a stream"
+        if task.recipe.loss is not None:
+            return "a posterior has no `loss`"
         if any(origin.variable.constraint for origin in each):
             return "the weights have constraints"
         if any(not w.home.trainable for w in task.target.data.table.values()):

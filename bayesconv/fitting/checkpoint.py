@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -15,8 +16,9 @@ from bayesconv.fitting.gradients import Gradients
 from bayesconv.fitting.run import Progress, Run
 from bayesconv.fitting.scoring import Score
 from bayesconv.fitting.task import Setup
+from bayesconv.interop.optimizers import settings_of
 from bayesconv.storage import container
-from bayesconv.utils import checks, data
+from bayesconv.utils import arrays, checks, data
 from bayesconv.utils.types import FilePath
 
 _KIND = "Checkpoint"
@@ -29,7 +31,7 @@ def _digest(values: Any) -> str:
     total = hashlib.blake2b(digest_size=16)
     for value in map(np.asarray, keras.tree.flatten(values)):
         total.update(
-            np.ascontiguousarray(value.astype(str) if value.dtype == object else value).data
+            np.ascontiguousarray(arrays.as_text(value) if value.dtype == object else value).data
         )
     return total.hexdigest()
 
@@ -43,13 +45,17 @@ def _described(part: Any) -> str:
 
 
 def _network_digest(gradients: Gradients) -> str:
-    """A digest of the given weights, initialisers, regularisers and constraints."""
+    """A digest of the given weights, initialisers, regularisers, constraints and recipe."""
     task = gradients.task
     settings = [
         _described(part)
         for origin in task.origins.values()
         for part in (origin.initializer, origin.variable.regularizer, origin.variable.constraint)
     ]
+    settings += map(str, filter(None, task.recipe[2:]))
+    if optimizer := task.recipe.optimizer:
+        config = settings_of(optimizer)
+        settings.append(json.dumps([type(optimizer).__name__, config | {"name": ""}], default=str))
     return _digest([settings, [task.starts[key][0] for key in sorted(task.learned)]])
 
 
@@ -87,6 +93,15 @@ def saved_call(folder: FilePath | None) -> SavedCall:
     return SavedCall(call["seed"], setup, call.get("is_of_version_6", file.version < 7))
 
 
+def _contents(path: Path) -> tuple[int, Any, Any, list[np.ndarray]] | None:
+    """A file's version, its call, its progress and its tensors, if it exists."""
+    if not path.exists():
+        return None
+    file = container.Reader(path, _KIND)
+    tensors = [file.array(f"tensors/{index}") for index in range(len(file.names("tensors")))]
+    return file.version, file.json("call"), file.json("progress"), tensors
+
+
 class Checkpoint:
     """A folder with one file for each method that has begun.
 
@@ -103,33 +118,35 @@ class Checkpoint:
             "network": _network_digest(gradients),
             "seed": task.seed,
             "setup": task.setup,
-            "is_of_version_6": saved_call(folder).is_of_version_6,
+            "is_of_version_6": task.team.by_chief(lambda: saved_call(folder)).is_of_version_6,
         }
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def save(self, run: Run) -> None:
+        behaviour = _behaviour(self._gradients, run.best)
+        if not self._gradients.task.team.is_chief:
+            return
         with container.writing(self._folder / f"{run.method.name}.h5", _KIND) as file:
-            file.json("call", self._call | {"behaviour": _behaviour(self._gradients, run.best)})
+            file.json("call", self._call | {"behaviour": behaviour})
             file.json("progress", dataclasses.asdict(run.progress))
             for index, value in enumerate(keras.tree.flatten([run.state, run.latest, run.best])):
                 file.array(f"tensors/{index}", value)
 
     def restore(self, run: Run) -> None:
         """Takes a run to where the saved one was. Its best draws must train and score as then."""
-        if not (path := self._folder / f"{run.method.name}.h5").exists():
+        path, like = self._folder / f"{run.method.name}.h5", [run.state, run.latest, run.best]
+        if (contents := self._gradients.task.team.by_chief(lambda: _contents(path))) is None:
             return
-        file, like = container.Reader(path, _KIND), [run.state, run.latest, run.best]
-        wanted, call = keras.tree.flatten(like), file.json("call")
+        (version, call, progress, saved), wanted = contents, keras.tree.flatten(like)
         self._require(all(call[k] == self._call[k] for k in call.keys() & {"digest", "network"}))
-        saved = [file.array(f"tensors/{index}") for index in range(len(file.names("tensors")))]
-        saved = saved if file.version > 6 else _tensors_of_version_6(saved, run)
+        saved = saved if version > 6 else _tensors_of_version_6(saved, run)
         self._require(len(saved) == len(wanted))
         saved = [
             tf.constant(a if old.shape.rank else a[0]) for a, old in zip(saved, wanted, strict=True)
         ]
         self._require(all(a.shape[1:] == b.shape[1:] for a, b in zip(saved, wanted, strict=True)))
         run.state, run.latest, run.best = keras.tree.pack_sequence_as(like, saved)
-        run.progress, run.score = Progress(**file.json("progress")), None
+        run.progress, run.score = Progress(**progress), None
         if run.progress.policies:
             self._require(isinstance(source := run.method.task.source, ByPolicies))
             cast(ByPolicies, source).policies = run.progress.policies
@@ -139,11 +156,12 @@ class Checkpoint:
         if run.progress.best_step:
             run.score = score = run.scorer.score(run.best)
             self._require(score is not None)
-            self._check_scores(run.progress, cast(Score, score), file.version)
+            self._check_scores(run, cast(Score, score), version)
 
-    def _check_scores(self, progress: Progress, best: Score, version: int) -> None:
+    def _check_scores(self, run: Run, best: Score, version: int) -> None:
         """Format 6 scored by another rule, so its scores are only shifted to meet the present."""
-        shift = best.nll - min(progress.scores)
+        progress, finite = run.progress, list(filter(math.isfinite, run.progress.scores))
+        shift = best.nll - (finite[-1] if run.method.is_fixed else min(finite))
         self._require(version < 7 or abs(shift) < _TOLERANCE)
         progress.scores = [score + shift for score in progress.scores]
 

@@ -3,25 +3,31 @@
 import math
 import time
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import keras
 from numpy.typing import ArrayLike
 
+from bayesconv import likelihoods
 from bayesconv.fitting import augmentation
 from bayesconv.fitting.checkpoint import saved_call
-from bayesconv.fitting.job import Options
+from bayesconv.fitting.job import Options, seconds_of_pass
 from bayesconv.fitting.portfolio import Portfolio
+from bayesconv.fitting.recipe import Recipe, warn_of_compiled
 from bayesconv.fitting.rules import Rule
 from bayesconv.fitting.selection import METHODS
+from bayesconv.fitting.team import Team
 from bayesconv.inference import examples
+from bayesconv.inference.framing import Needs
+from bayesconv.inference.streaming.reading import Reading
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import structure
 from bayesconv.predictors.draws import Draws
 from bayesconv.predictors.gaussian_process import GaussianProcess
 from bayesconv.predictors.mixture.predictor import Mixture
 from bayesconv.utils import checks, limits
-from bayesconv.utils.types import Arrays, Data, FilePath, Network
+from bayesconv.utils.types import Arrays, Data, FilePath, Ints, Network, Strategy
 from bayesconv.weights.noise import as_seed
 
 
@@ -39,13 +45,12 @@ def _checked(methods: Collection[str | type[Rule]]) -> list[str | type[Rule]]:
     return checked
 
 
-def _check(network: Any, x: Data) -> None:
+def _networks(network: Any) -> list[Network]:
     named = network if isinstance(network, Mapping) else {"": network}
     is_valid = all(isinstance(k, str) and isinstance(v, keras.Layer) for k, v in named.items())
     if network is not None and not (named and is_valid):
         raise checks.refuse("network", "be a Keras model, a dict of them by name, or None", network)
-    for each in named.values() if network is not None else ():
-        structure.refuse_list_of_examples(structure.unwrap(each), x)
+    return [] if network is None else list(map(structure.unwrap, named.values()))
 
 
 def fit(
@@ -59,6 +64,12 @@ def fit(
     groups: ArrayLike | None = None,
     ordered: bool = False,
     augment: augmentation.Augment = "auto",
+    optimizer: keras.Optimizer | str | None = None,
+    loss: Any = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    patch: Ints | None = None,
+    strategy: Strategy | None = None,
     budget: float | None = None,
     checkpoint: FilePath | None = None,
     methods: Collection[str | type[Rule]] | None = None,
@@ -85,30 +96,46 @@ def fit(
             model, which is left untouched: it may end in logits, a softmax or a sigmoid, and its
             frozen layers stay as they are. Or a dict of models by name, which are all trained and
             mixed.
-        x: The inputs in their raw units: an array `[n, ...]` or a table, a dict or list of them, or
-            a batched dataset that yields the targets too. A dataset is read once, and held in
-            memory.
-        y: The targets of arrays, `[n, ...]`, in their raw units. Classes may be text.
+        x: The inputs in their raw units: an array `[n, ...]`, a memory map or a table; a dict or
+            list of those for several inputs; a list of examples, whose sizes may differ; or a
+            batched dataset that yields the targets too, and may be of any size.
+        y: The targets of arrays, `[n, ...]`, in their raw units; or a list of masks. Classes may be
+            text.
         likelihood: `"categorical"` or `"bernoulli"` for classes; `"gaussian"`, `"heteroscedastic"`
             or `"student_t"` for real values; `"poisson"` for counts; or a `Likelihood`. For several
             outputs, a dict or list of these.
         sample_weight: A weight for each example or each target. Only their ratios count.
         validation_data: `(x, y)`, `(x, y, sample_weight)` or a dataset, of examples that the
             network has never been trained on. They replace the folds: every member trains on all
-            of `x`, and `held_out` predicts these.
+            of `x`, and `held_out` predicts these. A dataset that makes up new examples on each
+            pass, or mixes their labels, needs them.
         groups: Each row's group, such as its patient, for arrays. A group is left out as a whole.
         ordered: The examples follow one another in time, so members leave out unbroken stretches.
         augment: By default the members try shifts, zooms and mirroring, beside none, and keep what
             helps. Masks move with their inputs. Or None; or a Keras layer for the raw inputs; or a
             function from a batch `(x, y)` to a changed one. Held-out examples are never changed.
-        budget: The seconds after which to return the best so far. Making the graphs and a first
-            step take a few seconds, whatever the budget.
-        checkpoint: A folder in which to keep the progress. The same call goes on from there.
+        optimizer: A Keras optimiser, with any schedule, which moves each member as it would move
+            one network. It is left untouched. By default, or with `"auto"`, `fit` uses its own.
+        loss: A Keras loss that is added to the NLL, or a dict or list of them. It sees the targets
+            and the predictive mean, as in `BayesianModel`.
+        epochs: Train for exactly so long, and answer with the weights at the end. By default the
+            held-out examples stop the run.
+        steps: The same as a number of steps, as for a stream that does not end.
+        patch: Train on random patches of this spatial size, and predict masks by tiles. By default
+            only large examples are cut up.
+        strategy: A `tf.distribute` strategy, whose replicas share the members. Every worker must
+            make the call, with the same data, and gets the whole result.
+        budget: The seconds, reading included, after which to return the best so far. Making the
+            graphs and a first step take a few seconds, whatever the budget.
+        checkpoint: A folder in which to keep the progress. The same call goes on from there. Of a
+            dataset that is large or shuffles, it also holds a sample.
         methods: Which to try beside the ensemble, whatever they cost: any of `"chains"`, `"ivon"`,
             `"dropout"`, `"mixture"`, `"views"` and a pretrained network's `"head"`. By default
-            all that the size of the job allows. It also takes subclasses of
+            all that the size of the job allows, or only the head beside your own `optimizer`,
+            `loss`, `epochs` or `steps`. It also takes subclasses of
             `bayesconv.fitting.rules.Rule`.
-        members: By default 10, or 5 for large data or a large network; at most one for each group.
+        members: By default 10, or 5 for large data or a large network; at most one for each
+            group. A single one needs `validation_data`.
         batch_size: Each member's. By default about the root of the number of examples.
         pretrained: Whether to start from the network's weights. By default any that were trained
             or assigned are tried beside fresh ones. Weights that predict `y` already may have
@@ -128,7 +155,8 @@ def fit(
 
     Raises:
         ValueError: For inputs that are not finite, targets that the likelihood cannot have, fewer
-            than 10 examples, a stream that does not end, or a checkpoint of another call.
+            than 10 examples, an endless stream with no `budget` or `steps`, or a checkpoint of
+            another call.
 
     References:
         Lakshminarayanan et al. (2017). Simple and scalable predictive uncertainty estimation using
@@ -148,12 +176,18 @@ def fit(
     deadline = math.inf if budget is None else began + checks.positive(budget, "budget")
     methods = None if methods is None else _checked(methods)
     examples.check_order(x, groups, ordered, validation_data)
-    _check(network, x)
+    networks, team = _networks(network), Team(strategy)
     augmentation.check(augment)
+    recipe = Recipe.checked(optimizer, loss, epochs, steps)
+    if members is not None:
+        members = limits.members(
+            checks.integer(members, "members", 2 - (validation_data is not None))
+        )
+    if seed is None:
+        seed = team.by_chief(lambda: int(as_seed(saved_call(checkpoint).seed)))
     options = Options(
-        groups=groups,
         ordered=ordered,
-        members=None if members is None else limits.members(checks.integer(members, "members", 2)),
+        members=members,
         batch_size=checks.optional_integer(batch_size, "batch_size"),
         pretrained=pretrained,
         unseen=unseen,
@@ -162,10 +196,31 @@ def fit(
         methods=methods,
         checkpoint=checkpoint,
         deadline=deadline,
-        seed=int(as_seed(saved_call(checkpoint).seed if seed is None else seed)),
+        seed=int(as_seed(seed)),
         verbose=verbose,
+        recipe=recipe,
+        team=team,
     )
-    given = examples.read(x, y, sample_weight, validation_data, deadline)
+    for each in networks:
+        warn_of_compiled(each, optimizer, loss)
+    first = next(iter(networks), None)
+    likelihood = examples.with_class_names(likelihoods.get(likelihood), x, first)
+    has_classes = getattr(likelihood, "has_classes", False)
+    how = Reading(
+        needs=Needs.of(first, has_classes and standardize is not False, patch),
+        has_classes=has_classes,
+        groups=groups,
+        ordered=ordered,
+        deadline=deadline,
+        steps=recipe.steps,
+        keeps_batches=recipe.optimizer is not None and batch_size is None,
+        checkpoint=checkpoint,
+        verbose=verbose,
+        seconds_of=partial(seconds_of_pass, first),
+        by_chief=team.by_chief,
+    )
+    given = examples.read(x, y, sample_weight, validation_data, how)
+    team.require_same(given.batch)
     result = Portfolio(given, likelihood, options).fitted(network)
     result.diagnostics["seconds"] = time.monotonic() - began
     if verbose:

@@ -29,6 +29,7 @@ class Folds(NamedTuple):
         scored: The rows that stop a run and fit its temperature. All have as many validators.
         unpaired: Rows with a single validator that help in that, where few have two.
         compared: The rows that rank the methods: all that have a validator and can be scored.
+        of_others: The `validators` of a stream's held-out examples beyond these rows.
     """
 
     trained: list[np.ndarray]
@@ -36,6 +37,7 @@ class Folds(NamedTuple):
     scored: np.ndarray
     unpaired: np.ndarray
     compared: np.ndarray
+    of_others: np.ndarray = np.empty((2, 0), int)
 
     @property
     def held_out(self) -> np.ndarray:
@@ -109,7 +111,7 @@ def from_validators(
         trained.append(np.flatnonzero(counts & ~is_barred))
         if labels is not None:
             is_fair &= ~is_held_out | np.isin(labels, labels[trained[-1]])
-    is_paired = is_fair & (validators[1] != NOBODY)
+    is_paired = is_fair & (validators[-1] != NOBODY)
     scored = np.flatnonzero(is_paired if is_paired.sum() >= LEAST_EXAMPLES else is_fair)
     if not (len(scored) and all(map(len, trained))):
         raise ValueError(

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from bayesconv.engine import passes
 from bayesconv.engine.scope import Substitution
+from bayesconv.fitting.recipe import AddedLoss
 from bayesconv.fitting.task import Task
 from bayesconv.layers.base import fold
 from bayesconv.network import structure, table
@@ -17,7 +18,7 @@ from bayesconv.weights.current_pass import Pass
 
 
 class Gradients:
-    """Differentiates each member's loss per example: its NLL, and any losses of the network's own.
+    """Differentiates each member's loss per example: its NLL, the network's losses and the user's.
 
     Attributes:
         statistics: The first value of each variable that a pass in training assigns to, by key.
@@ -44,6 +45,7 @@ class Gradients:
         size = task.members * task.batch_size * self._data.trace.activation_bytes
         is_small = size <= execution.current().training_fold_bytes
         self._batches_members = is_small and program.can_fold(self._table, training=True)
+        self._added = None if task.recipe.loss is None else AddedLoss(task.recipe.loss, outputs)
         self._traced = execution.current().traced(self._of_all, kernel=True)
 
     def _statistics(self) -> Params:
@@ -78,7 +80,7 @@ class Gradients:
 
     def _nll(self, params: list[tf.Tensor], targets: list[Tensors]) -> tf.Tensor:
         """The sum over the members of each one's mean NLL. All are `[members, batch, ...]`."""
-        outputs, size = self._data.outputs, self.task.batch_size
+        outputs, size = self._data.outputs, params[0].shape[1]
         params = [fold(each)[None] for each in params]
         targets = keras.tree.map_structure(lambda a: a if a is None else fold(a), targets)
         observed = outputs.observe(params, *targets)
@@ -111,6 +113,11 @@ class Gradients:
                 )
             nll = self._nll(params, targets)
             added = [tf.reduce_sum(each) for each in (*current.losses, self._penalty(weights))]
+            if self._added:
+                added += [
+                    self._added(data.take(params, slice(i, i + 1)), *data.take(targets, i))
+                    for i in range(count)
+                ]
             loss = nll + self.task.targets * sum(tf.cast(each, nll.dtype) for each in added)
         gradient, of_shared = tape.gradient(loss, [states, shared], unconnected_gradients="zero")
         moved = {k: current.written.get(self._table[k], old) for k, old in statistics.items()}
@@ -145,7 +152,6 @@ class Gradients:
         network's own randomness.
         """
         seeds = tf.random.stateless_uniform([states.shape[0], 2], seed, 0, 2**62, tf.int64)
-        gradient, statistics, of_shared = self._traced(
-            (states, statistics, examples, seeds), shared
-        )
-        return gradient, statistics, tf.reduce_sum(of_shared, 0)
+        own = states, statistics, examples, seeds
+        *by_member, of_shared = self.task.team.shared_out(self._traced, own, shared)
+        return *data.take(by_member, slice(states.shape[0])), tf.reduce_sum(of_shared, 0)

@@ -3,14 +3,13 @@
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from bayesconv.calibration.by_example import Picked, pick
 from bayesconv.engine import live, tracing
-from bayesconv.engine.snapshot import Snapshot
 from bayesconv.fitting.gradients import Gradients
 from bayesconv.fitting.method import MemberDraws
 from bayesconv.fitting.task import Task
@@ -25,6 +24,13 @@ from bayesconv.utils.types import Tensors
 
 # A member is dead if its outputs vary by less than this share of what is typical.
 _DEAD_SHARE = 1e-4
+
+
+class Others(NamedTuple):
+    """Held-out examples of a stream that are not in memory: their inputs, and their validators."""
+
+    x: Any
+    validators: np.ndarray
 
 
 class HeldOut:
@@ -68,21 +74,33 @@ class HeldOut:
             self._tracing_seconds += time.monotonic() - began
         return outputs
 
-    def _parameters(self, own: Any, rows: np.ndarray, views: Sequence[View]) -> list[tf.Tensor]:
-        """One member's, `[views * draws, rows, ...]`, for each likelihood."""
+    def _parameters(
+        self, own: Any, rows: np.ndarray, views: Sequence[View], x: Any = None
+    ) -> list[tf.Tensor]:
+        """One member's, `[views * draws, rows, ...]`, for each likelihood.
+
+        Here and below, the rows are those of any `x`, and by default of the examples in memory.
+        """
         target = self._task.target
-        if list(views) == [IDENTITY]:
+        if list(views) == [IDENTITY] and x is None:
             y = self._run(False, own, self._data.inputs(rows))
+        elif list(views) == [IDENTITY]:
+            y = self._run(False, own, self._data.features(data.to_tensors(data.take(x, rows))))
         else:
             runs = [partial(self._run, True, own)] * len(views)
             axis = viewed.channel_axis(target.network)
-            y = viewed.through(views, runs, axis, data.take(self._data.x, rows))
+            y = viewed.through(views, runs, axis, data.take(self._data.x if x is None else x, rows))
         pairs = zip(target.outputs.likelihoods, y, strict=True)
         params = [likelihood.read_outputs(each) for likelihood, each in pairs]
         return target.noise.applied(params, tf.tile(target.split(own[0])[-1], [len(views), 1]))
 
     def _of_rows(
-        self, sample: MemberDraws, rows: np.ndarray, validators: np.ndarray, views: Sequence[View]
+        self,
+        sample: MemberDraws,
+        rows: np.ndarray,
+        validators: np.ndarray,
+        views: Sequence[View],
+        x: Any,
     ) -> list[np.ndarray]:
         parts, places = [], []
         for member in np.unique(validators):
@@ -90,24 +108,28 @@ class HeldOut:
             places.append(slots := np.flatnonzero(validators == member))
             for start, count in data.spans(len(slots), self._data.piece):
                 some = rows[slots[start : start + count] % len(rows)]
-                parts.append(self._parameters(own, some, views))
+                parts.append(self._parameters(own, some, views, x))
         order = np.argsort(np.concatenate(places))
         by_slot = (p.numpy()[:, order] for p in data.concatenate(parts, 1))
         return [np.concatenate(np.split(p, len(validators), 1)) for p in by_slot]
 
     def _blocks(
-        self, sample: MemberDraws, rows: np.ndarray, views: Sequence[View]
+        self,
+        sample: MemberDraws,
+        rows: np.ndarray,
+        validators: np.ndarray,
+        views: Sequence[View],
+        x: Any = None,
     ) -> Iterator[tuple[slice, list[np.ndarray]]]:
         """Pieces of `rows`, each with every likelihood's parameters, `[draws, rows, ...]`."""
         for variable, value in self.gradients.shared_values(sample.shared[-1]):
             variable.assign(value)
-        validators = self._task.folds.validators_of(rows)
         draws = len(validators) * len(views) * len(sample.states)
         size = execution.current().examples_per_block(draws, self._data.trace.output_bytes)
         for start, count in data.spans(len(rows), size):
             part = slice(start, start + count)
             began = time.monotonic() - self._tracing_seconds
-            params = self._of_rows(sample, rows[part], validators[:, part], views)
+            params = self._of_rows(sample, rows[part], validators[:, part], views, x)
             self._paces.append((time.monotonic() - self._tracing_seconds - began) / (count * draws))
             yield part, params
 
@@ -122,8 +144,8 @@ class HeldOut:
 
     def picked(self, sample: MemberDraws, rows: np.ndarray, views: Sequence[View]) -> list[Picked]:
         """What is needed to score each output on these rows."""
-        parts = []
-        for part, params in self._blocks(sample, rows, views):
+        parts, validators = [], self._task.folds.validators_of(rows)
+        for part, params in self._blocks(sample, rows, validators, views):
             observed = self._data.observe([tf.constant(p[:1]) for p in params], rows[part])
             likelihoods = self._data.outputs.likelihoods
             pairs = zip(likelihoods, observed, strict=True)
@@ -133,21 +155,29 @@ class HeldOut:
         return data.concatenate(parts)
 
     def prediction(
-        self, sample: MemberDraws, views: Sequence[View], temperatures: list[float]
+        self,
+        sample: MemberDraws,
+        views: Sequence[View],
+        temperatures: list[float],
+        others: Others | None,
     ) -> Predictions:
         """Predicts the examples that have a validator, without the tilt of any class weights."""
-        rows, likelihoods = self._task.folds.held_out, self._data.outputs.likelihoods
-        draws = len(self._task.folds.validators_of(rows)) * len(views) * len(sample.states)
+        rows, likelihoods, x = self._task.folds.held_out, self._data.outputs.likelihoods, None
+        validators = self._task.folds.validators_of(rows)
+        if others is not None:
+            x, validators = others.x, others.validators[: len(validators)]
+            rows = np.arange(validators.shape[1])
+        draws = len(validators) * len(views) * len(sample.states)
         sums = [Accumulator(one, draws, len(rows), None) for one in likelihoods]
-        for part, block in self._blocks(sample, rows, views):
+        for part, block in self._blocks(sample, rows, validators, views, x):
             for one, total, params, temperature in zip(
                 likelihoods, sums, block, temperatures, strict=True
             ):
                 params = one.broaden(tf.constant(params), temperature)
                 tilt = one.training_bias(params.shape[-1])
                 total.add(0, part, params - tilt if tilt.any() else params)
-        x = data.take(self._data.x, slice(rows[0], None))
-        masks = self._data.outputs.flat(Snapshot.at_means(self._data.program).masks(x))
+        x = data.take(self._data.x, slice(rows[0], None)) if x is None else x
+        masks = self._data.outputs.flat(self._data.plain.masks(x))
         each = zip(likelihoods, map(Accumulator.finish, sums, masks), strict=True)
         made = (Prediction(one, draws, *summaries) for one, summaries in each)
         return self._data.outputs.pack([reused(p, self._task.copies) for p in made])

@@ -32,7 +32,8 @@ class IVONRule(Rule):
         # A prior about zero would undo what a pretrained weight has learned.
         precisions = [(key not in task.learned) / _PRIOR**2 for key in sizes]
         self._prior_precision = self.by_entry(precisions, 0)
-        self._examples = float(np.mean(list(map(len, task.folds.trained))))
+        self._examples = np.mean(list(map(len, task.folds.trained))).item()
+        self._examples *= task.examples / task.target.examples
 
     def init(self, weights: tf.Tensor) -> Any:
         zeros = tf.zeros_like(weights)

@@ -1,7 +1,8 @@
 """Checks the arguments of `fit`, deals the folds, and makes a `Task` of them."""
 
+import contextlib
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import keras
@@ -12,15 +13,20 @@ from bayesconv.conversion.starts import Origin
 from bayesconv.engine.program import Program
 from bayesconv.engine.work import multiply_adds
 from bayesconv.fitting import augmentation, folds
+from bayesconv.fitting.feed import Access, Feed
 from bayesconv.fitting.folds import Folds
+from bayesconv.fitting.recipe import Recipe
 from bayesconv.fitting.task import Setup, Task, is_large_data
+from bayesconv.fitting.team import Team
 from bayesconv.inference import copies, examples, subjects
 from bayesconv.inference.examples import Examples
 from bayesconv.inference.mcmc.log_posterior import LogPosterior
+from bayesconv.inference.training_set import TrainingSet
 from bayesconv.interop.copying import Copier
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import stateful, structure, table
+from bayesconv.ops import execution
 from bayesconv.utils import checks, data
 from bayesconv.utils.types import FilePath, Network
 
@@ -35,6 +41,9 @@ _MOST_EXAMPLES, _MOST_TARGETS, _MOST_BYTES = 128, 2**15, 2**25
 _MOST_MOMENTUM = 0.9
 # Examples with a wild value are not scored, unless they are so large a share that more will come.
 _MOST_WILD = 0.02
+# The multiply-adds of one core in a second. For each number of an input, about those of a default
+# network, and those that take as long as measuring its scale.
+_WORK_A_SECOND, _DEFAULT_WORK, _LEAST_WORK = 1.5e10, 5000, 500
 
 
 class Options(NamedTuple):
@@ -47,7 +56,6 @@ class Options(NamedTuple):
     """
 
     seed: int
-    groups: Any = None
     ordered: bool = False
     members: int | None = None
     batch_size: int | None = None
@@ -62,6 +70,8 @@ class Options(NamedTuple):
     may_use_muon: bool = True
     nll_of_head: float = math.inf
     keeps_inputs: bool = False
+    recipe: Recipe = Recipe()
+    team: Team = Team()
 
 
 def ordinary(network: Network, x: Any) -> Network:
@@ -73,6 +83,17 @@ def ordinary(network: Network, x: Any) -> Network:
         network = structure.built_for(Copier()(network), data.take(x, slice(1)))
     stateful.refuse(network, "`fit`, which shuffles the examples")
     return convert.built(network)
+
+
+def seconds_of_pass(network: Network | None, x: Any) -> float:
+    """A rough guess for one example like those of `x`, from before anything has been timed."""
+    work = data.numbers(x) * (_DEFAULT_WORK if network is None else _LEAST_WORK)
+    # Inputs that it refuses may yet be brought to its size. Else they are refused later.
+    with contextlib.suppress(ValueError):
+        if network is not None:
+            net = ordinary(network, x)
+            work = max(work, multiply_adds(Program(net), examples.as_declared(x, net)))
+    return work / (_WORK_A_SECOND * execution.threads())
 
 
 def _batch_size(target: LogPosterior, examples: int, targets: float) -> int:
@@ -88,12 +109,12 @@ def _window(x: Any) -> int:
 
 
 def _private(
-    network: Network, likelihood: LikelihoodArgument, x: Any
+    network: Network, likelihood: LikelihoodArgument, x: Any, recipe: Recipe
 ) -> tuple[Program, Outputs, dict[int, Origin]]:
     """A copy that ends in logits, its likelihoods, and by `id` the origins of its variables."""
     subject = subjects.prepare(network, likelihood, subjects.unfrozen, x)
     for layer in structure.walk(subject.network):
-        if hasattr(layer, "moving_mean_initializer"):
+        if hasattr(layer, "moving_mean_initializer") and recipe.optimizer is None:
             layer.momentum = min(layer.momentum, _MOST_MOMENTUM)
     program = Program(subject.network)
     outputs = Outputs(subject.network, Copier()(subject.likelihood))
@@ -117,7 +138,7 @@ class Job:
         self.options, self._examples, self._likelihood = options, read, likelihood
         self._ordinary = net = ordinary(network, read.batch.x)
         x, self._size = examples.as_declared(read.batch.x, net), data.count(read.batch.x)
-        self._spare_copies = [_private(net, likelihood, x)]
+        self._spare_copies = [_private(net, likelihood, x, options.recipe)]
         program, outputs, _ = self._spare_copies[0]
         outputs, self._batch = examples.numbered(outputs, read.batch._replace(x=x))
         self._likelihoods = outputs.pack(outputs.likelihoods)
@@ -142,7 +163,7 @@ class Job:
 
     @property
     def has_validation(self) -> bool:
-        return self._examples.training < self._size
+        return self._examples.has_validation
 
     def _by_row(self, values: np.ndarray) -> np.ndarray:
         return values.reshape(self._size, -1)
@@ -154,7 +175,7 @@ class Job:
     def _dealt(self, members: int, x: Any) -> Folds:
         """The folds, stratified by the mean target of the first output."""
         random, gap = np.random.default_rng([self.options.seed, 0]), 0
-        together = copies.left_out_together(self._copies, self.options.groups)
+        together = copies.left_out_together(self._copies, self._examples.groups)
         if self.has_validation:
             copies.refuse_shared(together, self._examples.training)
             validators = folds.of_validation(members, self._size, self._examples.training)
@@ -166,13 +187,54 @@ class Job:
             members = min(members, together.max() + 1)
             validators = folds.stratified(members, self._means, together, random)
         values = self._by_row(self._observed[0].values)
-        labels = values[:, 0] if self._has_classes and values.shape[1] == 1 else None
+        # A stream's sample does not tell which classes a member sees.
+        has_labels = self._has_classes and values.shape[1] == 1 and not self._examples.of_training
+        labels = values[:, 0] if has_labels else None
         wild = [each.standardization.is_wild for each in self.inputs if each.standardization]
         is_wild = np.any([np.zeros(self._size, bool), *wild], 0)
         is_wild &= is_wild.sum() <= max(_MOST_WILD * self._size, 1)
         # Far out, one wrong value would bend a regression. For classes it may mark a rare one.
         counts = self._has_target & (self._has_classes | ~is_wild)
-        return folds.from_validators(validators, counts, ~is_wild, labels, together, gap, random)
+        dealt = folds.from_validators(validators, counts, ~is_wild, labels, together, gap, random)
+        if not (stream := self._examples.of_held_out) or not (count := len(stream.others)):
+            return dealt
+        if self.has_validation:
+            return dealt._replace(of_others=folds.of_validation(members, count, 0))
+        return dealt._replace(
+            of_others=folds.stratified(members, np.zeros(count), np.arange(count), random)
+        )
+
+    def as_declared(self, x: Any) -> Any:
+        return examples.as_declared(x, self._ordinary)
+
+    def _prepared(self, held: TrainingSet, unit: float, batch: data.Batch) -> data.Batch:
+        """A batch of the stream, as the examples in memory are."""
+        x, y, weights = examples.numbered(
+            held.outputs, batch._replace(x=self.as_declared(batch.x))
+        )[1]
+        weights = (
+            weights if weights is None else keras.tree.map_structure(lambda w: w / unit, weights)
+        )
+        return data.Batch(data.to_tensors(x), *held.checked_targets(data.Batch(x, y, weights)))
+
+    def _feed(self, dealt: Folds, held: TrainingSet, unit: float, batch_size: int) -> Feed | None:
+        """Under the user's optimiser, with no folds, the members take a stream's own batches."""
+        if (stream := self._examples.of_training) is None:
+            return None
+        options, members = self.options, np.arange(len(dealt.trained))[:, None, None]
+        if self.has_validation:
+            keys = self._examples.validation_keys()
+            access = Access(keys, np.ones((len(members), len(keys)), bool))
+        else:
+            keys, firsts = np.unique(np.r_[stream.keys, stream.others], return_index=True)
+            access = Access(
+                keys, (np.c_[dealt.validators, dealt.of_others][:, firsts] == members).any(1)
+            )
+        is_own = self.has_validation and options.recipe.optimizer and not options.batch_size
+        is_own = is_own and not (stream.stream.is_indexed and stream.is_sorted)
+        passes = None if stream.is_complete else options.recipe.epochs
+        prepared, size = partial(self._prepared, held, unit), None if is_own else batch_size
+        return Feed(stream, access, not self.has_validation, size, prepared, passes, options.seed)
 
     def _in_raw_units(self, outputs: Outputs, setup: Setup) -> tuple[Network, Any]:
         """The network inside its standardisation, and the likelihoods to start from."""
@@ -188,7 +250,9 @@ class Job:
         """Makes a private network that takes the data raw."""
         options, (x, y, weights) = self.options, self._batch
         private = self._spare_copies.pop() if self._spare_copies else None
-        program, own, by_id = private or _private(self._ordinary, self._likelihood, x)
+        program, own, by_id = private or _private(
+            self._ordinary, self._likelihood, x, options.recipe
+        )
         outputs = Outputs(own.net, Copier()(self._likelihoods)).of(program.trace(x).heads)
 
         # A bias that was set by hand stays in any case. One that was trained goes with its kernel.
@@ -203,17 +267,19 @@ class Job:
         targets = (
             sum(np.count_nonzero(seen.weights) for seen in self._observed) / self._has_target.sum()
         )
+        unit = self._weights[self._has_target].mean() / targets
         if weights is not None:
-            unit = self._weights[self._has_target].mean() / targets
             weights = keras.tree.map_structure(lambda w: w / unit, weights)
         target = LogPosterior(net, x, y, likelihood=likelihoods, sample_weight=weights)
         # A frozen layer needs no gradient of its own, and a frozen trunk does not run again at all.
         frozen = 0 if target.data.skips_trunk else 1 / 3
         work = max(multiply_adds(target.data.program, x, frozen), target.size)
-        usual_batch = _batch_size(target, self._examples.training, targets)
+        stream, recipe = self._examples.of_training, options.recipe
+        unread = stream.examples - self._examples.training if stream else 0
+        usual_batch = _batch_size(target, self._examples.training + unread, targets)
         if self._folds is None:
             is_costly = target.size > LARGE_SIZE or usual_batch * work > _LARGE_STEP
-            is_large = is_costly or is_large_data(self._size, work, targets)
+            is_large = is_costly or is_large_data(self._size + unread, work, targets)
             members = options.members or (_FEWER_MEMBERS if is_large else _MEMBERS)
             self._folds = self._dealt(members, x)
 
@@ -223,23 +289,38 @@ class Job:
         # A forecast's answer moves with any change, and a change would move the padding's value.
         is_fixed = options.augment == "auto" and (options.ordered or self.is_masking)
         augment = None if is_fixed else options.augment
+        feed = self._feed(self._folds, target.data, unit, batch_size)
+        per_epoch = (
+            feed.steps_per_epoch if feed else max(map(len, self._folds.trained)) / batch_size
+        )
+        is_counted, members = not stream or stream.is_complete, len(self._folds.trained)
+        length = recipe.epochs * math.ceil(per_epoch) if recipe.epochs and is_counted else None
+        # A single member is the user's own network, from its own first weights.
+        started = set(origins) if members == 1 and keeps else kept
         return Task(
             setup=setup,
             schema=self._examples.schema,
             target=target,
             source=augmentation.source(
-                augment, target.data, self._folds.trained, batch_size, options.seed
+                augment, feed, target.data, self._folds.trained, batch_size, options.seed
             ),
             folds=self._folds,
             origins=origins,
-            starts=starts.first_values(origins, kept, len(self._folds.trained), options.seed),
+            starts=starts.first_values(origins, started, members, options.seed),
             kept=kept,
             learned=kept if setup.keeps_weights else set(),
             work=work,
             targets=targets,
             copies=len(held := self._folds.held_out) / len(np.unique(self._copies[held])),
             batch_size=batch_size,
+            examples=self._size + unread,
+            steps_per_epoch=per_epoch,
+            length=recipe.steps or length,
+            is_streamed=feed is not None,
+            is_open=not is_counted,
             is_ordered=options.ordered,
+            recipe=recipe,
+            team=options.team,
             nll_of_head=options.nll_of_head,
             seed=options.seed,
         )

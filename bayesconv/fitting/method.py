@@ -36,13 +36,14 @@ class Method:
         least_steps: The shortest run, since a score can stand still before it falls.
         patience: After how many rounds without a gain it is stopped.
         most_steps: The longest run.
+        is_fixed: Whether the user has set that length, so that it answers with its last draws.
         step_work: The multiply-adds of one step's passes.
         is_first: Whether its members start untrained, and the other methods go on from them.
     """
 
     name: str
     draws, first_steps, least_steps, patience = 1, 20, 300, 2
-    is_first = False
+    is_first = is_fixed = False
     most_steps: int
     step_work: float
 

@@ -13,10 +13,11 @@ from bayesconv.inference import examples
 from bayesconv.inference.examples import Examples
 from bayesconv.inference.process import fitting as process
 from bayesconv.inference.process.readout import Unsuited
+from bayesconv.inference.streaming.held import Held, common_places
+from bayesconv.prediction import unequal
 from bayesconv.predictors.comparison import compare
 from bayesconv.predictors.diagnostics import Diagnostics
 from bayesconv.predictors.mixture.predictor import leading_draws, mix
-from bayesconv.utils import data
 from bayesconv.utils.types import Network
 
 # Beside an answer that there is already, a network is not begun with fewer seconds left.
@@ -29,23 +30,29 @@ class Portfolio:
     def __init__(self, given: Examples, likelihood: Any, options: Options) -> None:
         self._given, self._likelihood, self._options = given, likelihood, options
         self._parts, self._rows = dict[str, Any](), list[dict[str, Any]]()
-        held = slice(given.training % data.count(given.batch.x), None)
-        self._y, self._mask = data.take(given.batch[1:], held)
+        self._held = dict[str, Held]()
 
     def _note(self, method: str, outcome: str, seconds: float = 0.0) -> None:
         scores = dict.fromkeys(["nll", "standard_error", "steps"])
         self._rows.append({"method": method, **scores, "seconds": seconds, "outcome": outcome})
 
-    def _add_head(self, name: str, network: Network | None, width: int | None = None) -> Any:
-        """The Gaussian process on this network's features, if the job has a closed form."""
-        options, began = self._options, time.monotonic()
-        shared = options.groups, options.ordered, options.unseen, options.seed, options.verbose
+    def _head(self, network: Network | None, width: int | None) -> tuple[Any, Held] | str:
+        """The Gaussian process on this network's features; or why the job has no closed form."""
+        options = self._options
+        shared = options.ordered, options.unseen, options.seed, options.verbose
         request = process.Request(*shared, width, options.standardize, options.deadline)
         try:
-            head = process.fitted(network, self._given, likelihoods.get(self._likelihood), request)
+            return process.fitted(network, self._given, likelihoods.get(self._likelihood), request)
         except Unsuited as reason:
-            self._note(name, f"not tried: {str(reason).partition('. ')[0]}")
+            return str(reason).partition(". ")[0]
+
+    def _add_head(self, name: str, network: Network | None, width: int | None = None) -> Any:
+        began = time.monotonic()
+        made = self._options.team.by_chief(lambda: self._head(network, width))
+        if isinstance(made, str):
+            self._note(name, f"not tried: {made}")
             return None
+        head, self._held[name] = made
         self._parts[name] = head
         self._note(name, f"features: {head.diagnostics['features']}", time.monotonic() - began)
         return head
@@ -66,19 +73,22 @@ class Portfolio:
     def _add_members(self, name: str, network: Network, head: Any, index: int, left: int) -> None:
         """The `index`-th network gets an equal share of the time with those that are `left`."""
         options, now = self._options, time.monotonic()
-        if self._parts and options.deadline - now < _LEAST_SECONDS:
+        if self._parts and options.team.agreed(options.deadline - now) < _LEAST_SECONDS:
             self._note(name, "not tried: out of time")
             return
         options = options._replace(deadline=now + (options.deadline - now) / left)
         if index and options.checkpoint is not None:
             options = options._replace(checkpoint=Path(options.checkpoint, str(index)))
         if head is not None:
-            nll = compare({"head": head}, self._y, mask=self._mask)[0]["nll"]
+            own = next(self._held[key] for key, part in self._parts.items() if part is head)
+            _, y, mask, p = own.at(self._given.held().places)
+            nll = compare({"head": p}, y, mask=mask)[0]["nll"]
             options = options._replace(nll_of_head=nll)
             # A pretrained network's head has tried both kinds of input, at far less cost.
             if head.diagnostics["features"] == "raw" and options.standardize is None:
                 options = options._replace(keeps_inputs=True)
-        self._parts[name] = draws = members.trained(network, self._given, self._likelihood, options)
+        draws, self._held[name] = members.trained(network, self._given, self._likelihood, options)
+        self._parts[name] = draws
         prefix = "" if name == "networks" else f"{name}: "
         rows = draws.diagnostics["candidates"]
         self._rows += [row | {"method": prefix + row["method"]} for row in rows]
@@ -101,19 +111,29 @@ class Portfolio:
             self._add_members(name, each, heads[name], index, len(named) - index)
         return self._result()
 
+    def _give_held_out(self) -> tuple[Any, Any]:
+        """Gives the parts the held-out examples that all have. Returns the targets and weights."""
+        places, frame = common_places(list(self._held.values())), self._given.schema.frame
+        for name, part in self._parts.items():
+            _, y, weights, p = self._held[name].at(places)
+            part.held_out_targets = y
+            part.held_out = unequal.within(p, weights > 0) if frame and frame.has_masks else p
+        return y, weights
+
     def _result(self) -> Any:
+        y, mask = self._give_held_out()
         if len(self._parts) == 1:
             ((name, result),) = self._parts.items()
             method = {"method": result.diagnostics.get("method", name)}
             known = result.diagnostics if "candidates" in result.diagnostics else {}
         else:
-            result = mix(self._parts, self._y, mask=self._mask)
+            result = mix(self._parts, y, mask=mask)
             has_draws = any("candidates" in part.diagnostics for part in self._parts.values())
             known = leading_draws(result).diagnostics if has_draws else {}
             method = {"method": "mix", "weights": result.weights, "draws": len(result)}
             self._note("mix", ", ".join(f"{w:.0%} {name}" for name, w in result.weights.items()))
             name = "mix"
-        ranked = compare(self._parts | {name: result}, self._y, mask=self._mask)
+        ranked = compare(self._parts | {name: result}, y, mask=mask)
         scores = {row["name"]: {k: row[k] for k in ("nll", "standard_error")} for row in ranked}
         rows = [row | scores.get(row["method"], {}) for row in self._rows]
         result.diagnostics = Diagnostics(known | method | {"candidates": rows})

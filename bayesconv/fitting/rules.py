@@ -27,12 +27,13 @@ class Rule:
     Attributes:
         name: That of its row in the diagnostics, and of its checkpoint.
         draws: How many draws a member answers with, from its latest steps.
+        is_users: Whether it is the user's optimiser, to whose run the trainer adds nothing.
         kernel_sizes: By key, the root mean square of a kernel's first values; None for the rest.
         rates: A learning rate that suits each entry, `[size]`.
     """
 
     name: str
-    draws = 1
+    draws, is_users = 1, False
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -75,6 +76,10 @@ class Rule:
     ) -> tuple[tf.Tensor, Any]:
         """The weights and the state after a step, counted from 0. The loss is per example."""
         raise NotImplementedError(f"{type(self).__name__} must implement `update`.")
+
+    def answer(self, weights: tf.Tensor, state: Any, average: tf.Tensor) -> tf.Tensor:
+        """The weights about which a member draws: by default their running `average`."""
+        return average
 
 
 class AdamRule(Rule):

@@ -64,7 +64,7 @@ class Run:
         self.latest = self.best = start
         self.score: Score | None = None
         self._call_steps, self.progress.seconds = 1, time.monotonic() - began
-        ends, growth = [0, method.first_steps], _GROWTH[method.task.is_large]
+        ends, growth = [0, min(method.first_steps, most_steps)], _GROWTH[method.task.is_large]
         while ends[-1] < most_steps:
             ends.append(min(math.ceil(ends[-1] * growth), most_steps))
         # The steps of each round at which it draws. The latest draws span two rounds.
@@ -76,9 +76,14 @@ class Run:
         """Takes a short while's steps, and returns whether they ended a round."""
         progress, stops = self.progress, self._rounds[len(self.progress.scores)]
         start, due = time.monotonic(), next(stop for stop in stops if stop > progress.steps)
-        count = min(self._call_steps, due - progress.steps)
+        task = self.method.task
+        count = min(task.team.agreed(self._call_steps), due - progress.steps)
         self.state = self.method.advance(self.state, progress.steps, progress.steps + count)
         progress.steps += count
+        if task.source.end is not None:
+            progress.steps, task.source.end = task.source.end, None
+            self.cut_short("reached the end of the stream")
+            return True
         pace = count / max(time.monotonic() - start, 1e-6)
         self._call_steps = max(min(int(_CALL_SECONDS * pace), 8 * self._call_steps), 1)
         if progress.steps == due:
@@ -87,7 +92,7 @@ class Run:
             self._score(self.latest)
             self._review_policies()
             progress.outcome = self._outcome(leader)
-            if (dead := self.scorer.held_out.are_dead(self.latest)).any():
+            if (dead := task.team.agreed(self.scorer.held_out.are_dead(self.latest))).any():
                 self.state = self.method.revived(self.state, dead, progress.steps)
         progress.seconds += time.monotonic() - start
         return ends_round
@@ -108,23 +113,34 @@ class Run:
         else:
             chosen = policy_trial.dealt(source)
         progress.is_on_trial, progress.idle_rounds = not progress.is_on_trial, 0
-        progress.policies = source.policies = chosen
+        progress.policies = source.policies = task.team.agreed(chosen)
+
+    @property
+    def _least_steps(self) -> float:
+        return min(self.method.least_steps, _MOST_IDLE_WORK / self.method.step_work)
 
     @property
     def _has_stopped_gaining(self) -> bool:
-        least_steps = min(self.method.least_steps, _MOST_IDLE_WORK / self.method.step_work)
         is_idle = self.progress.idle_rounds >= self.method.patience
-        return is_idle and self.progress.steps >= least_steps
+        return is_idle and self.progress.steps >= self._least_steps
 
     def best_so_far(self) -> Score | None:
         """The score; or before the first round has ended, that of a draw made now."""
         return self.score if self.progress.scores else self.scorer.score(self._with_new_draw())
 
-    def cut_short(self) -> None:
+    def earliest_end(self) -> int:
+        """The step at which it will end, unless it gains again before."""
+        method, progress = self.method, self.progress
+        ends = [stops[-1] for stops in self._rounds]
+        later = ends[len(progress.scores) + max(method.patience - progress.idle_rounds - 1, 0) :]
+        due = (end for end in later if end >= self._least_steps and not method.is_fixed)
+        return next(due, ends[-1])
+
+    def cut_short(self, outcome: str = "out of time") -> None:
         """Ends the run where it is."""
         if self.progress.steps not in (0, *(stops[-1] for stops in self._rounds)):
             self._score(self._with_new_draw())
-        self.progress.outcome = "out of time"
+        self.progress.outcome = outcome
 
     def _with_new_draw(self) -> MemberDraws:
         new = self.method.draw(self.state, self.progress.steps)
@@ -136,7 +152,9 @@ class Run:
         score = self.scorer.score(sample)
         progress.scores.append(math.inf if score is None else score.nll)
         progress.idle_rounds += 1
-        if score is None or (best is not None and score.nll >= best.nll):
+        if score is None or (
+            best is not None and score.nll >= best.nll and not self.method.is_fixed
+        ):
             return
         if best is None or best.nll - score.nll > self._least_gain(score, best):
             progress.idle_rounds = 0
@@ -152,6 +170,9 @@ class Run:
         scores, own = self.progress.scores, self.score
         if math.isinf(scores[-1]):
             return "diverged"
+        at_end = "ran its full length" if len(scores) == len(self._rounds) else ""
+        if self.method.is_fixed:
+            return at_end
         if own is not None and len(scores) > _LAST_ROUNDS:
             hoped = own.nll - _GAIN_EXTRAPOLATION * (min(scores[:-_LAST_ROUNDS]) - own.nll)
             if leader and hoped > leader.nll + _LOSING_ERRORS * own.error_beside(leader):
@@ -161,6 +182,4 @@ class Run:
             is_behind = hoped > task.nll_of_head + _LOSING_ERRORS * error
             if is_behind and self.progress.steps >= least_steps:
                 return "fell behind the head"
-        if self._has_stopped_gaining:
-            return "stopped gaining"
-        return "ran its full length" if len(scores) == len(self._rounds) else ""
+        return "stopped gaining" if self._has_stopped_gaining else at_end

@@ -9,7 +9,7 @@ import numpy as np
 from bayesconv.calibration.adjustment import Adjustment
 from bayesconv.calibration.by_example import Picked, standard_error
 from bayesconv.fitting.gradients import Gradients
-from bayesconv.fitting.held_out import HeldOut
+from bayesconv.fitting.held_out import HeldOut, Others
 from bayesconv.fitting.method import MemberDraws
 from bayesconv.fitting.task import Task
 from bayesconv.inference.examples import LEAST_EXAMPLES
@@ -130,7 +130,8 @@ class Scorer:
     def score(self, sample: MemberDraws, views: Sequence[View] = (IDENTITY,)) -> Score | None:
         """None if the members have diverged."""
         scores = [self._score(sample, views, rows) for rows in self._row_sets]
-        return functools.reduce(Score.joined, scores) if all(scores) else None  # type: ignore[arg-type]
+        score = functools.reduce(Score.joined, scores) if all(scores) else None  # type: ignore[arg-type]
+        return self._task.team.agreed(score)
 
     def by_validator(self, sample: MemberDraws, kinds: np.ndarray) -> np.ndarray:
         """`[validators, scored]`: each one's own loss. Those of one kind share a temperature."""
@@ -164,14 +165,21 @@ class Scorer:
         left = [1.0 if one.learns_scale or one.has_given_scale else float(b) for one, b in pairs]
         return sample._replace(states=sample.states + added), left
 
-    def result(self, sample: MemberDraws, score: Score) -> HeldOutScore:
-        """Predicts all the held-out examples, calibrated for their number of validators."""
-        folds, held = self._task.folds, self._task.target.data
-        held.outputs.name_columns(self._task.schema.targets)
-        is_alone = len(folds.validators_of(rows := folds.held_out)) == 1
+    def prediction(
+        self, sample: MemberDraws, score: Score, others: Others | None = None
+    ) -> Predictions:
+        """That of the held-out examples, calibrated for their number of validators."""
+        folds = self._task.folds
+        self._task.target.outputs.name_columns(self._task.schema.targets)
+        is_alone = len(folds.validators_of(folds.held_out)) == 1
         wanted = [each.one if is_alone else each.validators for each in score.temperatures]
         few, temperatures = self.with_calibrated_scales(sample, wanted)
-        held_out = self.held_out.prediction(few, score.views, temperatures)
+        return self.held_out.prediction(few, score.views, temperatures, others)
+
+    def result(self, sample: MemberDraws, score: Score) -> HeldOutScore:
+        """Predicts and scores all the held-out examples that are in memory."""
+        folds, held = self._task.folds, self._task.target.data
+        held_out, rows = self.prediction(sample, score), folds.held_out
         sums = np.zeros((len(self._likelihoods), 2, len(rows)))
         for start, count in data.spans(len(rows), int(_TARGETS // self._task.targets) + 1):
             part = slice(start, start + count)
@@ -182,7 +190,8 @@ class Scorer:
                 own[:, part] = both.reshape(2, count, -1).sum(2)
         nll = np.sum(sums[:, 0].sum(1) / sums[:, 1].sum(1))
         fair = sums[:, :, folds.compared - rows[0]]
-        return HeldOutScore(held_out, float(nll), np.sum(fair[:, 0] / fair[:, 1:].mean(2), 0))
+        figures = float(nll), np.sum(fair[:, 0] / fair[:, 1:].mean(2), 0)
+        return HeldOutScore(held_out, *self._task.team.agreed(figures))
 
     def draws(self, sample: MemberDraws, score: Score) -> Draws:
         """All the members, calibrated."""

@@ -10,6 +10,7 @@ from bayesconv.fitting import views
 from bayesconv.fitting.chains import Chains
 from bayesconv.fitting.checkpoint import Checkpoint
 from bayesconv.fitting.dropout import Dropout
+from bayesconv.fitting.held_out import Others
 from bayesconv.fitting.ivon import IVONRule
 from bayesconv.fitting.job import Options
 from bayesconv.fitting.method import Method
@@ -18,10 +19,11 @@ from bayesconv.fitting.run import Run
 from bayesconv.fitting.scoring import HeldOutScore
 from bayesconv.fitting.trainer import Trainer
 from bayesconv.inference.input_views import MOST_VIEWS
+from bayesconv.prediction.prediction import Predictions
 from bayesconv.predictors.diagnostics import Diagnostics
 from bayesconv.predictors.draws import Draws
 from bayesconv.utils import data
-from bayesconv.utils.progress import progress
+from bayesconv.utils.progress import Bar, progress
 
 # The rules that go on from the ensemble, and the names of all that is tried, in its order.
 RULES = (IVONRule, Dropout)
@@ -35,6 +37,8 @@ _MIXED_ERRORS = 2.0
 _TRACING_SECONDS = 3.0
 # A run that the budget ends before so many steps has hardly begun to learn.
 _FEW_STEPS = 50
+# The most seconds of work that a killed run loses, within a long round.
+_SAVING_SECONDS = 60.0
 
 
 class Entry(NamedTuple):
@@ -88,23 +92,25 @@ class Selection:
         folds = self._task.folds
         each = folds.scored, folds.unpaired, folds.held_out
         passes = sum(folds.validators_of(rows).size for rows in each)
-        return self._deadline - time.monotonic() - passes * draws * self._scorer.held_out.pace
+        needed = passes * draws * self._scorer.held_out.pace
+        return self._task.team.agreed(self._deadline - time.monotonic() - needed)
 
     def _finish(self, run: Run) -> Entry:
         method, leader = run.method, next((e.score for e in self._ranked()), None)
         if self._checkpoint:
             self._checkpoint.restore(run)
+        saved, first = time.monotonic(), run.progress.steps
         with progress(None, f"Fitting: {method.name}", self._verbose) as bar:
             while not run.progress.outcome:
-                ends_round = run.proceed(leader)
-                is_late = self._time_left(method.draws) <= 0 and not run.progress.outcome
-                if self._checkpoint and (ends_round or is_late):
+                ends_round, left = run.proceed(leader), self._time_left(method.draws)
+                is_late = left <= 0 and not run.progress.outcome
+                is_due = self._task.team.agreed(time.monotonic() > saved + _SAVING_SECONDS)
+                if self._checkpoint and (ends_round or is_late or is_due):
                     self._checkpoint.save(run)
+                    saved = time.monotonic()
                 if is_late:
                     run.cut_short()
-                if run.score is not None:
-                    bar.set_postfix_str(f"score {run.score.nll:.3f}", refresh=False)
-                bar.update(run.progress.steps - bar.n)
+                _show(bar, run, first, left)
         done = run.progress
         return Entry(method.name, done.outcome, run.best, run.score, done.steps, done.seconds)
 
@@ -152,14 +158,22 @@ class Selection:
             return Entry("views", "not tried: out of time")
         held_out = self._scorer.held_out
         chosen = views.chosen(self._task, held_out, best.sample, began + left, self._verbose)
+        chosen = self._task.team.agreed(chosen)
         score = self._scorer.score(best.sample, chosen) if chosen[1:] else None
         outcome = f"{len(chosen)} views, with {best.method}" if score else "none helps"
         return Entry("views", outcome, best.sample, score, None, time.monotonic() - began)
 
+    def predicted(self, others: Others) -> Predictions:
+        """What the winner's `held_out` has for further examples."""
+        winner = self._ranked()[0]
+        return self._scorer.prediction(winner.sample, winner.score, others)
+
     def result(self) -> Draws:
         """The winner, with the table of all in its `diagnostics`."""
         task, plain = self._task, cast(Trainer, self._first.method)
-        wanted = METHODS if self._methods is None else self._methods
+        wanted = self._methods
+        if wanted is None:
+            wanted = () if task.recipe.is_given else METHODS
         ensemble = self._finish(self._first)
         if ensemble.score is None:
             raise FloatingPointError(
@@ -195,6 +209,16 @@ class Selection:
         if winner.method == "views":
             draws.diagnostics["views"] = [view.name for view in winner.score.views]
         return draws
+
+
+def _show(bar: Bar, run: Run, first: int, seconds: float) -> None:
+    """The steps since `first`, of those until the run may end or its `seconds` are up."""
+    steps = run.progress.steps
+    affordable = max(seconds, 0) * steps / max(run.progress.seconds, 1e-3) if steps else 0
+    bar.total = int(min(max(run.earliest_end(), steps), steps + affordable)) - first
+    if run.score is not None:
+        bar.set_postfix_str(f"score {run.score.nll:.3f}", refresh=False)
+    bar.update(steps - first - bar.n)
 
 
 def _row(entry: Entry, best: HeldOutScore) -> dict[str, Any]:

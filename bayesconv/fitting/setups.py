@@ -15,8 +15,9 @@ from typing import Any
 from bayesconv.calibration.by_example import is_clearly_under
 from bayesconv.fitting.gradients import Gradients
 from bayesconv.fitting.job import LARGE_SIZE, Job
+from bayesconv.fitting.keras_rule import KerasRule
 from bayesconv.fitting.muon import Muon, normalized_kernels
-from bayesconv.fitting.rules import AdamRule
+from bayesconv.fitting.rules import AdamRule, Rule
 from bayesconv.fitting.run import Run
 from bayesconv.fitting.scoring import Score, Scorer
 from bayesconv.fitting.task import Setup, Task
@@ -47,7 +48,8 @@ def _standardizations(job: Job, is_pretrained: bool) -> list[tuple[bool, ...]]:
 
 def _begun(job: Job, setup: Setup) -> Run:
     gradients = Gradients(task := job.task(setup))
-    rule = Muon if job.options.may_use_muon and normalized_kernels(task) else AdamRule
+    rule: type[Rule] = Muon if job.options.may_use_muon and normalized_kernels(task) else AdamRule
+    rule = rule if task.recipe.optimizer is None else KerasRule
     ensemble, start = Trainer(rule(task), gradients, is_first=True), first_draws(gradients)
     return Run(ensemble, Scorer(task, gradients), start, ensemble.most_steps)
 
@@ -80,7 +82,7 @@ class _Trials:
         while not run.progress.outcome:
             # Only a round's end does not depend on the clock.
             is_done = run.proceed(self.score) and run.progress.steps >= _TRIAL_STEPS
-            if is_done or time.monotonic() > deadline:
+            if is_done or run.method.task.team.agreed(time.monotonic() > deadline):
                 break
         score = run.best_so_far()
         self.scores[str(run.method.task.setup)] = score and score.nll
@@ -90,7 +92,7 @@ class _Trials:
 
 def choose(job: Job, deadline: float, known: Setup | None) -> tuple[Run, dict[str, float | None]]:
     """The ensemble's run under the best setup, unless that is `known`; and each trial's score."""
-    options = job.options
+    options, is_trusted = job.options, job.options.unseen or job.has_validation
     size = sum(math.prod(origin.variable.shape) for origin in job.given_weights if origin.is_kernel)
     given, fresh = (
         [Setup(keeps, each) for each in _standardizations(job, keeps or job.is_frozen)]
@@ -98,13 +100,13 @@ def choose(job: Job, deadline: float, known: Setup | None) -> tuple[Run, dict[st
     )
     if not size or options.pretrained is False:
         given = []
-    elif options.pretrained or size > LARGE_SIZE:
+    elif options.pretrained or size > LARGE_SIZE or (is_trusted and options.recipe.optimizer):
         fresh = []
     setups = [known] if known in given + fresh else given + fresh
     given, fresh = ([each for each in setups if each.keeps_weights == k] for k in (True, False))
 
     runs = [_begun(job, setup) for setup in given]
-    is_trusted = options.unseen or job.has_validation or known in given
+    is_trusted = is_trusted or known in given
     suspects = [] if is_trusted else list(filter(None, map(_score_if_above_chance, runs)))
     if suspects and not fresh:
         raise ValueError(

@@ -1,5 +1,7 @@
 """Where the members' batches come from."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import tensorflow as tf
 
@@ -13,7 +15,13 @@ _BLOCK = 4096
 
 
 class Source:
-    """The batches of a run. What `steps` gives enters a graph, in which `batch` unpacks it."""
+    """The batches of a run. What `steps` gives enters a graph, in which `batch` unpacks it.
+
+    Attributes:
+        end: The step at which a stream has run out, once it has.
+    """
+
+    end: int | None = None
 
     def steps(self, run: str, start: int, stop: int) -> Tensors:
         """Tensors `[steps, members, ...]` that stand for these steps of the run with this name.
@@ -21,6 +29,10 @@ class Source:
         They depend on nothing else, so that a run can be cut anywhere and resumed.
         """
         raise NotImplementedError
+
+    def blocks(self, run: str, start: int, stop: int) -> Iterator[Tensors]:
+        """What the members train on. A stream has its own, in blocks that each have one shape."""
+        yield self.steps(run, start, stop)
 
     def batch(self, step: Tensors) -> Batch:
         """Gathers the examples `[members, batch, ...]` of one step, for some or all members."""

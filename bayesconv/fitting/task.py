@@ -7,7 +7,9 @@ import numpy as np
 
 from bayesconv.conversion.starts import Origin
 from bayesconv.fitting.folds import Folds
+from bayesconv.fitting.recipe import Recipe
 from bayesconv.fitting.source import Source
+from bayesconv.fitting.team import Team
 from bayesconv.inference.mcmc.log_posterior import LogPosterior
 from bayesconv.utils.schema import Schema
 
@@ -41,6 +43,10 @@ class Task:
         work: The multiply-adds of one pass of one example.
         targets: How many an example has, on average.
         copies: The mean number of rows for each distinct held-out example.
+        examples: How many there are. The `target` holds only a sample of a stream's.
+        steps_per_epoch: For a stream that was not read to its end, those of what was read.
+        length: How many steps the user has asked for, if any.
+        is_streamed: Whether the batches come from a stream, and `is_open` if its length is unknown.
         nll_of_head: That of the head with which the members will be mixed; else infinite.
     """
 
@@ -57,7 +63,14 @@ class Task:
     targets: float
     copies: float
     batch_size: int
+    examples: int
+    steps_per_epoch: float
+    length: int | None
+    is_streamed: bool
+    is_open: bool
     is_ordered: bool
+    recipe: Recipe
+    team: Team
     nll_of_head: float
     seed: int
 
@@ -67,11 +80,7 @@ class Task:
 
     @property
     def is_large(self) -> bool:
-        return is_large_data(self.target.examples, self.work, self.targets)
-
-    @property
-    def steps_per_epoch(self) -> float:
-        return max(map(len, self.folds.trained)) / self.batch_size
+        return is_large_data(self.examples, self.work, self.targets)
 
 
 def is_large_data(examples: int, work: float, targets: float) -> bool:

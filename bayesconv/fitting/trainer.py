@@ -28,8 +28,8 @@ _PARTS = 8.0
 _SPREAD = 0.5
 # A draw's batch statistics are measured on so many batches, a momentum of 0.9's worth.
 _BATCHES = 10
-# A run ends after the longer of these.
-_MOST_STEPS, _MOST_EPOCHS = 5000, 40
+# A run ends after the longer of these. A stream of unknown length sets no such limit.
+_MOST_STEPS, _MOST_EPOCHS, _OPEN_STEPS = 5000, 40, 10**8
 # A run that goes on from trained members is first scored after so many steps.
 _FIRST_STEPS_ONWARD = 100
 # From so many numbers in all the members on, an update gains from being compiled by XLA.
@@ -78,11 +78,13 @@ class Trainer(Method):
         self._rule, self.gradients, self.is_first = rule, gradients, is_first
         self.name, self.draws, self._source = rule.name, rule.draws, task.source
         self.first_steps = Method.first_steps if is_first else _FIRST_STEPS_ONWARD
-        self.most_steps = max(_MOST_STEPS, round(_MOST_EPOCHS * task.steps_per_epoch))
+        usual = max(_MOST_STEPS, round(_MOST_EPOCHS * task.steps_per_epoch))
+        self.most_steps = (is_first and task.length) or (_OPEN_STEPS if task.is_open else usual)
+        self.is_fixed = is_first and task.recipe.has_length
         self.step_work = task.members * task.batch_size * task.work
         self._seed = tf.constant(task.seed ^ hash_name(self.name), tf.int64)
         is_fused, here = task.members * task.target.size >= _FUSED_NUMBERS, execution.current()
-        self._traced_update = here.traced(self._update, xla=is_fused)
+        self._traced_update = here.traced(self._update, xla=is_fused and not rule.is_users)
         self._traced_steps = here.traced(self._steps)
 
     def reason_to_skip(self) -> str | None:
@@ -141,13 +143,14 @@ class Trainer(Method):
         return tf.while_loop(lambda i, _: i < stop, body, (start, state), parallel_iterations=1)[1]
 
     def advance(self, state: TrainerState, start: int, stop: int) -> TrainerState:
-        ends = tf.constant(start, tf.int64), tf.constant(stop, tf.int64)
-        examples = self._source.steps(self.name, start, stop)
-        run = self._traced_steps.get_concrete_function(state, *ends, specs_of(examples))
-        return run(state, *ends, examples)
+        for examples in self._source.blocks(self.name, start, stop):
+            ends = tf.constant([start, start := start + data.count(examples)], tf.int64)
+            run = self._traced_steps.get_concrete_function(state, *ends, specs_of(examples))
+            state = run(state, *ends, examples)
+        return state
 
     def revived(self, state: TrainerState, dead: np.ndarray, step: int) -> TrainerState:
-        if not self.is_first:
+        if not self.is_first or self._rule.is_users:
             return state
         task = self.task
         values = starts.first_values(task.origins, task.kept, len(dead), task.seed, step)
@@ -161,11 +164,12 @@ class Trainer(Method):
 
     def draw(self, state: TrainerState, step: int) -> MemberDraws:
         """The members get the same noise scales, since each one's own only reflects its overfit."""
-        flat, statistics = state.average
+        flat = self._rule.answer(state.weights, state.of_rule, state.average[0])
+        statistics = state.statistics if self._rule.is_users else state.average[1]
         flat += _SPREAD * (self._rule.sample(flat, state.of_rule, self._noise("draw", step)) - flat)
         *weights, scales = self.task.target.split(self._constrained(flat))
         flat = tf.concat([*weights, 0 * scales + tf.reduce_mean(scales, 0)], 1)
-        if self.gradients.momenta:
+        if self.gradients.momenta and not self._rule.is_users:
             statistics = statistics | self._batch_statistics(flat, state, step)
         return data.take(MemberDraws(flat, statistics, state.shared.values), None)
 

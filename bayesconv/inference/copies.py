@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bayesconv.utils import checks
+from bayesconv.utils.arrays import as_text
 
 # With fewer different rows than this, all are common.
 _FEW_ROWS = 10
@@ -20,7 +21,7 @@ _MOST_SHARED = 0.1
 
 def _tables(arrays: Any) -> list[np.ndarray]:
     """Each array as `[n, values]`."""
-    each = (a.astype(str) if a.dtype == object else a for a in keras.tree.flatten(arrays))
+    each = (as_text(a) if a.dtype == object else a for a in keras.tree.flatten(arrays))
     return [a.reshape(len(a), -1) for a in each]
 
 
@@ -31,16 +32,17 @@ def _numbered(tables: list[np.ndarray]) -> np.ndarray:
     return np.array([numbers.setdefault(key, len(numbers)) for key in zip(*hashes, strict=True)])
 
 
-def _is_expected(tables: list[np.ndarray], numbers: np.ndarray) -> np.ndarray:
+def _is_expected(tables: list[np.ndarray], numbers: np.ndarray, size: int = 0) -> np.ndarray:
     """For each number, whether chance alone would put its row into data of this size.
 
     That is the size, times the product of the shares that the row's values have in their columns.
     The shares are taken among different rows, so that copies do not make themselves likely.
+    With a `size`, the rows are a sample of so many.
     """
     _, firsts, sizes = np.unique(numbers, return_index=True, return_counts=True)
     if len(firsts) < _FEW_ROWS:
         return np.ones(len(firsts), bool)
-    expected = np.where(sizes > 1, float(len(numbers)), 0)
+    expected = np.where(sizes > 1, float(len(numbers)), size)
     for table in tables:
         # In a random order, since the first columns of an image are often blank.
         for column in np.random.default_rng(0).permutation(table.shape[1]):
@@ -51,6 +53,12 @@ def _is_expected(tables: list[np.ndarray], numbers: np.ndarray) -> np.ndarray:
             )
             expected *= counts[value] / len(firsts)
     return expected >= 1
+
+
+def are_common(x: Any, size: int) -> bool:
+    """Whether chance would repeat most of these different inputs, among so many."""
+    tables = _tables(x)
+    return bool(_is_expected(tables, np.arange(len(tables[0])), size).mean() > 1 / 2)
 
 
 def numbers(x: Any, y: Any) -> np.ndarray:
@@ -90,7 +98,7 @@ def joined(groups: np.ndarray, copies: np.ndarray) -> np.ndarray:
     return np.unique(connected_components(links, directed=False)[1][groups], return_inverse=True)[1]
 
 
-def _group_numbers(groups: ArrayLike, examples: int) -> np.ndarray:
+def group_numbers(groups: ArrayLike, examples: int) -> np.ndarray:
     """Each row's group, from 0 on."""
     from sklearn.utils import check_array
 
@@ -107,7 +115,7 @@ def left_out_together(copies: np.ndarray, groups: ArrayLike | None) -> np.ndarra
     """A number for each row, from the `numbers` of its copies and from any groups of the user's."""
     if groups is None:
         return copies
-    together = joined(_group_numbers(groups, len(copies)), copies)
+    together = joined(group_numbers(groups, len(copies)), copies)
     if not together.any():
         rule = "hold two groups or more that share no example"
         raise checks.refuse("groups", rule, "groups that hold copies of one another's rows")

@@ -1,6 +1,6 @@
 """A network on its training examples, under any batch of weights."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from bayesconv.weights.current_pass import Pass
 
 # The most examples in one pass, which bounds its memory where the largest activation is small.
 _MAX_BATCH = 4096
+# Inputs of more bytes stay NumPy arrays, as memory maps do, since tensors of them would be a copy.
+_MOST_COPIED = 2**28
 
 
 class TrainingSet:
@@ -30,6 +32,7 @@ class TrainingSet:
         free: The entries of the variables that training moves.
         table: The `free` entries, and the network's other random weights.
         trace: What a trace tells of the network on these inputs.
+        plain: The network at the means of its weights.
         piece: For how many examples the pass of one draw fits the memory.
     """
 
@@ -38,18 +41,34 @@ class TrainingSet:
         self.program, self.outputs = subject.program, subject.outputs
         self.trace = self.program.trace(self.x)
         self.outputs.check(self.trace.heads)
-        masks = Snapshot.at_means(self.program).masks(self.x)
-        weights = self.outputs.under_masks(batch.sample_weight, masks)
-        self.outputs.check_targets(self.trace.heads, batch.y, weights)
+        self.plain = Snapshot.at_means(self.program)
+        self._y, self._weights = self.checked_targets(batch)
         self.free = subjects.trained(self.program)
         self.table = self.program.table_for(self.free)
         self.piece = self.program.batch_size(
             self.trace, execution.current().gradient_bytes, _MAX_BATCH
         )
         features = self._frozen_features()
-        self._inputs = data.to_tensors(self.x) if features is None else features
+        self._inputs = arrays.each_input(_held, self.x) if features is None else features
         self.skips_trunk = features is not None
-        self._y, self._weights = (_tensors(each) for each in (batch.y, weights))
+
+    def checked_targets(self, batch: data.Batch) -> tuple[Any, Any]:
+        """Those of any examples, and their weights under the network's masks, as tensors."""
+        weights = self.outputs.under_masks(batch.sample_weight, self.plain.masks(batch.x))
+        self.outputs.check_targets(self.trace.heads, batch.y, weights)
+        return _tensors(batch.y), _tensors(weights)
+
+    @cached_property
+    def _trunk(self) -> Any:
+        return partial(self.program.split.trunk, training=False)  # type: ignore[union-attr]
+
+    def features(self, x: Tensors) -> Tensors:
+        """What `inputs` would give for other examples."""
+        if not self.skips_trunk:
+            return x
+        spans = data.spans(data.count(x), self.piece)
+        pieces = (data.take(x, slice(start, start + count)) for start, count in spans)
+        return data.concatenate([self.program.call(self._trunk, piece) for piece in pieces])
 
     def _frozen_features(self) -> Tensors | None:
         """The outputs of frozen first layers on all the inputs; None if absent or too large."""
@@ -59,9 +78,9 @@ class TrainingSet:
         )
         if not (is_frozen and program.can_fold(self.table) and program.split):
             return None
-        trunk, parts, used = partial(program.split.trunk, training=False), [], 0
+        parts, used = [], 0
         for batch in data.Batch(self.x).split(self.piece):
-            parts.append(program.call(trunk, batch.x))
+            parts.append(program.call(self._trunk, batch.x))
             used = used or self.size * sum(map(arrays.example_bytes, parts[0]))
             if used > DEFAULT_BUDGET:
                 return None
@@ -115,7 +134,16 @@ def _tensors(values: Any) -> Any:
     return None if values is None else arrays.map_arrays(arrays.to_tensor, values)
 
 
+def _held(a: Any) -> Any:
+    is_large = arrays.is_mapped(a) or getattr(a, "nbytes", 0) > _MOST_COPIED
+    return a if is_large and a.dtype.kind in "biuf" else arrays.to_tensor(a)
+
+
 def _taken(values: Any, rows: Array | None) -> Any:
-    if rows is None or values is None:
-        return values
-    return arrays.map_arrays(lambda a: tf.gather(a, rows), values)
+    def taken(a: Any) -> tf.Tensor:
+        if rows is None or tf.is_tensor(a):
+            return tf.convert_to_tensor(a) if rows is None else tf.gather(a, rows)
+        some = tf.numpy_function(a.__getitem__, [rows], tf.as_dtype(a.dtype), stateful=False)
+        return tf.ensure_shape(some, [*rows.shape, *a.shape[1:]])
+
+    return None if values is None else arrays.map_arrays(taken, values)

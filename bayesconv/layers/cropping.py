@@ -18,7 +18,9 @@ class CropToMatch(keras.layers.Layer):
     def call(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         x, like = inputs
         cropped = tf.slice(x, [0] * x.shape.rank, [-1, *shape_of(like)[1:-1], -1])
-        return tf.ensure_shape(cropped, self.compute_output_shape([x.shape, like.shape]))
+        # Not `tf.ensure_shape`, which TFLite lacks.
+        cropped.set_shape(self.compute_output_shape([x.shape, like.shape]))
+        return cropped
 
     def compute_output_shape(self, input_shape: Sequence[Shape]) -> Shape:
         own, like = input_shape

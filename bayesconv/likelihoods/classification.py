@@ -11,17 +11,13 @@ from bayesconv.likelihoods import targets
 from bayesconv.likelihoods.base import Likelihood, Observed, parameter
 from bayesconv.ops.axes import shape_of
 from bayesconv.utils import checks, config, lazy
+from bayesconv.utils.arrays import as_text
 from bayesconv.utils.types import Distribution
 
 # Fewer logits than this may all lie between 0 and 1 by chance, and draw no warning.
 _MANY = 50
 # Probabilities may miss a sum of 1 by this much: bfloat16 rounds them by up to 0.4%.
 _SUM_TOLERANCE = 1e-2
-
-
-def _text(y: np.ndarray) -> np.ndarray:
-    """Labels as strings. A dataset yields them as bytes."""
-    return np.vectorize(tf.compat.as_text, [str])(y)
 
 
 def _indices(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
@@ -66,11 +62,11 @@ class Classification(Likelihood):
     def for_labels(self, y: np.ndarray) -> Self:
         if self.classes is not None or y.dtype.kind not in "OSU":
             return self
-        return self._with(classes=np.unique(_text(y)))
+        return self._with(classes=np.unique(as_text(y)))
 
     def numbered(self, y: np.ndarray) -> np.ndarray:
         if self.classes is not None and y.dtype.kind in "OSU":
-            return _indices(_text(y), self.classes)
+            return _indices(as_text(y), self.classes)
         if self.labels is not None and y.shape[1:] in ((), (1,)):
             return _indices(y, self.labels)
         return super().numbered(y)

@@ -50,10 +50,10 @@ class Outputs:
         """Outputs, targets or weights in the order of `likelihoods`.
 
         A dict is matched by name, and a list is in the order of the network's outputs. Sample
-        weights may leave outputs out, or be one array for all.
+        weights and losses may leave outputs out, or be one for all.
         """
         count, leaves = len(self.likelihoods), keras.tree.flatten(values)
-        is_named, is_partial = isinstance(values, Mapping), name == "sample_weight"
+        is_named, is_partial = isinstance(values, Mapping), name in ("sample_weight", "loss")
         if values is None or (len(leaves) == 1 and (count == 1 or (is_partial and not is_named))):
             return leaves * count
         if len(leaves) == count or (is_partial and is_named):

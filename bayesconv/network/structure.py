@@ -164,6 +164,11 @@ def input_specs(net: Network) -> Tensors | None:
     )
 
 
+def input_count(net: Network) -> int | None:
+    """How many inputs it has, if Keras has recorded that."""
+    return None if (specs := input_specs(net)) is None else len(keras.tree.flatten(specs))
+
+
 def _with_axis(a: Any) -> Any:
     return tf.TensorSpec([*a.shape, 1], a.dtype) if isinstance(a, tf.TensorSpec) else a[..., None]
 

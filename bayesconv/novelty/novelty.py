@@ -21,7 +21,7 @@ from bayesconv.prediction.prediction import Prediction
 from bayesconv.storage import container
 from bayesconv.utils import checks, data
 from bayesconv.utils.schema import Schema
-from bayesconv.utils.types import Array, Arrays, Data, FilePath, Network, Tensors
+from bayesconv.utils.types import Array, Arrays, Data, FilePath, Tensors
 
 _KIND = "Novelty"
 # Bounds a batch of small examples, whose features are copied in float64.
@@ -40,8 +40,9 @@ class Novelty:
 
     Args:
         model: A trained model, ordinary or Bayesian. Random weights are taken at their means, and
-            an ensemble by its first member.
-        x: The training inputs: arrays, or a batched dataset, which may yield labels too.
+            an ensemble by its first member. Or the result of `bayesconv.fit`, for its `network`.
+        x: The training inputs: arrays, a list of examples, or
+            a batched dataset, which may yield labels too.
         y: The labels of arrays. With one class per example, each class gets a mean of its own.
             Other targets, such as masks or real numbers, play no part.
         layers: The names of the layers whose outputs to read. By default it reads what up to four
@@ -65,16 +66,18 @@ class Novelty:
 
     def __init__(
         self,
-        model: Network,
+        model: Any,
         x: Data,
         y: Arrays | None = None,
         *,
         layers: Sequence[str] | None = None,
     ) -> None:
-        is_ours = isinstance(model, structure.NetworkWrapper)
-        self._schema = (model.schema if is_ours else Schema()).or_of(x)
-        batches = data.labelled(self._schema.arranged(x)[0], y)
-        first, net = next(batches), structure.unwrap(model)
+        schema = getattr(model, "schema", None)
+        schema = schema if isinstance(schema, Schema) else Schema()
+        net = structure.unwrap(model if isinstance(model, keras.Layer) else model.network)
+        is_list = schema.as_stream(inputs := structure.input_count(net), x)
+        self._schema = schema if is_list else schema.or_of(x)
+        first = next(batches := self._schema.framed(inputs, x, y))
         if not net.built:
             raise checks.refuse("model", "be built, and trained", net.name)
         stateful.refuse(net, "`Novelty`")
@@ -141,8 +144,8 @@ class Novelty:
         return outputs
 
     def _inputs(self, x: Data) -> Iterator[Arrays]:
-        blocks = data.blocks(self._schema.arranged(x)[0])
-        return (batch.x for block in blocks for batch in self._split(data.Batch(block)))
+        blocks = self._schema.framed(structure.input_count(self._network), x)
+        return (batch.x for block in blocks for batch in self._split(data.Batch(block.x)))
 
     def _split(self, block: data.Batch) -> Iterator[data.Batch]:
         trace = self._recorder.trace(block.x)

@@ -143,7 +143,7 @@ class Draws(Predictor):
         Returns:
             The results of `fn`, stacked as `[draws, ...]`.
         """
-        x = data.concatenate(list(data.blocks(self._arranged(x)[0])))
+        x = data.concatenate(list(data.blocks(self._arranged(x))))
         results, size = list[Any](), 1
         run, _ = self._run(x, batch_size, tile, margin)
         with self._runner.bar(x, verbose) as bar:

@@ -14,6 +14,7 @@ from bayesconv.engine.runner import Piece, Runner
 from bayesconv.ops.axes import shape_of
 from bayesconv.predictors.sizes import STRIDES, Shapes, replaced, rounded_up
 from bayesconv.utils.cache import TraceCache
+from bayesconv.utils.frame import Frame
 from bayesconv.utils.progress import SILENT, Bar
 from bayesconv.utils.types import Arrays, Tensors
 
@@ -140,3 +141,35 @@ class Padded(Runner):
             return self._inner.pieces(x, batch_size, bar)
         pieces = self._inner.pieces(padding.padded(x), batch_size, bar)
         return ((first, rows, padding.cropped(y, padding.added(x))) for first, rows, y in pieces)
+
+
+def cropped(frame: Frame, pieces: Iterator[Piece], x: Arrays) -> Iterator[Piece]:
+    """The outputs of framed inputs, at the positions of `x` itself."""
+    for first, rows, y in pieces:
+        yield first, rows, keras.tree.map_structure(lambda a: frame.cropped(a, x), y)
+
+
+@dataclass(frozen=True)
+class Framed(Runner):
+    """Another runner, which is given its inputs in the frame that it was trained in."""
+
+    _inner: Runner
+    _frame: Frame
+
+    @classmethod
+    def of(cls, runner: Runner, frame: Frame) -> "Framed":
+        return cls(runner.program, runner.values, runner, frame)
+
+    @property
+    def size(self) -> int:
+        return self._inner.size
+
+    def trace(self, x: Any) -> tracing.Trace:
+        shape = self._frame.shape([1, *x.shape[1:]])
+        dtype = "float64" if x.dtype == "float64" else "float32"
+        return self._inner.trace(np.broadcast_to(np.zeros((), dtype), shape))
+
+    def pieces(
+        self, x: Arrays, batch_size: int | None = None, bar: Bar = SILENT
+    ) -> Iterator[Piece]:
+        return cropped(self._frame, self._inner.pieces(self._frame(x), batch_size, bar), x)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import tensorflow as tf
 
@@ -23,10 +23,11 @@ from bayesconv.novelty.novelty import Novelty
 from bayesconv.prediction.accumulator import Accumulator
 from bayesconv.prediction.prediction import Prediction, Predictions
 from bayesconv.prediction.sampling import Sampling
+from bayesconv.prediction.unequal import joined
 from bayesconv.predictors import sharding, tiling
 from bayesconv.predictors.diagnostics import Diagnostics
 from bayesconv.predictors.export import serving
-from bayesconv.predictors.padding import Padded
+from bayesconv.predictors.padding import Framed, Padded, cropped
 from bayesconv.predictors.sizes import Shapes
 from bayesconv.storage import container
 from bayesconv.utils import checks, data
@@ -109,13 +110,18 @@ class Predictor:
         names = self._outputs.pack([one.class_names for one in self._outputs.likelihoods])
         return dataclasses.replace(self._schema, inputs=inputs, classes=names)
 
-    def _arranged(self, x: Data, y: Arrays | None = None) -> tuple[Any, Any]:
-        """A user's data as the network takes it."""
-        structure.refuse_list_of_examples(self._runner.program.net, x)
-        return self._schema.arranged(x, y)
+    @property
+    def _inputs(self) -> int | None:
+        return structure.input_count(self._runner.program.net)
+
+    def _arranged(self, x: Data) -> Any:
+        """A user's inputs as the network takes them."""
+        return self._schema.as_stream(self._inputs, x) or self._schema.arranged(x)[0]
 
     def _padded(self, runner: Runner) -> Runner:
-        return Padded.of(runner, self._outputs.likelihoods[0].axis, self._measured)
+        """The runner that takes inputs of any size."""
+        padded = Padded.of(runner, self._outputs.likelihoods[0].axis, self._measured)
+        return Framed.of(padded, frame) if (frame := self._schema.frame) else padded
 
     def _run(
         self,
@@ -127,15 +133,23 @@ class Predictor:
     ) -> tuple[Run, tiling.Tiling | None]:
         """The one way from a block of inputs to adjusted outputs, and any tiles that it takes."""
         runner, size, tiles = self._runner, checks.optional_integer(batch_size, "batch_size"), None
+        frame, framed = self._schema.frame, x
+        if frame and frame.is_patch and tile is None and not tf.is_tensor(x):
+            tile = frame.size
         if tile is not None:
-            shapes = Shapes(x, self._outputs.likelihoods[0].axis)
+            framed = structure.with_channel(runner.program.net, frame(x).numpy()) if frame else x
+            shapes = Shapes(framed, self._outputs.likelihoods[0].axis)
             tiles = tiling.choose(runner, shapes, tile, margin, self._measured)
         self._outputs.check(self._padded(runner).trace(tiles.piece if tiles else x).heads)
 
         def whole(part: Runner, bar: Bar) -> Iterator[Piece]:
             return self._padded(part).pieces(x, size, bar)
 
-        run: Run = partial(tiles.pieces, x) if tiles else whole
+        def tiled(part: Runner, bar: Bar) -> Iterator[Piece]:
+            pieces = cast(tiling.Tiling, tiles).pieces(framed, part, bar)
+            return cropped(frame, pieces, x) if frame else pieces
+
+        run: Run = tiled if tiles else whole
         return self._adjustments.at(temperature).applying(runner, run), tiles
 
     @tf.autograph.experimental.do_not_convert
@@ -149,7 +163,7 @@ class Predictor:
         Returns:
             A tensor `[draws, n, ...]`, differentiable in `x`.
         """
-        blocks = self._runner.blocks(data.tensor_blocks(self._arranged(x)[0]))
+        blocks = self._runner.blocks(data.tensor_blocks(self._arranged(x)))
         pieces = (self._run(block, batch_size)[0](self._runner, SILENT) for block in blocks)
         return data.concatenate(list(map(runners.joined, pieces)), axis=1)
 
@@ -171,7 +185,8 @@ class Predictor:
         at their far ends, and the outputs are cropped.
 
         Args:
-            x: An array `[n, ...]`, a dict or list of arrays, or a batched `tf.data.Dataset`.
+            x: An array `[n, ...]`; a dict or list of those for several inputs; a batched dataset;
+                or a list of examples of any sizes, whose masks get padding that no score counts.
             batch_size: Examples per chunk; by default chosen for the device.
             keep_draws: Keep each draw's result. By default only regression does, whose intervals
                 and scores need the mixture.
@@ -189,7 +204,7 @@ class Predictor:
         Raises:
             ValueError: If `x` does not fit the network, or is not finite.
         """
-        each, runner, x = self._outputs.likelihoods, self._runner, self._arranged(x)[0]
+        each, runner, x = self._outputs.likelihoods, self._runner, self._arranged(x)
         if sharding.is_needed(strategy):
             stateful.refuse(runner.program.net, "a `strategy`")
             options: Any = {"batch_size": batch_size, "keep_draws": keep_draws, "verbose": False}
@@ -211,7 +226,7 @@ class Predictor:
                 done.append(
                     [Prediction(k, a.draws, *summaries, self.is_joint) for k, a, summaries in made]
                 )
-        parts = map(Prediction.concatenate, zip(*done, strict=True))
+        parts = map(joined, zip(*done, strict=True))
         return self._outputs.pack(list(parts))
 
     def _numbers(self) -> Any:
@@ -249,7 +264,7 @@ class Predictor:
         tallies = [Tally() for _ in outputs.likelihoods]
         predict: Any = partial(self.predict_distribution, verbose=False, **options)
         with progress(None, "Evaluating", verbose) as bar:
-            for block in runner.blocks(data.labelled(*self._arranged(x, y), mask)):
+            for block in runner.blocks(self._schema.labelled(self._inputs, x, y, mask)):
                 if block.y is None:
                     raise checks.refuse("y", "hold the targets, unless a dataset yields them", None)
                 size = max(_NUMBERS // data.numbers(block.x), 1)
@@ -285,7 +300,7 @@ class Predictor:
         Returns:
             A new predictor. The fitted values are in its `diagnostics`, and replace earlier ones.
         """
-        runner, batches = self._runner, data.labelled(*self._arranged(x, y), sample_weight)
+        runner, batches = self._runner, self._schema.labelled(self._inputs, x, y, sample_weight)
         both = [self._padded(each) for each in (runner, runner.plain) if each]
         collected = fitting.collect(both, self._outputs, batches, verbose)
         return adjusted(
@@ -412,11 +427,11 @@ class Predictor:
                 that cannot be run or answers differently.
         """
         adjustments, outputs, schema = self._adjustments.at(temperature), self._outputs, self.schema
-        kind = serving.format_for(format, path, None if int8 is None else self._arranged(int8)[0])
+        kind = serving.format_for(format, path, None if int8 is None else self._arranged(int8))
         signature = input_signature
         if signature is None:
             signature = serving.default_signature(self._runner.networks, schema)
-        real = None if check is None else next(data.blocks(self._arranged(check)[0]))
+        real = None if check is None else next(data.blocks(self._arranged(check)))
 
         def predict(x: Arrays) -> dict[str, Prediction]:
             options: Any = {"keep_draws": False, "temperature": temperature, "verbose": False}

@@ -108,7 +108,7 @@ def saliency(
 
         return keras.tree.map_structure(as_array, inputs)
 
-    given, x, parts = x, predictor._arranged(x)[0], []
+    given, x, parts = x, predictor._arranged(x), []
     with progress(None if data.is_stream(x) else data.length(x), "Saliency", verbose) as bar:
         for block in data.blocks(x):
             used = runner.size * predictor._padded(runner).trace(block).activation_bytes

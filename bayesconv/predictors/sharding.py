@@ -1,6 +1,7 @@
 """Shares a prediction's examples among the replicas of a `tf.distribute` strategy."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import pickle
@@ -14,6 +15,8 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.likelihoods.outputs import Outputs
+from bayesconv.ops import execution
+from bayesconv.prediction import unequal
 from bayesconv.prediction.prediction import Prediction, Predictions, contents
 from bayesconv.utils import checks, data
 from bayesconv.utils.progress import progress
@@ -35,7 +38,15 @@ def common_seed(strategy: Strategy | None, seed: int | None) -> int | None:
     """`seed`; or in place of None, a fresh one that is the same on every worker."""
     if seed is not None or not is_needed(strategy):
         return seed
-    return _from_each_worker(strategy, int(as_seed(None)))[0]
+    return from_each_worker(strategy, int(as_seed(None)))[0]
+
+
+def own_replicas(strategy: Strategy) -> list[int]:
+    """The numbers of this worker's replicas."""
+    ids = strategy.experimental_distribute_values_from_function(
+        lambda context: context.replica_id_in_sync_group
+    )
+    return [int(each) for each in strategy.experimental_local_results(ids)]
 
 
 def predict(
@@ -52,11 +63,7 @@ def predict(
     the predictions depend on, for the workers to compare.
     """
     _require_one_model(strategy, [numbers, [each.weights for each in outputs.likelihoods]])
-    ids = strategy.experimental_distribute_values_from_function(
-        lambda context: context.replica_id_in_sync_group
-    )
-    own = [int(each) for each in strategy.experimental_local_results(ids)]
-    devices = strategy.extended.worker_devices
+    own, devices = own_replicas(strategy), strategy.extended.worker_devices
 
     def share(block: Arrays, replica: int, device: str) -> tuple[int, Any]:
         ends = np.linspace(0, data.count(block), strategy.num_replicas_in_sync + 1).astype(int)
@@ -70,52 +77,59 @@ def predict(
     done = []
     with progress(None, "Predicting", verbose) as bar, ThreadPoolExecutor(len(own)) as pool:
         for block in _common_blocks(strategy, x):
-            with _failing_together(strategy):
+            with failing_together(strategy):
                 shares = list(pool.map(partial(share, block), own, devices))
-            everyone = sorted(itertools.chain(*_from_each_worker(strategy, shares)))
+            everyone = sorted(itertools.chain(*from_each_worker(strategy, shares)))
             done += [part for _, part in everyone if part]
             bar.update(data.count(block))
     each = zip(outputs.likelihoods, zip(*done, strict=True), strict=True)
     whole = ([Prediction(one, *part) for part in parts] for one, parts in each)
-    return outputs.pack(list(map(Prediction.concatenate, whole)))
+    return outputs.pack(list(map(unequal.joined, whole)))
 
 
-def _from_each_worker(strategy: Strategy, message: Any) -> list[Any]:
-    """Every worker's `message`, in one order on all of them."""
+@functools.cache
+def _gatherer(strategy: Strategy) -> Callable[[np.ndarray], tf.Tensor]:
+    """Joins all the workers' vectors. Outside a graph, `gather` would trace one at each call."""
     devices = len(strategy.extended.worker_devices)
-    if devices == strategy.num_replicas_in_sync:
+
+    def gathered(words: tf.Tensor) -> tf.Tensor:
+        # A worker speaks through its first replica.
+        each = strategy.experimental_distribute_values_from_function(
+            lambda at: words[: 0 if at.replica_id_in_sync_group % devices else None]
+        )
+        return strategy.gather(each, axis=0)
+
+    return execution.current().traced(gathered, input_signature=[tf.TensorSpec([None], tf.int32)])
+
+
+def from_each_worker(strategy: Strategy, message: Any) -> list[Any]:
+    """Every worker's `message`, in one order on all of them."""
+    if len(strategy.extended.worker_devices) == strategy.num_replicas_in_sync:
         return [message]
     # Collective ops carry no bytes. Unpickling ignores the padding to whole words.
     packed = pickle.dumps(message)
     words = np.frombuffer(packed + bytes(-len(packed) % 4), "int32")
-
-    def gathered(values: np.ndarray) -> np.ndarray:
-        # A worker speaks through its first replica.
-        each = strategy.experimental_distribute_values_from_function(
-            lambda at: tf.constant(values[: 0 if at.replica_id_in_sync_group % devices else None])
-        )
-        return strategy.gather(each, axis=0).numpy()
-
+    gathered = _gatherer(strategy)
     ends = np.cumsum(gathered(np.array([len(words)], "int32")))
-    return [pickle.loads(part.tobytes()) for part in np.split(gathered(words), ends[:-1])]
+    return [pickle.loads(part.tobytes()) for part in np.split(gathered(words).numpy(), ends[:-1])]
 
 
 @contextlib.contextmanager
-def _failing_together(strategy: Strategy) -> Iterator[None]:
+def failing_together(strategy: Strategy) -> Iterator[None]:
     """Raises one worker's error on all, which would otherwise wait for it."""
     try:
         yield
     except Exception as error:
-        _from_each_worker(strategy, f"{type(error).__name__}: {error}")
+        from_each_worker(strategy, f"{type(error).__name__}: {error}")
         raise
-    for failure in filter(None, _from_each_worker(strategy, None)):
-        raise RuntimeError(f"The prediction failed on another worker, with {failure}")
+    for failure in filter(None, from_each_worker(strategy, None)):
+        raise RuntimeError(f"The call failed on another worker, with {failure}")
 
 
 def _require_one_model(strategy: Strategy, numbers: Any) -> None:
     flat = (np.ravel(np.asarray(each))[:_COMPARED] for each in keras.tree.flatten(numbers))
     heads = np.concatenate([each.astype("float64") for each in flat if not each.dtype.hasobject])
-    first, *others = _from_each_worker(strategy, heads)
+    first, *others = from_each_worker(strategy, heads)
     # Unlike processors may round one draw differently.
     if not all(first.shape == o.shape and np.allclose(first, o, 1e-4, 1e-6, True) for o in others):
         raise ValueError(
@@ -128,16 +142,20 @@ def _common_blocks(strategy: Strategy, x: Data) -> Iterator[Arrays]:
     """`data.blocks`, each checked to be the same on all the workers."""
     blocks = data.blocks(x)
     while True:
-        with _failing_together(strategy):
+        with failing_together(strategy):
             block = next(blocks, None)
-        if len(set(_from_each_worker(strategy, _digest(block)))) > 1:
-            raise ValueError(
-                "With `strategy`, `x` must hold the same examples in the same order on all "
-                "workers: do not shard or shuffle it. Received: workers whose batches differ"
-            )
+        require_same(strategy, block)
         if block is None:
             return
         yield block
+
+
+def require_same(strategy: Strategy, x: Arrays | None) -> None:
+    if len(set(from_each_worker(strategy, _digest(x)))) > 1:
+        raise ValueError(
+            "With `strategy`, `x` must hold the same examples in the same order on all "
+            "workers: do not shard or shuffle it. Received: workers whose batches differ"
+        )
 
 
 def _digest(block: Arrays | None) -> bytes:
@@ -145,6 +163,6 @@ def _digest(block: Arrays | None) -> bytes:
     for array in keras.tree.flatten(block):
         if array is not None:
             digest.update(
-                str(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+                str(array.tolist()).encode() if array.dtype.hasobject else array.ravel().data
             )
     return digest.digest()

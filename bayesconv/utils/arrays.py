@@ -78,6 +78,16 @@ def _refuse_ragged(a: Any) -> None:
         )
 
 
+def as_text(a: np.ndarray) -> np.ndarray:
+    """Strings, of which a dataset yields UTF-8 bytes."""
+    return np.vectorize(tf.compat.as_text, [str])(a)
+
+
+def is_mapped(a: Any) -> bool:
+    """Whether `a` is a memory map, or a view of one."""
+    return isinstance(a, np.memmap) or (isinstance(a, np.ndarray) and is_mapped(a.base))
+
+
 def is_table(a: Any) -> bool:
     """Whether `a` has named columns, as a `DataFrame` of pandas or Polars does."""
     return hasattr(a, "columns") and hasattr(a, "head")

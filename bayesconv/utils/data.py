@@ -52,6 +52,10 @@ def numbers(x: Any) -> int:
     return sum(math.prod(a.shape[1:]) for a in keras.tree.flatten(x))
 
 
+def nbytes(x: Any) -> int:
+    return sum(a.nbytes for a in keras.tree.flatten(x) if a is not None)
+
+
 def as_arrays(x: Any, name: str = "x") -> Any:
     """A network's inputs as finite NumPy arrays, in their own structure."""
     x = arrays.each_input(arrays.to_numpy, x)
@@ -66,6 +70,11 @@ def as_arrays(x: Any, name: str = "x") -> Any:
 def take(x: Any, rows: Any) -> Any:
     """Some rows of every array."""
     return keras.tree.map_structure(lambda a: None if a is None else a[rows], x)
+
+
+def gather(x: Any, rows: Any) -> Any:
+    """Some rows of every tensor."""
+    return keras.tree.map_structure(lambda a: None if a is None else tf.gather(a, rows), x)
 
 
 def concatenate(parts: list[Any], axis: int = 0) -> Any:
@@ -94,6 +103,19 @@ class Batch(NamedTuple):
         for start, length in spans(total, size):
             rows = slice(start, start + length)
             yield Batch(*take(parts, rows))
+
+
+def joined(batches: list[Batch]) -> Batch:
+    """`concatenate`, with sample weights of 1 for a batch that has none, if others do."""
+    given = next((b.sample_weight for b in batches if b.sample_weight is not None), None)
+
+    def weighted(batch: Batch) -> Batch:
+        if given is None or batch.sample_weight is not None:
+            return batch
+        ones = keras.tree.map_structure(lambda w: np.ones((count(batch.x), *w.shape[1:])), given)
+        return batch._replace(sample_weight=ones)
+
+    return concatenate(list(map(weighted, batches)))
 
 
 def _array_batches(x: Any, y: Any, sample_weight: Any) -> Iterator[Batch]:
@@ -128,14 +150,18 @@ def is_used_up(x: Any) -> bool:
     return isinstance(x, Iterator) and not isinstance(x, keras.utils.PyDataset)
 
 
+def refuse_beside_stream(y: Any, sample_weight: Any) -> None:
+    for name, value in {"y": y, "sample_weight": sample_weight}.items():
+        if value is not None:
+            raise checks.refuse(name, "be None beside a dataset, which yields its own", type(value))
+
+
 def labelled(x: Any, y: Any = None, sample_weight: Any = None) -> Iterator[Batch]:
     """Arrays as one batch; a stream as its own batches, which hold any targets and weights."""
     if not is_stream(x):
         yield from _array_batches(x, y, sample_weight)
         return
-    for name, value in {"y": y, "sample_weight": sample_weight}.items():
-        if value is not None:
-            raise checks.refuse(name, "be None beside a dataset, which yields its own", type(value))
+    refuse_beside_stream(y, sample_weight)
     if isinstance(x, tf.distribute.DistributedDataset):
         raise checks.refuse("x", "be a whole dataset here: `strategy=` shares that out", type(x))
     if _is_endless(x):

@@ -7,7 +7,8 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from bayesconv.utils import arrays, data
+from bayesconv.utils import arrays, data, unequal
+from bayesconv.utils.frame import Frame
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,11 +47,13 @@ class Schema:
             or list of those. None if they are unknown.
         targets: The same for the targets.
         classes: The names of the classes, if they have any; for several outputs, a dict or list.
+        frame: Where the examples' sizes differed, how each is brought to the size of `inputs`.
     """
 
     inputs: Any = None
     targets: Any = None
     classes: Any = None
+    frame: Frame | None = None
 
     @classmethod
     def of(cls, x: Any, y: Any = None) -> Self:
@@ -80,6 +83,29 @@ class Schema:
             return map(self._batch, data.raw_batches(x)), y
         return _arranged(x, self.inputs, "x"), _arranged(y, self.targets, "y")
 
+    def as_stream(self, inputs: int | None, x: Any, y: Any = None, weights: Any = None) -> Any:
+        """A list of examples as batches, for a network of so many inputs; None for other data."""
+        frame, inputs = self.frame, 1 if self.frame else inputs
+        if (each := unequal.listed(x) if inputs in (1, None) else None) is None:
+            return None
+        # A list of one array may hold an example, or the batch for a network's only input.
+        shape: Any = getattr(self.inputs, "shape", ())
+        is_example = each[0].ndim == len(shape) and (shape[-1] != 1 or each[0].shape[-1] == 1)
+        if not (is_example or unequal.may_be_examples(x, inputs)):
+            return None
+        return unequal.batches(each, y, weights, is_padded=bool(frame and not frame.has_masks))
+
+    def labelled(self, inputs: int | None, x: Any, y: Any, weights: Any) -> Iterator[data.Batch]:
+        """`data.labelled`, of tables as they are `arranged`, and of lists of examples too."""
+        if stream := self.as_stream(inputs, x, y, weights):
+            return data.labelled(stream)
+        return data.labelled(*self.arranged(x, y), weights)
+
+    def framed(self, inputs: int | None, x: Any, y: Any = None) -> Iterator[data.Batch]:
+        """`labelled`, with the inputs in any frame, as the network itself takes them."""
+        for batch in self.labelled(inputs, x, y, None):
+            yield batch._replace(x=self.frame(batch.x).numpy()) if self.frame else batch
+
     def _batch(self, batch: Any) -> tuple[Any, ...]:
         parts = batch if isinstance(batch, tuple) else (batch,)
         return (*self.arranged(*parts[:2])[: len(parts)], *parts[2:])
@@ -89,7 +115,9 @@ class Schema:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(_from_saved(config["inputs"]), _from_saved(config["targets"]), config["classes"])
+        frame = config.get("frame") and Frame.from_config(**config["frame"])
+        inputs, targets = _from_saved(config["inputs"]), _from_saved(config["targets"])
+        return cls(inputs, targets, config["classes"], frame)
 
 
 def _from_saved(saved: Any) -> Any:

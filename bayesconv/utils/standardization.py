@@ -16,6 +16,8 @@ _ROUNDING_UNITS = 8
 _TAIL = 0.05
 # How many numbers are measured at once: 32 MiB in float64.
 _NUMBERS = 2**22
+# Of more numbers than this, half as many give the mean and the deviation.
+_MOST_MEASURED = 2**26
 
 
 def _by_channel(a: np.ndarray, axis: int | None) -> np.ndarray:
@@ -28,6 +30,12 @@ def _pieces(values: np.ndarray) -> list[slice]:
     """A float64 copy of all the values may not fit the memory."""
     spans = data.spans(len(values), max(_NUMBERS // values[0].size, 1))
     return [slice(start, start + count) for start, count in spans]
+
+
+def _ends(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the largest over the positions. NumPy is slow at that across few channels."""
+    rows = np.ascontiguousarray(values.swapaxes(1, 2))
+    return rows.min(2), rows.max(2)
 
 
 class ChannelStatistics(NamedTuple):
@@ -115,7 +123,7 @@ class Standardization(NamedTuple):
             targets: For a regression, one number for each example.
         """
         by_piece = (_by_channel(values[rows], axis) for rows in _pieces(values))
-        lows, highs = data.concatenate([(each.min(1), each.max(1)) for each in by_piece])
+        lows, highs = data.concatenate(list(map(_ends, by_piece)))
         tail = int(_TAIL * counts.sum()) + 1
         lowest = np.sort(lows[counts], 0)[: tail + 1].astype(float)
         highest = np.sort(highs[counts], 0)[-tail - 1 :].astype(float)
@@ -135,9 +143,12 @@ class Standardization(NamedTuple):
         is_held = is_sparse | is_faint
         low[is_held], high[is_held] = least[is_held], most[is_held]
 
-        statistics = ChannelStatistics.of(
-            values, counts.reshape(-1, *[1] * (values.ndim - 1)), axis, (low, high)
-        )
+        weights = counts.reshape(-1, *[1] * (values.ndim - 1))
+        if values.size > _MOST_MEASURED:
+            count = min(_MOST_MEASURED // (2 * values[0].size) + 1, counts.sum())
+            rows = np.sort(np.random.default_rng(0).choice(np.flatnonzero(counts), count, False))
+            values, weights = values[rows], weights[rows]
+        statistics = ChannelStatistics.of(values, weights, axis, (low, high))
         # A quarter of its range keeps a sparse channel within the size of ordinary values.
         deviation = np.maximum(statistics.deviation, is_sparse * (most - least) / 4)
         is_float32 = (least.astype("float32") == least) & (most.astype("float32") == most)

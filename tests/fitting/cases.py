@@ -24,4 +24,6 @@ def blobs(n=90, seed=0):
 
 def fit(*arguments, **options):
     """By default the ensemble alone."""
-    return bc.fit(*arguments, **{"methods": [], "seed": 0, "verbose": False} | options)
+    return bc.fit(
+        *arguments, **{"methods": [], "optimizer": "auto", "seed": 0, "verbose": False} | options
+    )

@@ -196,7 +196,7 @@ def test_a_series_is_forecast():
         (lambda x, y: (x, y[1:]), "as many in each"),
         (lambda x, y: (x, None), "`y` must hold the targets"),
         (lambda x, y: (x[:, :2], y), "of shape"),
-        (lambda x, y: ([x, x], y), "one array .* for a network of one input"),
+        (lambda x, y: ([x, x], y), "an array for each of the inputs"),
         (lambda x, y: (iter([(x, y), (x[:, :2], y)]), None), "examples of one shape"),
     ],
 )

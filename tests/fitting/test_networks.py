@@ -34,7 +34,7 @@ class Subclassed(keras.Model):
 
 def prepared(net, x, y, likelihood="categorical"):
     options = Options(seed=0, members=3)
-    job = Job(net, examples.read(x, y, None, None, np.inf), likelihood, options)
+    job = Job(net, examples.read(x, y), likelihood, options)
     return job.task(task.Setup(False, (job.inputs[0].is_direct and not job.is_frozen,)))
 
 

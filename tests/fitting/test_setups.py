@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import bayesconv as bc
-from bayesconv.inference import examples
+from bayesconv.inference.streaming import survey
 from tests.fitting.cases import blobs, fit, mlp, table
 from tests.helpers import assert_same, normal, slow
 
@@ -177,7 +177,7 @@ def test_a_budget_is_not_given_up_for_the_time_that_tracing_took():
 
 @pytest.mark.parametrize("budget", [None, 0.5])
 def test_a_stream_without_end_is_refused(budget, monkeypatch):
-    monkeypatch.setattr(examples, "_MOST_BATCHES", 10**9 if budget else 1000)
+    monkeypatch.setattr(survey, "MOST_BATCHES", 10**9 if budget else 1000)
     with pytest.raises(ValueError, match="`x` must end within"):
         fit(mlp(3, 3), itertools.repeat(blobs(3)), budget=budget)
 

@@ -26,6 +26,7 @@ from bayesconv.predictors.student import Student
 from bayesconv.utils import checks, data
 from bayesconv.utils.progress import progress
 from bayesconv.utils.reservoir import Reservoir
+from bayesconv.utils.schema import Schema
 from bayesconv.utils.standardization import ChannelStatistics
 from bayesconv.utils.types import Arrays, Data, Network
 from bayesconv.weights.noise import as_seed
@@ -93,10 +94,13 @@ def _likelihood(likelihood: Any) -> Likelihood:
     return likelihood
 
 
-def _inputs(draws: Teacher, x: Data, random: np.random.Generator) -> tuple[Arrays, Arrays, float]:
+def _inputs(
+    draws: Teacher, x: Data, schema: Schema, random: np.random.Generator
+) -> tuple[Arrays, Arrays, float]:
     """Inputs to learn from and others to hold out, given ones first; and the work of a pass."""
     kept, runner = Reservoir(), draws._runner
-    for given in data.blocks(x):
+    for given, *_ in schema.framed(draws._inputs, x):
+        given = schema.frame.part(given, random) if schema.frame else given
         block = structure.with_channel(runner.program.net, given)
         if kept.rows is None:
             work = multiply_adds(runner.program, block)
@@ -177,7 +181,7 @@ def distill(
     random = np.random.default_rng(int(as_seed(seed)))
     stateful.refuse(draws._runner.program.net, "a student")
     schema = subjects.schema_of(draws, x)
-    *inputs, work = _inputs(draws, schema.arranged(x)[0], random)
+    *inputs, work = _inputs(draws, x, schema, random)
     outputs, few = draws._outputs, data.take(inputs[1], slice(_LEAST_INPUTS))
     some = soft_targets.of(draws, few)
     if student is None:

@@ -17,7 +17,8 @@ from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.inference import copies, examples, subjects
 from bayesconv.inference.examples import Examples
-from bayesconv.inference.process import features, observations, readout, settings
+from bayesconv.inference.framing import Needs
+from bayesconv.inference.process import features, observations, readout, settings, streamed
 from bayesconv.inference.process.covariance import (
     LEAST_VARIANCE,
     PRIOR_VARIANCE,
@@ -29,8 +30,10 @@ from bayesconv.inference.process.observations import Observations
 from bayesconv.inference.process.readout import Targets, Unsuited
 from bayesconv.inference.process.regression import Regression
 from bayesconv.inference.process.settings import Settings
+from bayesconv.inference.streaming.held import Held, joined
+from bayesconv.inference.streaming.reading import Reading
 from bayesconv.likelihoods import Likelihood, LikelihoodArgument
-from bayesconv.network import stateful, structure
+from bayesconv.network import stateful
 from bayesconv.prediction.accumulator import Accumulator
 from bayesconv.prediction.prediction import Prediction, reused
 from bayesconv.predictors import points
@@ -67,7 +70,6 @@ class Request(NamedTuple):
         deadline: When to give up, by `time.monotonic`.
     """
 
-    groups: Any
     ordered: bool
     unseen: bool
     seed: int
@@ -125,15 +127,16 @@ def _covariances(
     known: list[tf.Tensor],
     x: Arrays,
     order: np.ndarray,
+    streamed: int,
     request: Request,
 ) -> tuple[Covariances, np.ndarray]:
     """The layer, and the covariances `[n, m]` of all the examples with the first `m` of `order`.
 
-    `known` holds the features of the first few.
+    `known` holds the features of the first few. So many `streamed` examples will follow.
     """
     size, count = data.count(x), data.count(known)
     left = max(request.deadline - time.monotonic(), 0)
-    inducing = min(len(order), _inducing(size, data.numbers(known), left))
+    inducing = min(len(order), _inducing(size + streamed, data.numbers(known), left))
     with progress(size, "Features", request.verbose) as bar:
         more = [chosen(data.take(x, order[count:inducing]))] if inducing > count else []
         blocks = data.take(data.concatenate([known, *more]), slice(inducing))
@@ -162,11 +165,11 @@ def _prediction(likelihood: Likelihood, moments: tf.Tensor) -> Prediction:
 
 def fitted(
     model: Network | None, read: Examples, likelihood: Any, request: Request
-) -> GaussianProcess:
-    """`gaussian_process`, on data that has been read."""
+) -> tuple[GaussianProcess, Held]:
+    """`gaussian_process`, on data that has been read; and the examples that it has held out."""
     (x, y, weights), random = read.batch, np.random.default_rng(request.seed)
     given = Targets.of(likelihood, y, weights, request.width)
-    seen = observations.of(read, given.values, given.weights, request.groups, request.ordered)
+    seen = observations.of(read, given.values, given.weights, request.ordered)
     order = observations.shuffled(seen, given.likelihood.has_classes, random)
     units = given.units(seen.weights)
     seen = seen._replace(targets=(seen.targets - units.mean) / units.deviation)
@@ -188,7 +191,19 @@ def fitted(
     chosen, own, known = _best(candidates, some, their_targets, given.likelihood.has_classes)
 
     known = data.take(known, slice(min(len(order), _TRIED)))
-    layer, covariances = _covariances(chosen, own, known, x, order, request)
+    layer, covariances = _covariances(chosen, own, known, x, order, streamed.count(read), request)
+
+    def covariances_of(x: Arrays) -> np.ndarray:
+        return layer(chosen(x if model is None else examples.as_declared(x, model))).numpy()
+
+    held, rows = read.held(), np.arange(read.training * read.has_validation, len(y))
+    repeats = len(rows) / len(np.unique(copies.numbers(*data.take([x, y], slice(rows[0], None)))))
+    if more := streamed.further(read, covariances_of, request.deadline, request.verbose):
+        covariances, y, weights = data.joined([data.Batch(covariances, y, weights), more.batch])
+        rows = np.r_[rows, len(seen.weights) + np.flatnonzero(more.is_held)]
+        held = Held(np.r_[held.places, more.places], *data.take([y, weights], rows))
+        given = Targets.of(given.likelihood, y, weights, given.values.shape[1])
+        seen = more.added_to(seen, (given.values - units.mean) / units.deviation, given.weights)
     regression = Regression(covariances, order[: covariances.shape[1]], PRIOR_VARIANCE, seen)
     mean, variance = regression.left_out(ridge := settings.best_ridge(regression)[0])
     left_out = np.c_[mean, np.sqrt(variance[:, None] + LEAST_VARIANCE) + 0 * mean]
@@ -198,13 +213,10 @@ def fitted(
     network = keras.Model(chosen.inputs, to_outputs(posterior(layer(chosen.blocks))), name="head")
 
     head = with_schema(GaussianProcess(network, likelihood), read.schema)
-    held = slice(read.training if len(validated) else 0, None)
-    p = _prediction(head._outputs.likelihoods[0], to_outputs(left_out[held]))
-    head.held_out = reused(p, len(p) / len(np.unique(copies.numbers(*data.take([x, y], held)))))
-    head.held_out_targets = y[held]
+    p = _prediction(head._outputs.likelihoods[0], to_outputs(left_out[rows]))
     head.diagnostics |= {"features": chosen.name, "inducing": len(root), "ridge": ridge}
     head.diagnostics |= {"sharpness": own.sharpness, "block_weights": own.weights.tolist()}
-    return head
+    return head, joined([held._replace(prediction=reused(p, repeats))])
 
 
 def gaussian_process(
@@ -232,7 +244,8 @@ def gaussian_process(
             None, for kernels from the prior. `x` may then hold a table, signals, images or volumes,
             with their channels last, first or left out.
         x: The inputs in their raw units: an array `[n, ...]` or a table, several for a `model` with
-            several inputs, or a batched dataset that yields the targets too.
+            several inputs; a list of examples, whose sizes may differ; or a batched dataset that
+            yields the targets too, and is read as by `bayesconv.fit`.
         y: The targets of arrays, `[n]` or `[n, outputs]`, in their raw units. Classes may be text.
         likelihood: `"categorical"`, `"bernoulli"` for several labels, `"gaussian"` or
             `"student_t"`; or one of their objects.
@@ -270,13 +283,17 @@ def gaussian_process(
         ['noise', 'walk']
     """
     examples.check_order(x, groups, ordered, validation_data)
-    if model is not None:
-        if not isinstance(model, keras.Layer):
-            raise checks.refuse("model", "be a Keras model or None", model)
-        structure.refuse_list_of_examples(structure.unwrap(model), x)
-    read = examples.read(
-        *subjects.schema_of(model).arranged(x, y), sample_weight, validation_data, np.inf
-    )
-    request = Request(groups, ordered, unseen, int(as_seed(seed)), verbose)
+    if not (model is None or isinstance(model, keras.Layer)):
+        raise checks.refuse("model", "be a Keras model or None", model)
     network = None if model is None else convert.built(model)
-    return fitted(network, read, likelihoods.get(likelihood), request)
+    likelihood = examples.with_class_names(likelihoods.get(likelihood), x, None)
+    has_classes = getattr(likelihood, "has_classes", False)
+    how = Reading(Needs.of(network, False), has_classes, groups, ordered, verbose=verbose)
+    read = examples.read(
+        *subjects.schema_of(model).arranged(x, y), sample_weight, validation_data, how
+    )
+    head, held = fitted(
+        network, read, likelihood, Request(ordered, unseen, int(as_seed(seed)), verbose)
+    )
+    head.held_out, head.held_out_targets = held.prediction, held.y
+    return head

@@ -39,11 +39,9 @@ def _stretches(places: np.ndarray, x: Any) -> tuple[np.ndarray, np.ndarray]:
     return stretches[:, 0], stretches[:, 1:]
 
 
-def of(
-    read: Examples, targets: np.ndarray, weights: np.ndarray, groups: Any, ordered: bool
-) -> Observations:
+def of(read: Examples, targets: np.ndarray, weights: np.ndarray, ordered: bool) -> Observations:
     """Validation data is scored in the place of the training examples."""
-    groups = copies.left_out_together(copies.numbers(*read.batch[:2]), groups)
+    groups = copies.left_out_together(copies.numbers(*read.batch[:2]), read.groups)
     is_given = np.arange(len(weights)) < read.training
     examples.require_enough(weights[is_given] > 0, "x")
     if is_given.all():

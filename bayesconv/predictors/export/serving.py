@@ -26,6 +26,7 @@ from bayesconv.predictors.sizes import Shapes
 from bayesconv.utils import checks, files
 from bayesconv.utils.cache import TRACING, TraceCache
 from bayesconv.utils.context import setting
+from bayesconv.utils.frame import Frame
 from bayesconv.utils.schema import Schema
 from bayesconv.utils.types import Arrays, Data, FilePath, Network, Tensors
 
@@ -60,6 +61,9 @@ def default_signature(nets: list[Network], schema: Schema) -> Tensors:
             "inputs. Received: input_signature=None"
         )
     spec, *others = keras.tree.flatten(specs)
+    if frame := schema.frame:
+        (shape := [None, *schema.inputs.shape])[frame.axes()] = [None] * len(frame.size)
+        return tf.TensorSpec(shape, spec.dtype)
     rank = 1 + len(keras.tree.flatten(schema.inputs)[0].shape)
     if others or spec.shape[rank:] != [1]:
         return specs
@@ -73,10 +77,12 @@ def _endpoint(
     sampling: Sampling,
     given: Tensors,
     novelty: Novelty | None,
+    frame: Frame | None,
 ) -> Endpoint:
     """From inputs of the `given` signature to the summaries of each output, and any novelty."""
     outputs, net = adjustments.outputs, runner.program.net
-    signature = structure.with_channel(net, given)
+    framed = tf.TensorSpec(frame.shape(given.shape), given.dtype) if frame else given
+    signature = structure.with_channel(net, framed)
     axis, specs = outputs.likelihoods[0].axis, keras.tree.flatten(signature)
     if any(None in spec.shape[1:] for spec in specs):
         pad = padding.find(runner, Shapes(signature, axis))
@@ -86,15 +92,17 @@ def _endpoint(
     numbers, run = adjustments.portable(runner, unrolls)
 
     def answer(x: Tensors, weights: Tensors) -> dict[str, tf.Tensor]:
+        raw, x = x, structure.with_channel(net, frame(x) if frame else x)
         added, x = (pad.added(x), pad.padded(x)) if pad else ([], x)
         y = run(x, list(map(tf.convert_to_tensor, weights)))
         y = pad.cropped(y, added) if pad else y
+        y = keras.tree.map_structure(lambda a: frame.cropped(a, raw), y) if frame else y
         each = map(partial(summarized, sampling), outputs.likelihoods, outputs.flat(y))
         results = outputs.named(list(each))
         return results | (served(novelty, x, results.get("epistemic")) if novelty else {})
 
     def serve(x: Tensors, weights: Tensors) -> dict[str, tf.Tensor]:
-        examples = shape_of(keras.tree.flatten(x := structure.with_channel(net, x))[0])[0]
+        examples = shape_of(keras.tree.flatten(x)[0])[0]
         if isinstance(examples, int):
             return answer(x, weights)
         answers = answer(keras.tree.map_structure(_not_empty, x), weights)
@@ -128,7 +136,9 @@ def export(
         "16" in x.compute_dtype for each in runner.networks for x in structure.walk(each)
     )
     runner = runner.in_float32() if kind.needs_float32 else runner
-    endpoint = _endpoint(kind.unrolls, runner, adjustments, sampling, signature, novelty)
+    endpoint = _endpoint(
+        kind.unrolls, runner, adjustments, sampling, signature, novelty, schema.frame
+    )
     x, expected = check.answers(predict, net, signature, kind.typical if real is None else real)
     with files.replacing(path, parents=True) as draft:
         with TRACING, setting(fusion.exporting, True):
