@@ -9,9 +9,11 @@ nav:
   - How-to guides:
       - choosing.md
       - signals.md
+      - images.md
       - trained.md
       - volumes.md
       - forecasts.md
+      - large.md
       - uncertainty.md
       - calibration.md
       - saving.md

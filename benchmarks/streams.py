@@ -2,8 +2,8 @@
 
 python -m benchmarks.streams FOLDER --jobs jpegs generated decoding fashion budgets [--folder ...]
 
-`FOLDER` holds `cifar10-jpeg.tar.gz`, as for `benchmarks.images`. Its images are enlarged to 224 x 224
-and written to the `--folder`. Run one job at a time where its peak of memory is wanted.
+`FOLDER` holds `cifar10-jpeg.tar.gz`, as for `benchmarks.images`. Its images are enlarged to
+224 x 224, and written to the `--folder`. Run a job alone where its peak of memory is wanted.
 """
 
 import argparse

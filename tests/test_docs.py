@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 
@@ -33,7 +34,20 @@ def write_scans(rng):
             nibabel.Nifti1Image(values, np.eye(4)).to_filename(f"{folder}/{index}.nii.gz")
 
 
-FILES = {"signals.md": write_leaves, "volumes.md": write_scans}
+def write_photos(rng):
+    for name, level in {"daisy": 60, "rose": 190}.items():
+        Path("photos", name).mkdir(parents=True)
+        for index, image in enumerate(rng.normal(level, 20, (15, 9, 12, 3)).clip(0, 255)):
+            keras.utils.save_img(f"photos/{name}/{index}.jpg", image, scale=False)
+
+
+def small_base(shape, **_):
+    """Stands for a pretrained network, whose weights would need a download."""
+    features = keras.layers.Conv2D(8, 8, 8, activation="relu")(image := keras.Input(shape))
+    return keras.Model(image, keras.layers.GlobalAveragePooling2D()(features))
+
+
+FILES = {"signals.md": write_leaves, "volumes.md": write_scans, "images.md": write_photos}
 
 
 def hurried(*arguments, fit=bc.fit, **options):
@@ -50,6 +64,7 @@ def test_snippets(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(bc, "fit", hurried)
     monkeypatch.setattr("bayesconv.sklearn.fit", hurried)
+    monkeypatch.setattr(keras.applications, "MobileNetV3Small", small_base)
     if page.name in FILES:
         FILES[page.name](np.random.default_rng(0))
     exec(compile("\n".join(SNIPPET.findall(page.read_text())), page, "exec"), {"__name__": "page"})

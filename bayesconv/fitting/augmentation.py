@@ -18,6 +18,7 @@ from bayesconv.interop.copying import Copier
 from bayesconv.predictors.sizes import Shapes
 from bayesconv.predictors.views import viewed
 from bayesconv.utils import arrays, checks, data
+from bayesconv.utils.arrays import widen
 from bayesconv.utils.data import Batch
 from bayesconv.utils.types import Tensors
 from bayesconv.weights.noise import hash_name
@@ -129,6 +130,8 @@ class ByPolicies(WholeBatches):
 
     def _changed(self, batch: Batch, random: np.random.Generator) -> Batch:
         (x, y, weights), shapes, outputs = batch, self._shapes, self._examples.outputs
+        if not any(self.policies):
+            return batch._replace(x=shapes.map(widen, x))
         own = [POLICIES[n] for n in np.repeat(self.policies, data.count(x) // self._members)]
         changes = Changes.drawn(own, shapes.sizes, random)
 

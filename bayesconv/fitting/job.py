@@ -87,7 +87,7 @@ def ordinary(network: Network, x: Any) -> Network:
 
 def seconds_of_pass(network: Network | None, x: Any) -> float:
     """A rough guess for one example like those of `x`, from before anything has been timed."""
-    work = data.numbers(x) * (_DEFAULT_WORK if network is None else _LEAST_WORK)
+    work: float = data.numbers(x) * (_DEFAULT_WORK if network is None else _LEAST_WORK)
     # Inputs that it refuses may yet be brought to its size. Else they are refused later.
     with contextlib.suppress(ValueError):
         if network is not None:

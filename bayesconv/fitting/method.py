@@ -37,6 +37,7 @@ class Method:
         patience: After how many rounds without a gain it is stopped.
         most_steps: The longest run.
         is_fixed: Whether the user has set that length, so that it answers with its last draws.
+        draw_steps: A draw takes as long as so many steps, or as all so far if those are fewer.
         step_work: The multiply-adds of one step's passes.
         is_first: Whether its members start untrained, and the other methods go on from them.
     """
@@ -44,6 +45,7 @@ class Method:
     name: str
     draws, first_steps, least_steps, patience = 1, 20, 300, 2
     is_first = is_fixed = False
+    draw_steps = 0
     most_steps: int
     step_work: float
 

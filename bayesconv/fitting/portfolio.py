@@ -1,5 +1,6 @@
 """What `fit` makes of its argument `network`: closed-form heads, members, and their mixture."""
 
+import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from bayesconv import likelihoods
 from bayesconv.conversion import starts
 from bayesconv.fitting import defaults, members
-from bayesconv.fitting.job import Options, ordinary
+from bayesconv.fitting.job import Options, ordinary, seconds_of_pass
 from bayesconv.inference import examples
 from bayesconv.inference.examples import Examples
 from bayesconv.inference.process import fitting as process
@@ -18,10 +19,12 @@ from bayesconv.prediction import unequal
 from bayesconv.predictors.comparison import compare
 from bayesconv.predictors.diagnostics import Diagnostics
 from bayesconv.predictors.mixture.predictor import leading_draws, mix
+from bayesconv.utils import data
 from bayesconv.utils.types import Network
 
-# Beside an answer that there is already, a network is not begun with fewer seconds left.
-_LEAST_SECONDS = 3.0
+# Beside an answer that there is already, a network is not begun without the seconds to trace it, to
+# take some steps, which are so many passes of one example, and to pass over the examples twice.
+_LEAST_SECONDS, _LEAST_PASSES, _SCORINGS = 3.0, 5000, 2
 
 
 class Portfolio:
@@ -70,10 +73,18 @@ class Portfolio:
             self._add_head(name, network, shapes[0][0]) if list(map(len, shapes)) == [1] else None
         )
 
+    def _is_late_for(self, network: Network) -> bool:
+        if math.isinf(self._options.deadline):
+            return False
+        x = self._given.batch.x
+        passes = _LEAST_PASSES + _SCORINGS * data.count(x)
+        needed = _LEAST_SECONDS + passes * seconds_of_pass(network, x)
+        return self._options.deadline - time.monotonic() < needed
+
     def _add_members(self, name: str, network: Network, head: Any, index: int, left: int) -> None:
         """The `index`-th network gets an equal share of the time with those that are `left`."""
         options, now = self._options, time.monotonic()
-        if self._parts and options.team.agreed(options.deadline - now) < _LEAST_SECONDS:
+        if len(self._parts) and options.team.agreed(self._is_late_for(network)):
             self._note(name, "not tried: out of time")
             return
         options = options._replace(deadline=now + (options.deadline - now) / left)

@@ -64,6 +64,7 @@ class Run:
         self.latest = self.best = start
         self.score: Score | None = None
         self._call_steps, self.progress.seconds = 1, time.monotonic() - began
+        self._paces = list[float]()
         ends, growth = [0, min(method.first_steps, most_steps)], _GROWTH[method.task.is_large]
         while ends[-1] < most_steps:
             ends.append(min(math.ceil(ends[-1] * growth), most_steps))
@@ -85,6 +86,7 @@ class Run:
             self.cut_short("reached the end of the stream")
             return True
         pace = count / max(time.monotonic() - start, 1e-6)
+        self._paces = [*self._paces[-1:], pace]
         self._call_steps = max(min(int(_CALL_SECONDS * pace), 8 * self._call_steps), 1)
         if progress.steps == due:
             self.latest = self._with_new_draw()
@@ -127,6 +129,12 @@ class Run:
     def best_so_far(self) -> Score | None:
         """The score; or before the first round has ended, that of a draw made now."""
         return self.score if self.progress.scores else self.scorer.score(self._with_new_draw())
+
+    @property
+    def seconds_to_go_on(self) -> float:
+        """Those of one more step, and of a draw after it. A first step is mostly tracing."""
+        steps = 1 + min(self.method.draw_steps, self.progress.steps + 1)
+        return steps / max(self._paces) if len(self._paces) > 1 else 0.0
 
     def earliest_end(self) -> int:
         """The step at which it will end, unless it gains again before."""

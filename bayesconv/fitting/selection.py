@@ -87,12 +87,12 @@ class Selection:
             if each.result and each is not best:
                 self._entries[index] = each._replace(result=each.result._replace(held_out=None))
 
-    def _time_left(self, draws: int) -> float:
-        """The seconds left, less those for a last score and prediction with so many draws."""
+    def _time_left(self, draws: int, other: float = 0.0) -> float:
+        """The seconds left, less `other` ones and those for a last score and prediction."""
         folds = self._task.folds
         each = folds.scored, folds.unpaired, folds.held_out
         passes = sum(folds.validators_of(rows).size for rows in each)
-        needed = passes * draws * self._scorer.held_out.pace
+        needed = other + passes * draws * self._scorer.held_out.pace
         return self._task.team.agreed(self._deadline - time.monotonic() - needed)
 
     def _finish(self, run: Run) -> Entry:
@@ -102,7 +102,8 @@ class Selection:
         saved, first = time.monotonic(), run.progress.steps
         with progress(None, f"Fitting: {method.name}", self._verbose) as bar:
             while not run.progress.outcome:
-                ends_round, left = run.proceed(leader), self._time_left(method.draws)
+                ends_round = run.proceed(leader)
+                left = self._time_left(method.draws, run.seconds_to_go_on)
                 is_late = left <= 0 and not run.progress.outcome
                 is_due = self._task.team.agreed(time.monotonic() > saved + _SAVING_SECONDS)
                 if self._checkpoint and (ends_round or is_late or is_due):
@@ -185,7 +186,7 @@ class Selection:
             warnings.warn(
                 f"The `budget` ran out at training step {ensemble.steps}, so the result has "
                 "learned next to nothing. Give it more seconds.",
-                stacklevel=3,
+                stacklevel=6,
             )
         self._add(ensemble)
         rules: list[type[Rule]] = [rule for rule in RULES if rule.name in wanted]

@@ -133,7 +133,7 @@ def choose(job: Job, deadline: float, known: Setup | None) -> tuple[Run, dict[st
         warnings.warn(
             "The network predicts these examples already, and may have been trained on them. So "
             f"that `held_out` is honest, its trainable layers start afresh. {_REMEDY}",
-            stacklevel=3,
+            stacklevel=6,
         )
     return trials.run, trials.scores
 

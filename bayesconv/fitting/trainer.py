@@ -81,6 +81,7 @@ class Trainer(Method):
         usual = max(_MOST_STEPS, round(_MOST_EPOCHS * task.steps_per_epoch))
         self.most_steps = (is_first and task.length) or (_OPEN_STEPS if task.is_open else usual)
         self.is_fixed = is_first and task.recipe.has_length
+        self.draw_steps = _BATCHES * (bool(gradients.momenta) and not rule.is_users)
         self.step_work = task.members * task.batch_size * task.work
         self._seed = tf.constant(task.seed ^ hash_name(self.name), tf.int64)
         is_fused, here = task.members * task.target.size >= _FUSED_NUMBERS, execution.current()
@@ -179,10 +180,11 @@ class Trainer(Method):
         Those of training belong to other weights: with all of a step's noise, and not averaged.
         From zero, a moving mean with the momentum `m` goes to `1 - m` times its batch's value.
         """
-        momenta, examples = self.gradients.momenta, self._source.steps("statistics", 0, _BATCHES)
+        momenta, count = self.gradients.momenta, int(np.clip(step, 1, _BATCHES))
+        examples = self._source.steps("statistics", 0, count)
         zeros = state.statistics | {key: 0 * state.statistics[key] for key in momenta}
-        shared, batches = state.shared.values, (data.take(examples, i) for i in range(_BATCHES))
+        shared, batches = state.shared.values, (data.take(examples, i) for i in range(count))
         each = [
             self.gradients(weights, zeros, shared, b, [step, i])[1] for i, b in enumerate(batches)
         ]
-        return {k: sum(one[k] for one in each) / (_BATCHES * (1 - m)) for k, m in momenta.items()}
+        return {k: sum(one[k] for one in each) / (count * (1 - m)) for k, m in momenta.items()}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bayesconv.interop import decay, epochs, internals, patching, running, workers
+from bayesconv.interop import decay, epochs, internals, optimizers, patching, running, workers
 from bayesconv.interop.copying import Copier
 from bayesconv.interop.scope import Scope, is_seed_state
 from tests.helpers import assert_same, normal
@@ -55,6 +55,14 @@ def test_remat_is_a_custom_gradient_whose_op_takes_the_results_and_then_the_argu
     assert [each.ref() for each in internals.custom_gradient_arguments(op)] == [
         graph.inputs[0].ref()
     ]
+
+
+def test_an_optimiser_keeps_its_schedule_and_what_it_spares_outside_its_config():
+    theirs, ours = ([keras.Variable([1.0], name=name) for name in "abc"] for _ in range(2))
+    optimizer = keras.optimizers.SGD(lambda: 0.5, weight_decay=1.0)
+    optimizer.exclude_from_weight_decay(theirs[:1], ["b"])
+    optimizers.fresh_copy(optimizer, theirs, ours).apply([tf.zeros(1)] * 3)
+    assert np.concatenate(ours).tolist() == [1, 1, 0.5]
 
 
 def test_an_optimiser_numbers_its_variables_in_the_order_given():

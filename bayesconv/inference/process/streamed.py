@@ -14,8 +14,8 @@ from bayesconv.utils.data import Batch
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Arrays
 
-# Each stream's pass may take this share of the time that is left. The rest is for the members.
-_SHARE = 0.5
+# Each stream's pass may take this share of the time that is left. Members would gain less from it.
+_SHARE = 0.8
 
 
 class Further(NamedTuple):

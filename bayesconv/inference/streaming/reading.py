@@ -210,7 +210,7 @@ def _check(found: Survey, how: Reading, has_validation: bool) -> None:
             f"The `budget` or `steps` let only {found.examples:,} examples of `x` be read, and it "
             f"shuffles or makes up new ones. So that `held_out` is honest, only "
             f"{len(found.keys):,} are used. Pass `validation_data` to train on the whole stream.",
-            stacklevel=2,
+            stacklevel=8,
         )
 
 

@@ -38,8 +38,8 @@ MOST_BATCHES = 100_000
 FEWEST, _ENOUGH = 32, 4096
 # A second pass is compared with the first on so many examples. So many show whether it is sorted.
 _COMPARED = 256
-# The most bytes that a later pass hands over at once.
-_BLOCK_BYTES = 2**26
+# A later pass hands over at most about so many examples at once, and so many bytes.
+_BLOCK_EXAMPLES, _BLOCK_BYTES = 1024, 2**26
 
 
 class Unequal(Exception):
@@ -185,19 +185,19 @@ class Survey:
 
 
 def blocks(batches: Iterator[Keyed], deadline: float) -> Iterator[Keyed]:
-    """Joins small batches, and ends before a block that would be worked on after the deadline."""
-    parts, began, seconds = list[Keyed](), time.monotonic(), 0.0
-    rows = size = 0
-    for part in batches if began < deadline else ():
-        if time.monotonic() + seconds > deadline:
-            return
+    """Joins small batches into blocks that grow, and ends before one that there is no time for."""
+    parts, rows, size, wanted, pace = list[Keyed](), 0, 0, 1, 0.0
+    for part in batches if time.monotonic() < deadline else ():
+        if time.monotonic() + pace * (rows + len(part.keys)) > deadline:
+            break
         if len(part.keys):
             parts.append(part)
             rows, size = rows + len(part.keys), size + data.nbytes(part)
-        if rows >= _COMPARED or size >= _BLOCK_BYTES:
+        if rows >= wanted or size >= _BLOCK_BYTES:
             began = time.monotonic()
             yield data.concatenate(parts)
-            parts, rows, size, seconds = [], 0, 0, time.monotonic() - began
+            pace, wanted = (time.monotonic() - began) / rows, min(2 * rows, _BLOCK_EXAMPLES)
+            parts, rows, size = [], 0, 0
     if parts:
         yield data.concatenate(parts)
 
