@@ -53,12 +53,12 @@ def on_raw_pixels(classes):
 
 
 def jpegs(options):
-    """10,000 JPEGs under a pretrained ResNet-18."""
+    """10,000 JPEGs under a pretrained ResNet-18, whose members take only a few steps."""
     images, test = (
         folder_of_jpegs(options, "train", 10_000)(),
         folder_of_jpegs(options, "test", 500)(),
     )
-    predictor, seconds = timed(bc.fit, on_raw_pixels(10), images, budget=options.budget, seed=0)
+    predictor, seconds = timed(bc.fit, on_raw_pixels(10), images, steps=40, seed=0)
     peak, scores = timing.peak_megabytes(), predictor.evaluate(test)
     timing.print_header("Seconds", "Peak MB", "Held out", "Accuracy", "NLL")
     timing.print_row(
@@ -170,10 +170,10 @@ def budgets(options):
     timing.print_header("Data", "Budget", "Seconds", "Held out", "Its accuracy")
     for name, arguments in calls.items():
         predictor, seconds = timed(
-            bc.fit, *arguments(), budget=options.budget or 15, seed=0, verbose=False
+            bc.fit, *arguments(), budget=options.budget, seed=0, verbose=False
         )
         accuracy = bc.metrics.accuracy(predictor.held_out, predictor.held_out_targets)
-        timing.print_row(name, options.budget or 15, seconds, len(predictor.held_out), accuracy)
+        timing.print_row(name, options.budget, seconds, len(predictor.held_out), accuracy)
 
 
 def main():
@@ -181,7 +181,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=list(jobs))
-    parser.add_argument("--budget", type=float)
+    parser.add_argument("--budget", type=float, default=15)
     parser.add_argument("--folder", type=Path, default=Path("trained"))
     options = parser.parse_args()
     for name in options.jobs:
