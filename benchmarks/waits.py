@@ -18,7 +18,7 @@ import bayesconv as bc
 from bayesconv.fitting import job, rules, trainer
 from bayesconv.fitting.gradients import Gradients
 from bayesconv.fitting.task import Setup
-from bayesconv.inference import examples
+from bayesconv.inference import reader
 from benchmarks import networks, rivals, tasks, timing
 from benchmarks.contenders import DRAWS
 
@@ -96,7 +96,7 @@ def _members_and_plain(task, x, y, steps):
     """So many steps of `fit`'s ensemble of five, and of one plain network."""
     net = networks.KerasKit(keras).model(task.build, x.shape[1:])
     options = job.Options(0, task.ordered, rivals.MEMBERS, task.batch_size)
-    given = examples.read(x, y)
+    given = reader.read(x, y)
     ready = job.Job(net, given, task.likelihood, options).task(Setup(False, (True,)))
     ensemble = trainer.Trainer(rules.AdamRule(ready), gradients := Gradients(ready), is_first=True)
     state = ensemble.start(trainer.first_draws(gradients))

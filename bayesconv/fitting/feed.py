@@ -35,10 +35,8 @@ class Access(NamedTuple):
 
     def __call__(self, keys: np.ndarray) -> np.ndarray:
         """`[members, keys]`: whether each member may train on each of these."""
-        is_allowed, (where, is_held) = (
-            np.ones((len(self.is_barred), len(keys)), bool),
-            find(keys, self.keys),
-        )
+        where, is_held = find(keys, self.keys)
+        is_allowed = np.ones((len(self.is_barred), len(keys)), bool)
         is_allowed[:, is_held] = ~self.is_barred[:, where[is_held]]
         return is_allowed
 
@@ -66,14 +64,11 @@ class Feed:
         seed: int,
     ) -> None:
         self._survey, self._access, self._has_folds = survey, access, has_folds
-        self._batch_size, self._prepared, self._passes, self._seed = (
-            batch_size,
-            prepared,
-            passes,
-            seed,
-        )
+        self._batch_size, self._prepared = batch_size, prepared
+        self._passes, self._seed = passes, seed
         self._next, self._steps = ("", 0), iter(list[tuple[Batch, np.ndarray]]())
         size = survey.examples * data.nbytes(survey.sample) / len(survey.keys)
+        # Into how many random parts a sorted stream is cut; 0 for any other.
         is_sorted = batch_size and survey.is_complete and survey.is_sorted
         self._parts = math.ceil(size / _SORTED_BYTES) if is_sorted else 0
         share = 1 - access.is_barred.mean(0).sum() / survey.examples if has_folds else 1

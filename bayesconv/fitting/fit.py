@@ -18,7 +18,7 @@ from bayesconv.fitting.recipe import Recipe, warn_of_compiled
 from bayesconv.fitting.rules import Rule
 from bayesconv.fitting.selection import METHODS
 from bayesconv.fitting.team import Team
-from bayesconv.inference import examples
+from bayesconv.inference import examples, reader
 from bayesconv.inference.framing import Needs
 from bayesconv.inference.streaming.reading import Reading
 from bayesconv.likelihoods import LikelihoodArgument
@@ -204,7 +204,7 @@ def fit(
     for each in networks:
         warn_of_compiled(each, optimizer, loss)
     first = next(iter(networks), None)
-    likelihood = examples.with_class_names(likelihoods.get(likelihood), x, first)
+    likelihood = reader.with_class_names(likelihoods.get(likelihood), x, first)
     has_classes = getattr(likelihood, "has_classes", False)
     how = Reading(
         needs=Needs.of(first, has_classes and standardize is not False, patch),
@@ -219,7 +219,7 @@ def fit(
         seconds_of=partial(seconds_of_pass, first),
         by_chief=team.by_chief,
     )
-    given = examples.read(x, y, sample_weight, validation_data, how)
+    given = reader.read(x, y, sample_weight, validation_data, how)
     team.require_same(given.batch)
     result = Portfolio(given, likelihood, options).fitted(network)
     result.diagnostics["seconds"] = time.monotonic() - began

@@ -283,7 +283,9 @@ class Job:
             members = options.members or (_FEWER_MEMBERS if is_large else _MEMBERS)
             self._folds = self._dealt(members, x)
 
-        entries, batch_size = table.all_entries(net), options.batch_size or usual_batch
+        # A user's optimiser was tuned for their dataset's batches.
+        theirs = options.batch_size or (self._examples.batch_size if recipe.optimizer else None)
+        entries, batch_size = table.all_entries(net), theirs or usual_batch
         origins = {k: by_id[id(entries[target.sources.get(k, k)].home)] for k in target.data.free}
         kept = {key for key, origin in origins.items() if keeps and id(origin.variable) in given}
         # A forecast's answer moves with any change, and a change would move the padding's value.
@@ -294,7 +296,10 @@ class Job:
             feed.steps_per_epoch if feed else max(map(len, self._folds.trained)) / batch_size
         )
         is_counted, members = not stream or stream.is_complete, len(self._folds.trained)
-        length = recipe.epochs * math.ceil(per_epoch) if recipe.epochs and is_counted else None
+        # An epoch of the user's counts the held-out examples too, as their schedule will have.
+        epoch = math.ceil((self._examples.training + unread) / batch_size)
+        epoch = math.ceil(per_epoch) if feed and self.has_validation else epoch
+        length = recipe.epochs * epoch if recipe.epochs and is_counted else None
         # A single member is the user's own network, from its own first weights.
         started = set(origins) if members == 1 and keeps else kept
         return Task(

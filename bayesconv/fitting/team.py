@@ -13,6 +13,7 @@ import keras
 import tensorflow as tf
 
 from bayesconv.predictors import sharding
+from bayesconv.utils import checks
 from bayesconv.utils.types import Strategy
 
 T = TypeVar("T")
@@ -23,6 +24,9 @@ class Team:
 
     def __init__(self, strategy: Strategy | None = None) -> None:
         self._strategy: Any = strategy if sharding.is_needed(strategy) else None
+        if self._strategy is not None and tf.distribute.has_strategy():
+            rule = "be passed from outside its `scope()`, since `fit` places its own variables"
+            raise checks.refuse("strategy", rule, "a call inside the scope")
         self.is_chief = self._strategy is None or 0 in sharding.own_replicas(self._strategy)
 
     def agreed(self, value: T) -> T:

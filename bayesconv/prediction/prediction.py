@@ -334,33 +334,11 @@ class Prediction:
         like = tf.zeros(elements + (self._sums["mean"].shape[len(elements) :] or (0,)), tf.float64)
         if self._params is not None:
             like = self.likelihood.precise(self._params[0])
-        y, mask = (self._stacked(each) for each in (y, mask))
+        if "mask" in self._sums:
+            y, mask = (unequal.padded_like(each, present(self)) for each in (y, mask))
         mask = masks.applied(mask, self._sums.get("mask"))
         observed = checked(self.likelihood, y, like, mask)
         return Observed(*map(np.asarray, observed))
-
-    def _stacked(self, values: Any) -> Any:
-        """A list of masks, padded as the prediction is."""
-        each = (
-            unequal.listed(values)
-            if isinstance(values, list) and len(values) == len(self)
-            else None
-        )
-        if not each or "mask" not in self._sums:
-            return values
-        shape = self._sums["noise"].shape[1 : 1 + each[0].ndim]
-        inside: Any = present(self).reshape(len(self), *shape, -1).any(-1)
-        for index, (a, own) in enumerate(zip(each, inside, strict=True)):
-            if (
-                own.sum() != own[tuple(map(slice, a.shape[: own.ndim]))].sum()
-                or np.greater(a.shape[: own.ndim], shape).any()
-            ):
-                raise checks.refuse(
-                    "y",
-                    "hold masks of their examples' sizes",
-                    f"the shape {a.shape} at index {index}",
-                )
-        return np.stack([unequal.edged(a, shape) for a in each])
 
     def log_prob(
         self, y: ArrayLike, *, joint: bool = False, mask: ArrayLike | None = None

@@ -58,6 +58,19 @@ def edged(mask: np.ndarray, size: Sequence[int]) -> np.ndarray:
     return np.pad(mask, added + [(0, 0)] * (mask.ndim - len(added)), "edge")
 
 
+def padded_like(values: Any, inside: np.ndarray) -> Any:
+    """A list of masks, padded as `inside` is, which marks their positions. Other values stay."""
+    if not (each := isinstance(values, list) and len(values) == len(inside) and listed(values)):
+        return values
+    size = inside.shape[1 : 1 + each[0].ndim]
+    for index, (mask, own) in enumerate(zip(each, inside, strict=True)):
+        shape = mask.shape[: len(size)]
+        if np.greater(shape, size).any() or own[*map(slice, shape)].sum() < own.sum():
+            given = f"the shape {mask.shape} at index {index}"
+            raise checks.refuse("y", "hold masks of their examples' sizes", given)
+    return np.stack([edged(mask, size) for mask in each])
+
+
 def pieces(examples: Sequence[np.ndarray], is_padded: bool) -> Iterator[slice]:
     """Runs of examples that make a batch: those of one shape, unless it `is_padded`."""
     runs = itertools.groupby(range(len(examples)), lambda i: is_padded or examples[i].shape)
@@ -77,13 +90,13 @@ def by_example(values: Any, count: int, name: str) -> Any:
         raise checks.refuse(
             name, f"have an entry for each of the {count} examples", f"{size} entries"
         )
-    return values
+    # Several outputs come as a tuple, so that a list always holds examples.
+    return tuple(values) if isinstance(values, list) and values is not each else values
 
 
 def rows_of(values: Any, rows: slice) -> Any:
     """Some of what `by_example` gives, as arrays."""
-    is_list = isinstance(values, list) and len(values) >= rows.stop and listed(values[rows])
-    return stacked(values[rows]) if is_list else data.take(values, rows)
+    return stacked(values[rows]) if isinstance(values, list) else data.take(values, rows)
 
 
 def batches(

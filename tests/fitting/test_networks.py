@@ -9,7 +9,7 @@ import bayesconv as bc
 from bayesconv.conversion import starts
 from bayesconv.fitting import gradients, task, trainer
 from bayesconv.fitting.job import Job, Options
-from bayesconv.inference import examples
+from bayesconv.inference import reader
 from tests.fitting.cases import blobs, fit, mlp, table
 from tests.helpers import assert_same, images, normal, run_with
 
@@ -34,7 +34,7 @@ class Subclassed(keras.Model):
 
 def prepared(net, x, y, likelihood="categorical"):
     options = Options(seed=0, members=3)
-    job = Job(net, examples.read(x, y), likelihood, options)
+    job = Job(net, reader.read(x, y), likelihood, options)
     return job.task(task.Setup(False, (job.inputs[0].is_direct and not job.is_frozen,)))
 
 

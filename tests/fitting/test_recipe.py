@@ -86,7 +86,7 @@ def test_members_with_folds_each_have_an_optimiser_of_their_own(tmp_path):
     options = {"optimizer": O.Adam(0.02), "epochs": 20, "members": 3, "checkpoint": tmp_path}
     draws = bc.fit(mlp(), x, y, "gaussian", seed=0, verbose=False, **options)
     (row,) = draws.diagnostics["candidates"]
-    assert (row["steps"], row["outcome"]) == (20 * 13, "ran its full length")
+    assert (row["steps"], row["outcome"]) == (20 * 19, "ran its full length")
     assert bc.metrics.rmse(draws.held_out, y) < 0.4 * y.std()
     np.testing.assert_array_equal(
         bc.fit(mlp(), x, y, "gaussian", verbose=False, **options)(x), draws(x)

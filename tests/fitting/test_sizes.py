@@ -76,6 +76,14 @@ def test_a_padded_dataset_is_read_as_its_examples(of_waves):
     assert head.evaluate(*waves(40, seed=1))["accuracy"] > 0.9
 
 
+def test_calibration_and_saliency_go_through_the_frame(of_waves, of_scans):
+    assert of_scans.calibrate(*scans(10, seed=2)).evaluate(*scans(4, seed=1))["accuracy"] > 0.98
+    (x, *_), _ = waves(1, seed=1)
+    slopes = bc.saliency(of_waves.parts["networks"], np.pad(x, (0, 5))[None])[0]
+    assert slopes[: len(x)].any()
+    assert not slopes[len(x) :].any()
+
+
 def test_channels_may_come_first():
     x, y = waves(30)
     head = bc.inference.gaussian_process(None, [np.stack([a, -a]) for a in x], y, seed=0)

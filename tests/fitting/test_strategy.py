@@ -18,8 +18,11 @@ tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfigur
 import bayesconv as bc
 from tests.fitting.cases import fit
 x, y = np.random.default_rng(0).normal(size=(60, 20, 2)), np.arange(60) % 2
-net = bc.models.convnet((20, 2), 2, width=4)
 strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+with strategy.scope():
+    net = bc.models.convnet((20, 2), 2, width=4)
+    with np.testing.assert_raises_regex(ValueError, "outside its `scope"):
+        fit(net, x, y, strategy=strategy)
 options = {"steps": 10, "members": 3, "optimizer": keras.optimizers.SGD(0.1)}
 shared, alone = (fit(net, x, y, strategy=each, **options) for each in (strategy, None))
 np.testing.assert_allclose(shared(x), alone(x), atol=1e-3)

@@ -109,6 +109,7 @@ def rounded(x, y):
         (lambda b: b.map(mixup), {}, "`validation_data` must .* mixes labels"),
         (lambda b: b.repeat(), {}, "`x` must end, or come with a `budget` or `steps`"),
         (lambda b: b.repeat(), {"epochs": 2}, "`x` must end"),
+        (lambda b: b.map(flipped).repeat(), {"steps": 10**4}, "not seen to repeat itself"),
         (lambda b: b, {"ordered": True}, "`validation_data` must .* does not fit the memory"),
         (lambda b: b.map(rounded), {}, "so few values"),
         (

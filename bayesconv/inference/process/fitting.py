@@ -15,7 +15,7 @@ from bayesconv.calibration.by_example import is_clearly_under
 from bayesconv.conversion import convert, starts
 from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
-from bayesconv.inference import copies, examples, subjects
+from bayesconv.inference import copies, examples, reader, subjects
 from bayesconv.inference.examples import Examples
 from bayesconv.inference.framing import Needs
 from bayesconv.inference.process import features, observations, readout, settings, streamed
@@ -286,10 +286,10 @@ def gaussian_process(
     if not (model is None or isinstance(model, keras.Layer)):
         raise checks.refuse("model", "be a Keras model or None", model)
     network = None if model is None else convert.built(model)
-    likelihood = examples.with_class_names(likelihoods.get(likelihood), x, None)
+    likelihood = reader.with_class_names(likelihoods.get(likelihood), x, None)
     has_classes = getattr(likelihood, "has_classes", False)
     how = Reading(Needs.of(network, False), has_classes, groups, ordered, verbose=verbose)
-    read = examples.read(
+    read = reader.read(
         *subjects.schema_of(model).arranged(x, y), sample_weight, validation_data, how
     )
     head, held = fitted(

@@ -25,6 +25,8 @@ from bayesconv.utils.types import FilePath
 _FIRST_SHARE, _SECOND_SHARE = 0.2, 0.05
 # A sample is passed through a network several times. So many passes must fit the time.
 _PASSES = 16
+# An endless stream must show all its examples within so many times their number.
+_LATEST = 1.5
 # An iterator, which can be read only once, is taken to be endless after so many bytes.
 _MOST_BYTES = 2**32
 # The frame of a stream is chosen on its first examples, of so many bytes in all.
@@ -201,6 +203,10 @@ def _check(found: Survey, how: Reading, has_validation: bool) -> None:
         refuse_mixed_labels(found.sample.y)
     if found.known_share < 1 and (found.is_complete or not found.known_share):
         raise new_examples()
+    # A dataset that only repeats shows all its examples early. Random flips go on turning up.
+    has_late_ones = found.seen.places.max() > _LATEST * found.examples
+    if found.stream.is_endless and (has_late_ones or not found.is_complete):
+        raise _ask_for_validation("never ends, and was not seen to repeat itself exactly")
     if how.ordered and not found.is_whole:
         raise _ask_for_validation("is `ordered`, and does not fit the memory")
     if not found.is_whole and copies.are_common(found.sample.x, found.examples):

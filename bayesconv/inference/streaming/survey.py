@@ -247,16 +247,15 @@ def _is_over(stream: Stream, limits: Limits, examples: int, batches: int, is_ful
         return True
     if stream.length is not None:
         return False
-    is_enough = examples >= _ENOUGH or is_full
     if not limits.needs_keys and (stream.is_endless or stream.is_used_up):
-        return is_enough
+        return examples >= _ENOUGH or is_full
     if limits.batches is None and math.isinf(limits.deadline) and batches >= MOST_BATCHES:
         raise ValueError(
             f"`{stream.name}` must end within {MOST_BATCHES:,} batches, or tell its length, as by "
             "`tf.data.experimental.assert_cardinality`; or come with a `budget` or `steps`. "
             "Received: a stream that went on"
         )
-    return is_enough and batches >= (limits.batches or math.inf)
+    return examples >= _ENOUGH and batches >= (limits.batches or math.inf)
 
 
 def of(stream: Stream, limits: Limits) -> Survey:

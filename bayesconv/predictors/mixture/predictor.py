@@ -34,6 +34,8 @@ def _check(parts: Any) -> None:
     }
     if len(set(map(repr, kinds.values()))) > 1:
         raise checks.refuse("parts", "have the same likelihood, but for its noise scale", kinds)
+    if len(frames := {part._schema.frame for part in parts.values()}) > 1:
+        raise checks.refuse("parts", "bring examples of unequal sizes into one frame", frames)
 
 
 def _shared(each: Sequence[Any], draws: Sequence[int], repeats: Sequence[int]) -> Likelihood:
