@@ -170,7 +170,10 @@ def input_count(net: Network) -> int | None:
 
 
 def _with_axis(a: Any) -> Any:
-    return tf.TensorSpec([*a.shape, 1], a.dtype) if isinstance(a, tf.TensorSpec) else a[..., None]
+    if isinstance(a, tf.TensorSpec):
+        return tf.TensorSpec([*a.shape, 1], a.dtype)
+    # TFLite has no op for `a[..., None]` on open sizes.
+    return tf.expand_dims(a, -1) if tf.is_tensor(a) else a[..., None]
 
 
 def by_position(net: Network, x: Any) -> Any:
