@@ -11,7 +11,7 @@ import tensorflow as tf
 from bayesconv.fitting import policies
 from bayesconv.fitting.feed import Feed
 from bayesconv.fitting.policies import POLICIES, Changes
-from bayesconv.fitting.source import ArraySource
+from bayesconv.fitting.source import UNCHANGED, ArraySource
 from bayesconv.inference.input_views import takes_tokens
 from bayesconv.inference.training_set import TrainingSet
 from bayesconv.interop.copying import Copier
@@ -65,7 +65,7 @@ class WholeBatches(ArraySource):
     def _ready(self, run: str, start: int, batches: Iterable[Batch]) -> Iterator[Batch]:
         for step, batch in enumerate(batches, start):
             random = np.random.default_rng([self._seed, hash_name(run), step])
-            yield self._with_features(self._changed(batch, random))
+            yield self._with_features(batch if run == UNCHANGED else self._changed(batch, random))
 
     def _stacked(self, batches: Iterable[Batch]) -> Tensors:
         def stacked(*each: tf.Tensor) -> tf.Tensor:
@@ -150,15 +150,20 @@ class ByPolicies(WholeBatches):
 
 
 class ByUser(WholeBatches):
-    """Calls a layer or a function on each member's batch alone, so that no fold mixes in."""
+    """Calls a layer or a function on each member's batch alone, so that no fold mixes in.
 
-    def __init__(self, augment: Any, *arguments: Any) -> None:
+    A function cannot move the weights that mark a frame's padding. So where those are the only
+    weights, which `is_padded` says, the padding takes the target of its example's first corner.
+    """
+
+    def __init__(self, augment: Any, is_padded: bool, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._is_padded = is_padded
         is_layer = isinstance(augment, keras.Layer)
         if is_layer and any(_placed_outputs(self._examples)):
             rule = "be a function of `(x, y)` that moves the masks too, as a layer of `x` would not"
             raise checks.refuse("augment", rule, type(augment).__name__)
-        weights = keras.tree.flatten(self._examples.targets(None)[1])
+        weights = [] if is_padded else keras.tree.flatten(self._examples.targets(None)[1])
         if not is_layer and any(each is not None and each.shape.rank > 1 for each in weights):
             rule = (
                 "hold one weight for each example beside a function `augment`: use `ignore_label`"
@@ -168,6 +173,10 @@ class ByUser(WholeBatches):
         self._function = (lambda x, y: (layer(x, training=True), y)) if layer else augment
 
     def _changed(self, batch: Batch, random: np.random.Generator) -> Batch:
+        if self._is_padded:
+            x, y, inside = batch
+            corner = y[:, *[slice(1)] * (inside.shape.rank - 1)]
+            batch = Batch(x, tf.where(inside[..., *[None] * (y.ndim - inside.ndim)] > 0, y, corner))
         batches, size = [], data.count(batch.x) // self._members
         for start in range(0, self._members * size, size):
             x, y, weights = data.take(batch, slice(start, start + size))
@@ -182,11 +191,11 @@ class ByUser(WholeBatches):
 
 
 def source(
-    augment: Augment, feed: Feed | None, examples: TrainingSet, *arguments: Any
+    augment: Augment, is_padded: bool, feed: Feed | None, examples: TrainingSet, *arguments: Any
 ) -> ArraySource:
     """The source for `fit`'s argument. The others are those of `ArraySource`."""
     if callable(augment):
-        return ByUser(augment, feed, examples, *arguments)
+        return ByUser(augment, is_padded, feed, examples, *arguments)
     if augment == "auto" and ByPolicies.suits(examples):
         return ByPolicies(feed, examples, *arguments)
     return WholeBatches(feed, examples, *arguments) if feed else ArraySource(examples, *arguments)

@@ -15,6 +15,7 @@ from bayesconv.fitting.augmentation import ByPolicies
 from bayesconv.fitting.gradients import Gradients
 from bayesconv.fitting.run import Progress, Run
 from bayesconv.fitting.scoring import Score
+from bayesconv.fitting.source import UNCHANGED
 from bayesconv.fitting.task import Setup
 from bayesconv.interop.optimizers import settings_of
 from bayesconv.storage import container
@@ -61,7 +62,7 @@ def _network_digest(gradients: Gradients) -> str:
 
 def _behaviour(gradients: Gradients, sample: Any) -> list[float]:
     """Sizes from one step of training, which change with the network's dropout, losses or code."""
-    examples = data.take(gradients.task.source.steps("checkpoint", 0, 1), 0)
+    examples = data.take(gradients.task.source.steps(UNCHANGED, 0, 1), 0)
     states, statistics, shared = data.take(sample, -1)
     step = gradients(states, statistics, shared, examples, [0, 0])[:2]
     return [float(tf.norm(each)) for each in keras.tree.flatten(step)]

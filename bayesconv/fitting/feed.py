@@ -80,7 +80,17 @@ class Feed:
         """The examples of one pass that some member may train on."""
         survey, new = self._survey, 0
         most = survey.batches if survey.stream.is_endless and self._parts else None
-        for keyed in itertools.islice(survey.stream, most):
+        batches: Iterator[Keyed] = itertools.islice(survey.stream, most)
+        if survey.stream.is_used_up:
+            # What the survey has taken from an iterator is in its sample.
+            spans, sample = (
+                data.spans(len(survey.keys), survey.batch_size),
+                Keyed(survey.keys, survey.sample),
+            )
+            batches = itertools.chain(
+                (data.take(sample, slice(a, a + n)) for a, n in spans), batches
+            )
+        for keyed in batches:
             is_used = self._access(keyed.keys).any(0)
             if self._has_folds and survey.is_complete:
                 is_new = survey.are_new(keyed.keys)

@@ -26,7 +26,7 @@ from bayesconv.network import structure
 from bayesconv.predictors.draws import Draws
 from bayesconv.predictors.gaussian_process import GaussianProcess
 from bayesconv.predictors.mixture.predictor import Mixture
-from bayesconv.utils import checks, limits
+from bayesconv.utils import checks, data, limits
 from bayesconv.utils.types import Arrays, Data, FilePath, Ints, Network, Strategy
 from bayesconv.weights.noise import as_seed
 
@@ -198,6 +198,7 @@ def fit(
         deadline=deadline,
         seed=int(as_seed(seed)),
         verbose=verbose,
+        has_weights=sample_weight is not None or data.is_stream(x),
         recipe=recipe,
         team=team,
     )

@@ -84,7 +84,10 @@ class Gradients:
         params = [fold(each)[None] for each in params]
         targets = keras.tree.map_structure(lambda a: a if a is None else fold(a), targets)
         observed = outputs.observe(params, *targets)
-        return -tf.reduce_sum(outputs.log_likelihood(params, observed)) / size
+        return (
+            -tf.reduce_sum(outputs.log_likelihood(params, observed, factors=self.task.factors))
+            / size
+        )
 
     def _of_some(
         self, own: tuple[tf.Tensor, Params, tf.Tensor, tf.Tensor], shared: tf.Tensor

@@ -46,6 +46,12 @@ _MOST_WILD = 0.02
 _WORK_A_SECOND, _DEFAULT_WORK, _LEAST_WORK = 1.5e10, 5000, 500
 
 
+_LATE_FAULT = (
+    "This came from the stream, beyond the sample that its first pass kept. If it is a class that "
+    "was not read in time, name all of them by `bayesconv.likelihoods.Categorical(classes=...)`."
+)
+
+
 class Options(NamedTuple):
     """The checked arguments of `fit`, beside the network and the data.
 
@@ -53,6 +59,7 @@ class Options(NamedTuple):
         deadline: When the result is due, by `time.monotonic`.
         nll_of_head: The held-out NLL of any closed-form head, with which the members will be mixed.
         keeps_inputs: That head found the network's features no better on standardised inputs.
+        has_weights: Whether the user may have given sample weights.
     """
 
     seed: int
@@ -70,6 +77,7 @@ class Options(NamedTuple):
     may_use_muon: bool = True
     nll_of_head: float = math.inf
     keeps_inputs: bool = False
+    has_weights: bool = False
     recipe: Recipe = Recipe()
     team: Team = Team()
 
@@ -170,6 +178,8 @@ class Job:
 
     @cached_property
     def _copies(self) -> np.ndarray:
+        if (frame := self._examples.schema.frame) and frame.is_patch:
+            return np.arange(self._size)  # Blank patches are equal, and yet link no two scans.
         return copies.numbers(self._batch.x, self._batch.y)
 
     def _dealt(self, members: int, x: Any) -> Folds:
@@ -209,13 +219,15 @@ class Job:
 
     def _prepared(self, held: TrainingSet, unit: float, batch: data.Batch) -> data.Batch:
         """A batch of the stream, as the examples in memory are."""
-        x, y, weights = examples.numbered(
-            held.outputs, batch._replace(x=self.as_declared(batch.x))
-        )[1]
-        weights = (
-            weights if weights is None else keras.tree.map_structure(lambda w: w / unit, weights)
-        )
-        return data.Batch(data.to_tensors(x), *held.checked_targets(data.Batch(x, y, weights)))
+        try:
+            x, y, weights = examples.numbered(held.outputs, batch)[1]
+            if weights is not None:
+                weights = keras.tree.map_structure(lambda w: w / unit, weights)
+            batch = data.Batch(self.as_declared(x), y, weights)
+            return data.Batch(data.to_tensors(batch.x), *held.checked_targets(batch))
+        except ValueError as error:
+            error.add_note(_LATE_FAULT)
+            raise
 
     def _feed(self, dealt: Folds, held: TrainingSet, unit: float, batch_size: int) -> Feed | None:
         """Under the user's optimiser, with no folds, the members take a stream's own batches."""
@@ -264,9 +276,10 @@ class Job:
                 weight.home.assign(origin.afresh(random))
         net, likelihoods = self._in_raw_units(outputs, setup)
 
-        targets = (
-            sum(np.count_nonzero(seen.weights) for seen in self._observed) / self._has_target.sum()
-        )
+        counts = [
+            np.count_nonzero(seen.weights) / self._has_target.sum() for seen in self._observed
+        ]
+        targets = sum(counts)
         unit = self._weights[self._has_target].mean() / targets
         if weights is not None:
             weights = keras.tree.map_structure(lambda w: w / unit, weights)
@@ -291,6 +304,8 @@ class Job:
         # A forecast's answer moves with any change, and a change would move the padding's value.
         is_fixed = options.augment == "auto" and (options.ordered or self.is_masking)
         augment = None if is_fixed else options.augment
+        frame = self._examples.schema.frame
+        is_padded = bool(frame and frame.has_masks and not options.has_weights)
         feed = self._feed(self._folds, target.data, unit, batch_size)
         per_epoch = (
             feed.steps_per_epoch if feed else max(map(len, self._folds.trained)) / batch_size
@@ -307,7 +322,7 @@ class Job:
             schema=self._examples.schema,
             target=target,
             source=augmentation.source(
-                augment, feed, target.data, self._folds.trained, batch_size, options.seed
+                augment, is_padded, feed, target.data, self._folds.trained, batch_size, options.seed
             ),
             folds=self._folds,
             origins=origins,
@@ -316,6 +331,7 @@ class Job:
             learned=kept if setup.keeps_weights else set(),
             work=work,
             targets=targets,
+            factors=[targets / count for count in counts] if recipe.optimizer else None,
             copies=len(held := self._folds.held_out) / len(np.unique(self._copies[held])),
             batch_size=batch_size,
             examples=self._size + unread,

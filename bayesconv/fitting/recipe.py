@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import keras
 import tensorflow as tf
 
+from bayesconv.interop.optimizers import has_loss_weights
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.training import views
 from bayesconv.training.scoring import for_probabilities
@@ -61,15 +62,21 @@ def _is_nll(loss: Any) -> bool:
 
 def warn_of_compiled(network: Any, optimizer: Any, loss: Any) -> None:
     """A compiled network's recipe may be that of an earlier task, so it is not taken unasked."""
-    if optimizer is not None or not getattr(network, "compiled", False):
+    if optimizer == "auto" or not getattr(network, "compiled", False):
         return
-    unused = ["optimizer"] * (network.optimizer is not None)
+    unused = ["optimizer"] * (optimizer is None and network.optimizer is not None)
     unused += ["loss"] * (loss is None and not all(map(_is_nll, keras.tree.flatten(network.loss))))
     if unused:
         arguments = ", ".join(f"{name}=network.{name}" for name in unused)
         warnings.warn(
             f"`fit` does not use the {' or the '.join(unused)} that the network was compiled with. "
             f"Pass `{arguments}` to train that way, or `optimizer='auto'` to leave it to `fit`.",
+            stacklevel=3,
+        )
+    if has_loss_weights(network):
+        warnings.warn(
+            "`fit` does not use the `loss_weights` that the network was compiled with. Weigh the "
+            "outputs by a `sample_weight` for each.",
             stacklevel=3,
         )
 

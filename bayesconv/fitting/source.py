@@ -12,6 +12,8 @@ from bayesconv.weights.noise import hash_name
 
 # The examples are shuffled for at least so many rows at a time.
 _BLOCK = 4096
+# The name of a run whose batches no augmentation changes, since a user's may never repeat itself.
+UNCHANGED = "checkpoint"
 
 
 class Source:

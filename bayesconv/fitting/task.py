@@ -42,6 +42,7 @@ class Task:
         learned: Those of them that were trained, and so move slowly.
         work: The multiply-adds of one pass of one example.
         targets: How many an example has, on average.
+        factors: Under a Keras optimiser, those that make each output's NLL weigh the same.
         copies: The mean number of rows for each distinct held-out example.
         examples: How many there are. The `target` holds only a sample of a stream's.
         steps_per_epoch: For a stream that was not read to its end, those of what was read.
@@ -61,6 +62,7 @@ class Task:
     learned: set[str]
     work: float
     targets: float
+    factors: list[float] | None
     copies: float
     batch_size: int
     examples: int

@@ -66,8 +66,14 @@ class Examples(NamedTuple):
         size = self.of_training.examples if self.of_training else size
         if not self.has_validation or copies.are_common(x, size):
             return np.empty(0, "uint64")
-        keys = fingerprints(data.take(self.batch.x, slice(self.training, None)))
+        held = data.take(self.batch.x, slice(self.training, None))
+        like = self.of_training.sample.x if self.of_training else held
+        keys = fingerprints(keras.tree.map_structure(_in_type_of, held, like))
         return np.union1d(keys, self.of_validation.seen.keys if self.of_validation else keys)
+
+
+def _in_type_of(a: np.ndarray, like: np.ndarray) -> np.ndarray:
+    return a.astype(like.dtype, copy=False) if like.dtype.kind in "biuf" else a
 
 
 def _are_equal(first: Any, second: Any) -> bool:

@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from bayesconv.engine.program import Program
+from bayesconv.engine.snapshot import Snapshot
 from bayesconv.network import structure
 from bayesconv.ops.args import prepare_tuple_argument
+from bayesconv.predictors import padding
 from bayesconv.utils import checks, data, unequal
+from bayesconv.utils.cache import TraceCache
 from bayesconv.utils.data import Batch
 from bayesconv.utils.frame import Frame
 from bayesconv.utils.types import Network
@@ -33,14 +37,14 @@ class Needs(NamedTuple):
         mask_value: The value that the network itself takes for padding, if there is one.
         may_standardize: Whether examples may each get units of their own.
         patch: The user's size of a patch.
-        inputs: How many the network has, if that is known.
+        network: The one that will be trained, if it is known.
     """
 
     shape: tuple[int | None, ...] | None = None
     mask_value: float | None = None
     may_standardize: bool = False
     patch: Any = None
-    inputs: int | None = 1
+    network: Any = None
 
     @classmethod
     def of(cls, network: Network | None, may_standardize: bool, patch: Any = None) -> "Needs":
@@ -51,11 +55,12 @@ class Needs(NamedTuple):
             values += [layer.mask_value] if isinstance(layer, keras.layers.Masking) else []
             values += [0] * isinstance(layer, keras.layers.Embedding)
         shape = tuple(specs[0].shape[1:]) if len(specs) == 1 else None
-        return cls(shape, next(iter(values), None), may_standardize, patch, len(specs) or None)
+        return cls(shape, next(iter(values), None), may_standardize, patch, network)
 
     def examples_in(self, x: Any, y: Any) -> list[np.ndarray] | None:
         """Those of a list of examples. Arrays that each have a row for each target are inputs."""
-        each = unequal.listed(x) if unequal.may_be_examples(x, self.inputs) else None
+        inputs = 1 if self.network is None else structure.input_count(self.network)
+        each = unequal.listed(x) if unequal.may_be_examples(x, inputs) else None
         has_inputs = (
             each and hasattr(y, "shape") and {len(a) for a in each} == {len(y)} - {len(each)}
         )
@@ -106,7 +111,14 @@ def _patch_size(sizes: np.ndarray) -> np.ndarray:
     return size
 
 
-def moments(example: np.ndarray, axes: slice) -> np.ndarray:
+def _accepted(network: Network, size: np.ndarray, channels: tuple[int, ...]) -> np.ndarray:
+    """The size, rounded up if the network refuses it, as a U-Net does odd ones."""
+    blank = np.broadcast_to(np.float32(0), (1, *size, *channels))
+    found = padding.needed(Snapshot.at_means(Program(network)), blank, -1, TraceCache())
+    return size + found.added(blank) if found else size
+
+
+def _moments(example: np.ndarray, axes: slice) -> np.ndarray:
     """`[2, channels]`: the mean and the deviation."""
     rank = axes.stop - axes.start
     step = math.ceil((math.prod(example.shape[axes]) / _MEASURED_POSITIONS) ** (1 / rank))
@@ -119,6 +131,11 @@ def chosen(x: Sequence[np.ndarray], y: Any, needs: Needs, may_crop: bool = True)
     """The frame for these examples. Large masks are trained on in patches, if it `may_crop`."""
     unequal.check(x)
     shapes, rank = np.array([a.shape for a in x]), mask_rank(x, y)
+    rank = min(rank, max(len(needs.shape) - 1, 1)) if needs.shape else rank
+    layers = [] if needs.network is None else structure.walk(needs.network)
+    if any(isinstance(each, keras.layers.Embedding) and not each.mask_zero for each in layers):
+        rule = "give examples of one shape to an `Embedding` that lacks `mask_zero=True`"
+        raise checks.refuse("x", rule, np.unique(shapes, axis=0)[:3].tolist())
     axes = slice(0, rank) if rank else _spatial_axes(shapes, needs)
     if np.ptp(np.delete(shapes, axes, 1), axis=0).any():
         raise checks.refuse("x", "hold examples with one number of channels", shapes[:3].tolist())
@@ -132,9 +149,14 @@ def chosen(x: Sequence[np.ndarray], y: Any, needs: Needs, may_crop: bool = True)
         size, is_patch = _patch_size(sizes), True
     if len(fixed := (needs.shape or ())[axes]) == len(size):
         size = np.array([given or own for given, own in zip(fixed, size, strict=True)])
-        is_patch |= bool(rank and may_crop and (sizes > size).any())
+        is_patch |= bool(rank and (sizes > size).any())
+    if is_patch and not may_crop:
+        rule = f"fit the network's input, {needs.shape}, or be a list, to be cut into patches"
+        raise checks.refuse("x", rule, f"a dataset of masks up to the size {sizes.max(0).tolist()}")
+    if rank and needs.shape and None in fixed and needs.mask_value is None:
+        size = _accepted(needs.network, size, x[0].shape[rank:] or (1,))
     rows = np.unique(np.linspace(0, len(x) - 1, _MEASURED_EXAMPLES, dtype=int))
-    means, deviations = np.stack([moments(x[row], axes) for row in rows], 1)
+    means, deviations = np.stack([_moments(x[row], axes) for row in rows], 1)
     # Scans that differ more from one another than their own values do have no common unit.
     is_own = rank and needs.may_standardize and np.all(means.std(0) > np.median(deviations, 0))
     fill = 0 * means[0] if is_own else np.median(means, 0)

@@ -68,7 +68,8 @@ class _Reader:
         (x, y, weights), how = given, self._how
         if not data.is_stream(x):
             batch = _of_arrays(*schema.arranged(x, y), weights, name, how)
-            return Shuffled(batch, name) if name == "x" and self._stays_on_disk(batch) else batch
+            is_held = name != "x" or not self._has_validation
+            return Shuffled(batch, name, is_held) if self._stays_on_disk(batch) else batch
         data.refuse_beside_stream(y, weights)
         stream = Dataset(x, name, schema)
         if not stream.is_used_up or (name == "x" and self._has_validation and how.has_end):

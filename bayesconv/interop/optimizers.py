@@ -1,4 +1,4 @@
-"""What a Keras optimiser's config leaves out: its schedule, and what is spared from decay."""
+"""What Keras does not tell of a recipe: a schedule, what is spared from decay, `loss_weights`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,3 +36,8 @@ def fresh_copy(
     )
     new.build(list(ours))
     return new
+
+
+def has_loss_weights(model: keras.Model) -> bool:
+    """Whether a model was compiled with any."""
+    return getattr(model._compile_loss, "_user_loss_weights", None) is not None

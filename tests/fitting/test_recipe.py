@@ -81,6 +81,20 @@ def test_a_loss_of_masks_weighs_as_in_keras():
     np.testing.assert_allclose(draws.network.get_weights()[0], net.get_weights()[0], atol=1e-5)
 
 
+def test_several_outputs_weigh_as_in_keras():
+    hidden = L.Dense(4, "tanh")(inputs := keras.Input((3,)))
+    net = keras.Model(inputs, [L.Dense(3, "softmax")(hidden), L.Dense(4, "sigmoid")(hidden)])
+    (x, y), labels = blobs(30), (normal(30, 4) > 0).astype("float32")
+    first, rest = ((x[rows], [y[rows], labels[rows]]) for rows in (slice(20), slice(20, None)))
+    options = {"optimizer": O.SGD(0.5), "steps": 3, "batch_size": 20} | AS_KERAS
+    draws = fit(net, *first, ["categorical", "bernoulli"], validation_data=rest, **options)
+    net.compile(O.SGD(0.5), ["sparse_categorical_crossentropy", "binary_crossentropy"], [1, 1])
+    net.fit(*first, batch_size=20, epochs=3, verbose=0)
+    np.testing.assert_allclose(draws.network.get_weights()[0], net.get_weights()[0], atol=1e-5)
+    with pytest.warns(UserWarning, match="`loss_weights`"):
+        fit(net, *first, ["categorical", "bernoulli"], validation_data=rest, **options)
+
+
 def test_members_with_folds_each_have_an_optimiser_of_their_own(tmp_path):
     x, y = table(300)
     options = {"optimizer": O.Adam(0.02), "epochs": 20, "members": 3, "checkpoint": tmp_path}

@@ -143,6 +143,22 @@ def test_an_export_takes_any_size(suffix, has_masks, of_scans, of_waves, tmp_pat
         np.testing.assert_allclose(loaded.serve(x)["mean"], mean(predictor, x), atol=1e-4)
 
 
+def test_a_users_unet_and_augmentation_take_a_list():
+    first = L.Conv2D(2, 3, padding="same")(image := keras.Input((None, None, 1)))
+    both = L.Concatenate()([first, L.UpSampling2D(4)(L.MaxPooling2D(4)(first))])
+    net, (x, y) = keras.Model(image, L.Conv2D(2, 1)(both)), scans(12)
+    draws = fit(net, x, y, steps=100, members=2, augment=lambda x, y: (x[:, ::-1], y[:, ::-1]))
+    assert draws.schema.frame.size == (24, 24)
+    assert np.mean(bc.metrics.dice(draws.predict_distribution(x), y)) > 0.8
+
+
+def test_tokens_need_a_mask_to_be_padded():
+    layers = [L.Embedding(5, 2), L.GlobalAveragePooling1D(), L.Dense(2)]
+    net = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
+    with pytest.raises(ValueError, match="lacks `mask_zero=True`"):
+        fit(net, [np.ones(n, int) for n in range(2, 14)], np.arange(12) % 2)
+
+
 def test_a_student_and_novelty_take_lists(of_waves):
     x, y = waves(30, seed=1)
     student = bc.inference.distill(of_waves.parts["networks"], x, steps=30, seed=0, verbose=False)

@@ -98,6 +98,11 @@ def flipped(x, y):
     return tf.where(flips, x[:, ::-1], x), y
 
 
+def is_any(x, y):
+    """Hides a dataset's length."""
+    return True
+
+
 def rounded(x, y):
     return tf.round(x), y
 
@@ -114,7 +119,7 @@ def rounded(x, y):
         (lambda b: b.map(rounded), {}, "so few values"),
         (
             lambda b: b,
-            {"validation_data": blobs(600)},
+            {"validation_data": (blobs(600)[0].astype(float), blobs(600)[1])},
             "`validation_data` must hold other examples",
         ),
         (lambda b: b.take(0), {}, "`x` must hold at least one example"),
@@ -134,6 +139,51 @@ def test_an_endless_stream_of_new_examples_needs_validation_data():
 
     with pytest.raises(ValueError, match=r"`validation_data` must .* new examples"):
         fit(mlp(3, 3), Endless(*blobs(100), noise=0.1), steps=50)
+
+
+def test_a_generator_that_goes_round_with_random_flips_is_refused():
+    def rounds():
+        for x, y in itertools.repeat(blobs(30)):
+            yield np.where(np.random.default_rng().random((30, 1)) < 0.5, x, -x), y
+
+    specs = tf.TensorSpec([30, 3], "float32"), tf.TensorSpec([30], "int64")
+    with pytest.raises(ValueError, match="not seen to repeat itself"):
+        fit(mlp(3, 3), tf.data.Dataset.from_generator(rounds, output_signature=specs), steps=9)
+
+
+def test_sorted_validation_data_is_read_whole_whatever_the_steps():
+    x, y = blobs(6000, seed=1)
+    held = slices((x[np.argsort(y)], np.sort(y))).batch(500).filter(is_any)
+    draws = fit(mlp(3, 3), *blobs(), validation_data=held, steps=2, members=2)
+    assert np.bincount(draws.held_out_targets).tolist() == [2000] * 3
+
+
+def test_a_generator_that_ends_within_the_sample_is_trained_on_again_and_again():
+    ending = (blobs(600, seed) for seed in range(2, 10))
+    draws = fit(mlp(3, 3), ending, validation_data=blobs(60, 1), steps=100, members=2)
+    assert draws.diagnostics["candidates"][0]["steps"] == 100
+
+
+def test_mapped_masks_are_held_out_in_their_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "HELD_NUMBERS", 2 * 16 * 100)
+    monkeypatch.setattr(survey, "SAMPLE_BYTES", 8000)
+    np.save(tmp_path / "x.npy", normal(100, 16, 1))
+    x = np.load(tmp_path / "x.npy", mmap_mode="r")
+    net = keras.Sequential([keras.Input((16, 1)), keras.layers.Dense(2)])
+    draws = fit(net, x, y := (x[..., 0] > 0).astype("int64"), steps=2, members=2)
+    np.testing.assert_array_equal(draws.held_out_targets, y)
+
+
+def test_a_checkpoint_bears_a_random_augmentation_but_not_fewer_examples(tmp_path):
+    def jittered(x, y):
+        return x + np.random.default_rng().normal(0, 0.1, x.shape).astype("float32"), y
+
+    options = {"augment": jittered, "checkpoint": tmp_path, "steps": 5, "members": 2}
+    (x, y), net = blobs(), mlp(3, 3)
+    first, again = (fit(net, Batches(x, y), **options) for _ in range(2))
+    np.testing.assert_array_equal(first(x), again(x))
+    with pytest.raises(ValueError, match="`checkpoint` must be a new folder"):
+        fit(net, Batches(x[:40], y[:40]), **options)
 
 
 def test_a_generator_is_read_once_beside_validation_data(small_sample):

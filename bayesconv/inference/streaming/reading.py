@@ -25,8 +25,9 @@ from bayesconv.utils.types import FilePath
 _FIRST_SHARE, _SECOND_SHARE = 0.2, 0.05
 # A sample is passed through a network several times. So many passes must fit the time.
 _PASSES = 16
-# An endless stream must show all its examples within so many times their number.
-_LATEST = 1.5
+# A stream that goes round must show all its examples within so many times their number. One that
+# does not has each example under so many times, on average.
+_LATEST, _FEW_REPEATS = 1.5, 1.1
 # An iterator, which can be read only once, is taken to be endless after so many bytes.
 _MOST_BYTES = 2**32
 # The frame of a stream is chosen on its first examples, of so many bytes in all.
@@ -122,9 +123,10 @@ def _framing(stream: Stream, how: Reading, limits: Limits) -> Framing:
 def _first_pass(stream: Stream, how: Reading, has_validation: bool) -> Survey:
     needs_keys = not (has_validation and stream.name == "x")
     share = 1 / 2 if has_validation else 1
+    steps = how.steps if stream.name == "x" else None
     limits = Limits(
         how.due(_FIRST_SHARE),
-        how.steps,
+        steps,
         how.has_classes,
         needs_keys,
         share,
@@ -160,8 +162,9 @@ def surveyed(stream: Stream, how: Reading, has_validation: bool) -> Survey:
             found = resuming.load(stream, path)
         else:
             found = _first_pass(stream, how, has_validation)
-            if stream.name == "x":
-                _check(found, how, has_validation)
+            _check_sample(found, how, has_validation)
+            if not has_validation:
+                _check_folds(found, how)
             if path and not (found.is_whole and found.keeps_order):
                 resuming.save(found, path)
         return dataclasses.replace(found, stream=None), stream.framing  # type: ignore[arg-type]
@@ -189,28 +192,45 @@ def refuse_mixed_labels(y: Any) -> None:
         raise _ask_for_validation("mixes labels")
 
 
-def _check(found: Survey, how: Reading, has_validation: bool) -> None:
-    """Refuses a stream of training examples that would give a wrong result."""
-    y = keras.tree.flatten(found.sample.y)[0]
+def _check_sample(found: Survey, how: Reading, has_validation: bool) -> None:
+    """Refuses a stream whose sample would not stand for it."""
+    y, name = keras.tree.flatten(found.sample.y)[0], found.stream.name
     if not found.is_complete and (found.is_sorted or (how.has_classes and np.all(y == y[0]))):
         raise ValueError(
-            "`x` must be shuffled where the `budget` or `steps` let only a part of it be read. "
+            f"`{name}` must be shuffled where the `budget` or `steps` let only a part be read. "
             f"Received: a stream whose first {found.examples:,} examples are in the order of `y`"
         )
-    if has_validation:
-        return
+    is_scored = name != "x" or not has_validation
+    if is_scored and not found.is_whole and copies.are_common(found.sample.x, found.examples):
+        raise ValueError(
+            "`validation_data` must be given, as arrays, where inputs have so few values that "
+            f"different examples share them. Received: such inputs in the stream `{name}`"
+        )
+
+
+def _check_folds(found: Survey, how: Reading) -> None:
+    """Refuses a stream of which no example can be held out honestly."""
     if how.has_classes:
         refuse_mixed_labels(found.sample.y)
-    if found.known_share < 1 and (found.is_complete or not found.known_share):
+    repeats = found.examples / len(found.seen.keys) if found.knows_all_keys else 1
+    # Where a pass was cut short, a shuffle explains new examples, unless that pass had repeats too.
+    is_shuffle = not found.is_complete and found.known_share > 0 and repeats < _FEW_REPEATS
+    if found.known_share < 1 and not is_shuffle:
         raise new_examples()
     # A dataset that only repeats shows all its examples early. Random flips go on turning up.
-    has_late_ones = found.seen.places.max() > _LATEST * found.examples
-    if found.stream.is_endless and (has_late_ones or not found.is_complete):
-        raise _ask_for_validation("never ends, and was not seen to repeat itself exactly")
+    has_late_ones = found.knows_all_keys and found.seen.places.max() > _LATEST * len(
+        found.seen.keys
+    )
+    if found.stream.is_endless:
+        is_unclear = has_late_ones or not found.is_complete
+    else:
+        is_unclear = (
+            has_late_ones and repeats > 2 and not copies.are_common(found.sample.x, found.examples)
+        )
+    if is_unclear:
+        raise _ask_for_validation("goes round, and was not seen to repeat itself exactly")
     if how.ordered and not found.is_whole:
         raise _ask_for_validation("is `ordered`, and does not fit the memory")
-    if not found.is_whole and copies.are_common(found.sample.x, found.examples):
-        raise _ask_for_validation("has inputs of so few values that different examples share them")
     if found.known_share < 1:
         warnings.warn(
             f"The `budget` or `steps` let only {found.examples:,} examples of `x` be read, and it "

@@ -27,6 +27,7 @@ def save(survey: Survey, path: Path) -> None:
     figures = {name: getattr(survey, name) for name in names if name not in ("stream", *_ARRAYS)}
     with container.writing(path, _KIND) as file:
         file.json("figures", figures)
+        file.json("length", survey.stream.length)
         file.json("framing", survey.stream.framing and dataclasses.asdict(survey.stream.framing))
         for index, values in enumerate(keras.tree.flatten([getattr(survey, n) for n in _ARRAYS])):
             if values is not None and values.dtype.kind in "OSU":
@@ -52,11 +53,11 @@ def load(stream: Stream, path: Path) -> Survey:
     is_same = all(
         np.shape(a)[1:] == np.shape(b)[1:] and (a is None) == (b is None) for a, b in pairs
     )
-    if is_same:
+    if is_same := is_same and file.json("length") == stream.length:
         arrays = dict(zip(_ARRAYS, keras.tree.pack_sequence_as(like, saved), strict=True))
         survey = Survey(stream, **arrays, **file.json("figures"))
     if is_same and survey.known_share == 1 and not stream.is_used_up:
-        keys, targets = survey.second_start(math.inf)
+        keys, targets = survey.second_start(math.inf, survey.examples * survey.is_whole)
         where, is_known = find(keys, survey.seen.keys)
         changed = np.sum(is_known & (survey.seen.targets[where] != targets))
         is_same = changed <= _MOST_CHANGED * len(keys) and not survey.are_too_new(keys)

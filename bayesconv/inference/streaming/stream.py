@@ -136,15 +136,21 @@ class Dataset(Stream):
 
 
 class Shuffled(Stream):
-    """Arrays that stay on the disk, in another order on each pass."""
+    """Arrays that stay on the disk, in another order on each pass.
 
-    def __init__(self, arrays: Batch, name: str) -> None:
+    Where they are `held_out`, the first pass keeps their order, which that then has too.
+    """
+
+    def __init__(self, arrays: Batch, name: str, held_out: bool) -> None:
+        self._is_in_order = held_out
         self.name, self._arrays, self._random = name, arrays, np.random.default_rng(0)
         self._size = data.count(arrays, f"{name}`, `y` and any `sample_weight")
         rows = np.clip(_BYTES * self._size // data.nbytes(arrays), 1, _MOST_ROWS)
         self.length = -(-self._size // int(rows))
 
     def unframed(self) -> Iterator[Batch]:
-        for rows in np.array_split(self._random.permutation(self._size), self.length or 1):
+        order = np.arange(self._size) if self._is_in_order else self._random.permutation(self._size)
+        self._is_in_order = False
+        for rows in np.array_split(order, self.length or 1):
             batch = data.take(self._arrays, rows)
             yield batch._replace(x=data.as_arrays(batch.x, self.name))

@@ -113,19 +113,25 @@ class Survey:
     known_share: float = 1.0
     keeps_order: bool = True
 
+    @property
+    def knows_all_keys(self) -> bool:
+        return len(self.seen.keys) < _MOST_KEYS
+
     def are_new(self, keys: np.ndarray) -> np.ndarray:
         return (keys <= self.threshold) & ~find(keys, self.seen.keys)[1]
 
     def are_too_new(self, keys: np.ndarray) -> bool:
         """Whether more of these are new than the first pass can have dropped."""
-        return bool(self.are_new(keys).sum() > min(self.dropped, len(keys) // 3))
+        return bool(self.are_new(keys).sum() > min(self.dropped, 2 * len(keys) // 3))
 
     def places(self, keys: np.ndarray) -> np.ndarray:
         return self.seen.places[find(keys, self.seen.keys)[0]]
 
-    def second_start(self, deadline: float) -> tuple[np.ndarray, np.ndarray]:
+    def second_start(
+        self, deadline: float, wanted: int = _COMPARED
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The keys with which another pass begins, and the hashes of their targets."""
-        parts, wanted = [], max(_COMPARED, 4 * self.batch_size)
+        parts, wanted = [], max(wanted, 4 * self.batch_size)
         wanted = min(wanted, self.examples // (1 if self.is_complete else 2))
         for count, (keys, batch) in enumerate(self.stream, 1):
             parts.append((keys, fingerprints(batch.y)))
@@ -202,39 +208,42 @@ def blocks(batches: Iterator[Keyed], deadline: float) -> Iterator[Keyed]:
         yield data.concatenate(parts)
 
 
+def _labels(y: np.ndarray) -> np.ndarray:
+    """One for each example. A mask's is its largest."""
+    rows = y.reshape(len(y), -1)
+    return as_text(rows[:, 0]) if y.dtype.kind in "OSU" else np.nan_to_num(rows).max(1).round()
+
+
 class _Classes:
-    """For each label, the example with the lowest key. A mask's label is its largest."""
+    """For each label of one output, the example with the lowest key."""
 
-    def __init__(self) -> None:
-        self.examples: dict[Any, Keyed] = {}
-        self._bytes = 0
+    def __init__(self, output: int) -> None:
+        self._output, self._examples, self._bytes = output, dict[Any, Keyed](), 0
 
-    @staticmethod
-    def labels(y: Any) -> np.ndarray:
-        if not isinstance(y, np.ndarray):
-            return np.empty(0)
-        rows = y.reshape(len(y), -1)
-        return as_text(rows[:, 0]) if y.dtype.kind in "OSU" else np.nan_to_num(rows).max(1).round()
+    def _labels(self, batch: Batch) -> np.ndarray:
+        return _labels(keras.tree.flatten(batch.y)[self._output])
 
     @property
     def count(self) -> int:
-        numbers = (label + 1 for label in self.examples if not isinstance(label, str))
-        return int(max(len(self.examples), min(max(numbers, default=0), _MOST_CLASSES), 2))
+        numbers = (label + 1 for label in self._examples if not isinstance(label, str))
+        return int(max(len(self._examples), min(max(numbers, default=0), _MOST_CLASSES), 2))
 
     def add(self, keyed: Keyed) -> None:
-        order, labels = np.argsort(keyed.keys), self.labels(keyed.batch.y)
-        for label, first in zip(
-            *np.unique(labels[order[: len(labels)]], return_index=True), strict=True
-        ):
-            known, row = self.examples.get(label.item()), order[[first]]
-            has_room = len(self.examples) < _MOST_CLASSES and self._bytes < SAMPLE_BYTES
+        order = np.argsort(keyed.keys)
+        labels, firsts = np.unique(self._labels(keyed.batch)[order], return_index=True)
+        for label, row in zip(labels.tolist(), order[firsts], strict=True):
+            known = self._examples.get(label)
+            has_room = len(self._examples) < _MOST_CLASSES and self._bytes < SAMPLE_BYTES
             if has_room if known is None else keyed.keys[row] < known.keys:
-                self.examples[label.item()] = own = data.take(keyed, row)
+                self._examples[label] = own = data.take(keyed, [row])
                 self._bytes += data.nbytes(own) * (known is None)
 
-    def missing_from(self, sample: Batch) -> list[Keyed]:
-        present = set(self.labels(sample.y).tolist())
-        return [each for label, each in self.examples.items() if label not in present]
+    def added_to(self, sample: Keyed) -> Keyed:
+        """The sample, with an example of each label that it lacks."""
+        present = set(self._labels(sample.batch).tolist())
+        return data.concatenate(
+            [sample, *(v for k, v in self._examples.items() if k not in present)]
+        )
 
 
 def _shapes(batch: Batch) -> Any:
@@ -247,8 +256,12 @@ def _is_over(stream: Stream, limits: Limits, examples: int, batches: int, is_ful
         return True
     if stream.length is not None:
         return False
-    if not limits.needs_keys and (stream.is_endless or stream.is_used_up):
-        return examples >= _ENOUGH or is_full
+    # An iterator that ends within the sample is kept, for as many passes as are wanted.
+    has_enough = stream.is_endless and examples >= _ENOUGH
+    if not limits.needs_keys and (
+        has_enough or (is_full and (stream.is_endless or stream.is_used_up))
+    ):
+        return True
     if limits.batches is None and math.isinf(limits.deadline) and batches >= MOST_BATCHES:
         raise ValueError(
             f"`{stream.name}` must end within {MOST_BATCHES:,} batches, or tell its length, as by "
@@ -260,17 +273,25 @@ def _is_over(stream: Stream, limits: Limits, examples: int, batches: int, is_ful
 
 def of(stream: Stream, limits: Limits) -> Survey:
     """Reads a pass, in bounded memory. An endless stream is read until it repeats itself."""
-    sample, seen, classes, shapes = Lowest(), Lowest(), _Classes(), None
+    sample, seen, classes, shapes = Lowest(), Lowest(), list[_Classes](), None
     examples, sizes, is_complete, distinct, next_count = 0, list[int](), True, 0, _COMPARED
-    affordable = 0.0
+    affordable, began = 0.0, time.monotonic()
     with progress(stream.length, f"Reading {stream.name}", limits.verbose) as bar:
         for keyed in stream:
             keys, batch = keyed
+            if not sizes:
+                kinds = (y.dtype.kind for y in keras.tree.flatten(batch.y))
+                classes = [
+                    _Classes(i) for i, k in enumerate(kinds) if limits.has_classes or k in "OSU"
+                ]
+                # Once a shuffle's buffer has filled, its examples come at no further cost.
+                left = limits.deadline - began
+                limits = limits._replace(deadline=max(limits.deadline, time.monotonic() + left / 2))
             if _shapes(batch) != (shapes := shapes or _shapes(batch)):
                 raise Unequal
-            if limits.has_classes:
-                classes.add(keyed)
-            width = classes.count if limits.has_classes else _REGRESSION_WIDTH
+            for own in classes:
+                own.add(keyed)
+            width = max((own.count for own in classes), default=_REGRESSION_WIDTH)
             held = max(HELD_NUMBERS // (width * data.numbers(batch.y)), FEWEST)
             room = max(int(limits.share * SAMPLE_BYTES * len(keys) / data.nbytes(batch)), FEWEST)
             affordable = affordable or max(limits.share * limits.affordable(batch.x), FEWEST)
@@ -297,7 +318,8 @@ def of(stream: Stream, limits: Limits) -> Survey:
         sample.prune()
     (keys, rows), kept = seen.taken(), Keyed(*sample.taken())
     known = data.take(Seen(keys, *rows), np.argsort(keys))
-    kept = data.concatenate([kept, *classes.missing_from(kept.batch)])
+    for own in classes:
+        kept = own.added_to(kept)
     return Survey(
         stream=stream,
         sample=kept.batch,
