@@ -15,7 +15,7 @@ def inputs(grey):
     return (np.asarray(tf.image.resize(grey, (SIZE, SIZE))) - MEAN) / DEVIATION
 
 
-def resnet18(classes, size=SIZE):
+def resnet18(classes, size=SIZE, takes_pixels=False):
     """A new head on the pretrained trunk, of which only the last block's convolutions train."""
     saved = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
 
@@ -32,7 +32,12 @@ def resnet18(classes, size=SIZE):
         return x
 
     image = keras.Input((size, size, 3))
-    x = keras.layers.ReLU()(convolve(image, "conv1", "bn1", 2))
+    x = (
+        keras.layers.Rescaling(1 / 255 / DEVIATION, -MEAN / DEVIATION)(image)
+        if takes_pixels
+        else image
+    )
+    x = keras.layers.ReLU()(convolve(x, "conv1", "bn1", 2))
     x = keras.layers.MaxPooling2D(3, 2)(keras.layers.ZeroPadding2D(1)(x))
     for block in (f"layer{stage}.{index}" for stage in (1, 2, 3, 4) for index in (0, 1)):
         shrinks = f"{block}.downsample.0.weight" in saved

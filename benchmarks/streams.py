@@ -44,21 +44,15 @@ def timed(function, *arguments, **options):
     return function(*arguments, **options), time.perf_counter() - start
 
 
-def on_raw_pixels(classes):
-    scale = keras.layers.Rescaling(
-        1 / 255 / pretrained.DEVIATION, -pretrained.MEAN / pretrained.DEVIATION
-    )
-    image = keras.Input((SIZE, SIZE, 3))
-    return keras.Model(image, pretrained.resnet18(classes, SIZE)(scale(image)))
-
-
 def jpegs(options):
     """10,000 JPEGs under a pretrained ResNet-18, whose members take only a few steps."""
     images, test = (
         folder_of_jpegs(options, "train", 10_000)(),
         folder_of_jpegs(options, "test", 500)(),
     )
-    predictor, seconds = timed(bc.fit, on_raw_pixels(10), images, steps=40, seed=0)
+    predictor, seconds = timed(
+        bc.fit, pretrained.resnet18(10, SIZE, takes_pixels=True), images, steps=40, seed=0
+    )
     peak, scores = timing.peak_megabytes(), predictor.evaluate(test)
     timing.print_header("Seconds", "Peak MB", "Held out", "Accuracy", "NLL")
     timing.print_row(
@@ -165,7 +159,7 @@ def budgets(options):
         "40 GB, generated": lambda: (averaging(2**14), Generated(40)),
         "A memory map of 573 MB": lambda: (averaging(2**14), mapped, y),
         "Small JPEGs, no network": lambda: (None, images(image_size=(32, 32))),
-        "JPEGs, a ResNet-18": lambda: (on_raw_pixels(10), images()),
+        "JPEGs, a ResNet-18": lambda: (pretrained.resnet18(10, SIZE, takes_pixels=True), images()),
     }
     timing.print_header("Data", "Budget", "Seconds", "Held out", "Its accuracy")
     for name, arguments in calls.items():

@@ -82,7 +82,9 @@ class TrainingSet:
         for batch in data.Batch(self.x).split(self.piece):
             parts.append(program.call(self._trunk, batch.x))
             used = used or self.size * sum(map(arrays.example_bytes, parts[0]))
-            if used > DEFAULT_BUDGET:
+            # A trunk that only scales the inputs is not worth a large copy of them.
+            is_copy = data.numbers(parts[0]) == data.numbers(self.x)
+            if used > (_MOST_COPIED / 4 if is_copy else DEFAULT_BUDGET):
                 return None
         return data.concatenate(parts)
 

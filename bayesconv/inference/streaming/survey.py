@@ -23,7 +23,7 @@ from bayesconv.utils.data import Batch
 from bayesconv.utils.progress import progress
 
 # The most bytes in the sample. A stream that is no larger is kept whole.
-SAMPLE_BYTES = 2**29
+SAMPLE_BYTES = 2**28
 # `held_out` has at most so many numbers in its mean, and of a larger stream so many examples.
 HELD_NUMBERS, HELD_EXAMPLES = 2**25, 2**17
 # A regression's held-out target takes about the memory of so many classes, with its draws.
