@@ -23,6 +23,9 @@ from bayesconv.utils.data import Batch
 from bayesconv.utils.types import Tensors
 from bayesconv.weights.noise import hash_name
 
+# A stream's steps are stacked up to so many bytes. Beyond that the copy costs more than a call.
+_STACKED_BYTES = 2**20
+
 # `"auto"`, None, a Keras layer, or a function from `(x, y)` to another such pair.
 Augment = str | Callable[..., Any] | None
 
@@ -92,8 +95,13 @@ class WholeBatches(ArraySource):
         else:
             batches = self._ready(run, start, self._feed.batches(run, start, stop, lambda b: b))
         for _, alike in itertools.groupby(batches, data.count):
-            start += data.count(block := self._stacked(alike))
-            yield block
+            for first in alike:
+                size = sum(map(arrays.example_bytes, keras.tree.flatten(first.x))) * data.count(
+                    first
+                )
+                some = [first, *itertools.islice(alike, _STACKED_BYTES // size)]  # noqa: B031
+                start += len(some)
+                yield self._stacked(some)
         self.end = start if start < stop else None
 
     def batch(self, step: Tensors) -> Batch:

@@ -41,7 +41,7 @@ class TrainingSet:
         self.program, self.outputs = subject.program, subject.outputs
         self.trace = self.program.trace(self.x)
         self.outputs.check(self.trace.heads)
-        self.plain = Snapshot.at_means(self.program)
+        self.plain, self._labels = Snapshot.at_means(self.program), set[int]()
         self._y, self._weights = self.checked_targets(batch)
         self.free = subjects.trained(self.program)
         self.table = self.program.table_for(self.free)
@@ -55,7 +55,13 @@ class TrainingSet:
     def checked_targets(self, batch: data.Batch) -> tuple[Any, Any]:
         """Those of any examples, and their weights under the network's masks, as tensors."""
         weights = self.outputs.under_masks(batch.sample_weight, self.plain.masks(batch.x))
-        self.outputs.check_targets(self.trace.heads, batch.y, weights)
+        # A stream brings the same few labels in every batch, and a check takes milliseconds.
+        are_labels = isinstance(batch.y, np.ndarray) and batch.y.dtype.kind in "biu"
+        are_labels = are_labels and batch.y.size == len(batch.y)
+        labels = set(np.unique(batch.y).tolist()) if are_labels and weights is None else None
+        if not (labels and labels <= self._labels):
+            self.outputs.check_targets(self.trace.heads, batch.y, weights)
+            self._labels |= labels or set()
         return _tensors(batch.y), _tensors(weights)
 
     @cached_property
