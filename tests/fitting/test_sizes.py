@@ -159,6 +159,7 @@ def test_tokens_need_a_mask_to_be_padded():
         fit(net, [np.ones(n, int) for n in range(2, 14)], np.arange(12) % 2)
 
 
+@pytest.mark.slow
 def test_a_student_and_novelty_take_lists(of_waves):
     x, y = waves(30, seed=1)
     student = bc.inference.distill(of_waves.parts["networks"], x, steps=30, seed=0, verbose=False)
@@ -168,6 +169,7 @@ def test_a_student_and_novelty_take_lists(of_waves):
     assert np.all(novelty.p_value(odd) < 0.05)
 
 
+@pytest.mark.slow
 def test_large_images_train_on_patches_that_find_a_rare_label(tmp_path):
     """One pixel in 2,500 has the label, so that few patches would hold it by chance."""
     x, y = scans(6, sizes=(140, 160), spot=3, has_one_unit=True)

@@ -228,6 +228,7 @@ def test_the_parts_of_a_mixture_hold_out_the_same_examples(small_sample):
         assert bc.metrics.accuracy(each.held_out, mixture.held_out_targets) > 0.9
 
 
+@pytest.mark.slow
 def test_the_held_out_of_masks_is_bounded(monkeypatch):
     monkeypatch.setattr(survey, "HELD_NUMBERS", 2 * 64 * 40)
     x = normal(200, 64, 1)

@@ -77,6 +77,8 @@ def test_several_labels_and_a_list_of_scans_are_told_what_to_do():
     with pytest.raises(ValueError, match="'bernoulli'"):
         fit(mlp(3, 3), X, X > 0)
     model = bc.BayesianModel(cnn())
-    for predictor in (model, model.draw(2)):
-        with pytest.raises(ValueError, match="Stack a list of examples"):
-            predictor.predict_distribution(list(images()[0][:2]))
+    x = images()[0][:2]
+    with pytest.raises(ValueError, match="Stack a list of examples"):
+        model.predict_distribution(list(x))
+    draws = model.draw(2)
+    np.testing.assert_array_equal(draws(list(x)), draws(x))
