@@ -141,6 +141,7 @@ def test_each_format_holds_the_schema(tmp_path):
         "inputs": {"shape": [3], "dtype": "float32", "columns": list(frame)},
         "targets": {"shape": [], "dtype": "string", "columns": None},
         "classes": ["down", "up"],
+        "frame": None,
     }
     with zipfile.ZipFile(tmp_path / "model.tflite") as archive:
         texts = [
