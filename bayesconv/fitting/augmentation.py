@@ -85,15 +85,14 @@ class WholeBatches(ArraySource):
         )
         return self._stacked(self._ready(run, start, batches))
 
+    def _fed(self, feed: Feed, run: str, start: int, stop: int) -> Iterator[Batch]:
+        return self._ready(run, start, feed.batches(run, start, stop, lambda batch: batch))
+
     def blocks(self, run: str, start: int, stop: int) -> Iterator[Tensors]:
         if self._feed is None:
             yield self.steps(run, start, stop)
             return
-        if type(self) is WholeBatches:
-            # With no change, a frozen trunk runs once for all the members.
-            batches = self._feed.batches(run, start, stop, self._with_features)
-        else:
-            batches = self._ready(run, start, self._feed.batches(run, start, stop, lambda b: b))
+        batches = self._fed(self._feed, run, start, stop)
         for _, alike in itertools.groupby(batches, data.count):
             for first in alike:
                 size = sum(map(arrays.example_bytes, keras.tree.flatten(first.x))) * data.count(
@@ -106,6 +105,13 @@ class WholeBatches(ArraySource):
 
     def batch(self, step: Tensors) -> Batch:
         return Batch(*step)
+
+
+class AsFed(WholeBatches):
+    """A stream's batches with no change, so that a frozen trunk runs once for all the members."""
+
+    def _fed(self, feed: Feed, run: str, start: int, stop: int) -> Iterator[Batch]:
+        return feed.batches(run, start, stop, self._with_features)
 
 
 class ByPolicies(WholeBatches):
@@ -206,4 +212,4 @@ def source(
         return ByUser(augment, is_padded, feed, examples, *arguments)
     if augment == "auto" and ByPolicies.suits(examples):
         return ByPolicies(feed, examples, *arguments)
-    return WholeBatches(feed, examples, *arguments) if feed else ArraySource(examples, *arguments)
+    return AsFed(feed, examples, *arguments) if feed else ArraySource(examples, *arguments)

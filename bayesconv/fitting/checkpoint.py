@@ -17,9 +17,10 @@ from bayesconv.fitting.run import Progress, Run
 from bayesconv.fitting.scoring import Score
 from bayesconv.fitting.source import UNCHANGED
 from bayesconv.fitting.task import Setup
+from bayesconv.inference.streaming import resuming
 from bayesconv.interop.optimizers import settings_of
 from bayesconv.storage import container
-from bayesconv.utils import arrays, checks, data
+from bayesconv.utils import arrays, data
 from bayesconv.utils.types import FilePath
 
 _KIND = "Checkpoint"
@@ -124,11 +125,10 @@ class Checkpoint:
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def save(self, run: Run) -> None:
-        behaviour = _behaviour(self._gradients, run.best)
         if not self._gradients.task.team.is_chief:
             return
         with container.writing(self._folder / f"{run.method.name}.h5", _KIND) as file:
-            file.json("call", self._call | {"behaviour": behaviour})
+            file.json("call", self._call | {"behaviour": _behaviour(self._gradients, run.best)})
             file.json("progress", dataclasses.asdict(run.progress))
             for index, value in enumerate(keras.tree.flatten([run.state, run.latest, run.best])):
                 file.array(f"tensors/{index}", value)
@@ -168,5 +168,4 @@ class Checkpoint:
 
     def _require(self, holds: bool) -> None:
         if not holds:
-            rule = "be a new folder, or that of a call with the same network, data and options"
-            raise checks.refuse("checkpoint", rule, str(self._folder))
+            raise resuming.of_another_call(self._folder)

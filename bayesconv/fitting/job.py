@@ -235,7 +235,7 @@ class Job:
             return None
         options, members = self.options, np.arange(len(dealt.trained))[:, None, None]
         if self.has_validation:
-            keys = self._examples.validation_keys()
+            keys = self._examples.validation_keys
             access = Access(keys, np.ones((len(members), len(keys)), bool))
         else:
             keys, firsts = np.unique(np.r_[stream.keys, stream.others], return_index=True)

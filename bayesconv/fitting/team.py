@@ -13,7 +13,7 @@ import keras
 import tensorflow as tf
 
 from bayesconv.predictors import sharding
-from bayesconv.utils import checks
+from bayesconv.utils import checks, data
 from bayesconv.utils.types import Strategy
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class Team:
 
         def share(replica: Any) -> Any:
             rows = (replica * count + tf.range(count)) % members
-            return keras.tree.map_structure(lambda a: tf.gather(a, rows), own)
+            return data.gather(own, rows)
 
         # A replica runs in a thread of its own, which is no place to trace.
         shapes = [tf.TensorSpec.from_tensor(a) for a in keras.tree.flatten(share(0))]

@@ -7,9 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.inference import copies
 from bayesconv.inference.streaming.held import Held
-from bayesconv.inference.streaming.stream import fingerprints
 from bayesconv.inference.streaming.survey import Survey
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import structure
@@ -33,6 +31,8 @@ class Examples(NamedTuple):
         batch_size: That of the user's dataset, if `x` was one.
         of_training: The survey of the stream of training examples, if that goes beyond `batch`.
         of_validation: The same for the validation data.
+        validation_keys: The sorted keys of the validation examples, which such a stream of training
+            examples must not train on.
     """
 
     batch: Batch
@@ -42,6 +42,7 @@ class Examples(NamedTuple):
     batch_size: int | None = None
     of_training: Survey | None = None
     of_validation: Survey | None = None
+    validation_keys: np.ndarray = np.empty(0, "uint64")
 
     @property
     def has_validation(self) -> bool:
@@ -59,21 +60,6 @@ class Examples(NamedTuple):
             found.places(found.keys) if found and len(found.others) else np.arange(data.count(y))
         )
         return Held(places, y, weights, prediction)
-
-    def validation_keys(self) -> np.ndarray:
-        """The sorted keys of the validation examples, which a stream must not train on."""
-        x, size = data.take(self.batch.x, slice(self.training)), self.training
-        size = self.of_training.examples if self.of_training else size
-        if not self.has_validation or copies.are_common(x, size):
-            return np.empty(0, "uint64")
-        held = data.take(self.batch.x, slice(self.training, None))
-        like = self.of_training.sample.x if self.of_training else held
-        keys = fingerprints(keras.tree.map_structure(_in_type_of, held, like))
-        return np.union1d(keys, self.of_validation.seen.keys if self.of_validation else keys)
-
-
-def _in_type_of(a: np.ndarray, like: np.ndarray) -> np.ndarray:
-    return a.astype(like.dtype, copy=False) if like.dtype.kind in "biuf" else a
 
 
 def _are_equal(first: Any, second: Any) -> bool:

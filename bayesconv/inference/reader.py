@@ -14,7 +14,7 @@ from bayesconv.inference.framing import Framing
 from bayesconv.inference.streaming import reading, survey
 from bayesconv.inference.streaming.crops import Crops
 from bayesconv.inference.streaming.reading import Reading
-from bayesconv.inference.streaming.stream import Dataset, Shuffled, Stream
+from bayesconv.inference.streaming.stream import Dataset, Shuffled, Stream, fingerprints
 from bayesconv.inference.streaming.survey import Survey
 from bayesconv.utils import arrays, checks, data, unequal
 from bayesconv.utils.data import Batch
@@ -148,6 +148,19 @@ def _with_schema(x: Any, y: Any, how: Reading) -> tuple[Any, Schema]:
     return x, Schema() if is_list else Schema.of(x, y)
 
 
+def _in_type_of(a: np.ndarray, like: np.ndarray) -> np.ndarray:
+    return a.astype(like.dtype, copy=False) if like.dtype.kind in "biuf" else a
+
+
+def _validation_keys(made: Examples, of_training: Survey) -> np.ndarray:
+    """There are none where inputs are so few that different examples share them."""
+    if copies.are_common(data.take(made.batch.x, slice(made.training)), of_training.examples):
+        return np.empty(0, "uint64")
+    held = data.take(made.batch.x, slice(made.training, None))
+    keys = fingerprints(keras.tree.map_structure(_in_type_of, held, of_training.sample.x))
+    return np.union1d(keys, made.of_validation.seen.keys if made.of_validation else keys)
+
+
 def read(
     x: Data,
     y: Arrays | None,
@@ -182,9 +195,11 @@ def read(
         reader.batch_size,
         *surveys,
     )
-    if made.of_training and len(keys := made.validation_keys()):
-        trained = made.of_training.seen.keys
-        copies.refuse_shared(np.r_[trained, keys], len(trained))
+    if made.of_training and made.has_validation:
+        keys, trained = _validation_keys(made, made.of_training), made.of_training.seen.keys
+        if len(keys):
+            copies.refuse_shared(np.r_[trained, keys], len(trained))
+        made = made._replace(validation_keys=keys)
     return made
 
 

@@ -60,7 +60,7 @@ def further(
         for stream in filter(None, (read.of_training, read.of_validation)):
             due = time.monotonic() + _SHARE * (deadline - time.monotonic())
             is_held, is_learned = stream is read.of_held_out, stream is read.of_training
-            blocks = stream.rest(due) if is_held else stream.any_rest(read.validation_keys(), due)
+            blocks = stream.rest(due) if is_held else stream.any_rest(read.validation_keys, due)
             for keys, batch in blocks:
                 flags = np.full(len(keys), is_learned), np.full(len(keys), is_held)
                 places = stream.places(keys if is_held else keys[:0])

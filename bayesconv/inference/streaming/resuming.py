@@ -21,6 +21,11 @@ _KIND, _ARRAYS = "Survey", ("sample", "keys", "others", "seen")
 _MOST_CHANGED = 0.1
 
 
+def of_another_call(folder: Path) -> ValueError:
+    rule = "be a new folder, or that of a call with the same network, data and options"
+    return checks.refuse("checkpoint", rule, str(folder))
+
+
 def save(survey: Survey, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     names = (field.name for field in dataclasses.fields(survey))
@@ -62,6 +67,5 @@ def load(stream: Stream, path: Path) -> Survey:
         changed = np.sum(is_known & (survey.seen.targets[where] != targets))
         is_same = changed <= _MOST_CHANGED * len(keys) and not survey.are_too_new(keys)
     if not is_same:
-        rule = "be a new folder, or that of a call with the same network, data and options"
-        raise checks.refuse("checkpoint", rule, str(path.parent))
+        raise of_another_call(path.parent)
     return survey

@@ -208,12 +208,6 @@ def blocks(batches: Iterator[Keyed], deadline: float) -> Iterator[Keyed]:
         yield data.concatenate(parts)
 
 
-def _labels(y: np.ndarray) -> np.ndarray:
-    """One for each example. A mask's is its largest."""
-    rows = y.reshape(len(y), -1)
-    return as_text(rows[:, 0]) if y.dtype.kind in "OSU" else np.nan_to_num(rows).max(1).round()
-
-
 class _Classes:
     """For each label of one output, the example with the lowest key."""
 
@@ -221,7 +215,10 @@ class _Classes:
         self._output, self._examples, self._bytes = output, dict[Any, Keyed](), 0
 
     def _labels(self, batch: Batch) -> np.ndarray:
-        return _labels(keras.tree.flatten(batch.y)[self._output])
+        """One for each example. A mask's is its largest."""
+        y = keras.tree.flatten(batch.y)[self._output]
+        rows = y.reshape(len(y), -1)
+        return as_text(rows[:, 0]) if y.dtype.kind in "OSU" else np.nan_to_num(rows).max(1).round()
 
     @property
     def count(self) -> int:
