@@ -25,6 +25,7 @@ def run(
     training: bool = False,
     seeds: dict[RandomWeight, tf.Tensor] | None = None,
     noted: list[Tensors] | None = None,
+    needs_gradients: bool = True,
 ) -> Tensors:
     """`[draws, n, ...]` under weights of shape `[draws] + shape`, with the variables as they are.
 
@@ -36,11 +37,14 @@ def run(
     program.require_gradients(example, table)
     net, is_step = program.live(example, table), seeds is not None
     options: dict[str, Any] = {"seeds": seeds or {}, "outputs": noted}
+    options["needs_gradients"] = needs_gradients
+    # In training the joined steps have no second derivative, which a step does not need.
+    run_net = (program.chained if is_step or not training else None) or net
     has_targets = any(weight.target is not None for weight in table.values())
     is_single = isinstance(draws, int) and draws == 1
     if program.can_fold(table, training or is_step) or (is_single and not has_targets):
         current = Pass(passes.by_weight(table, weights), draws, updates=is_step, **options)
-        return passes.folded(net, x, current, per_draw, training)
+        return passes.folded(run_net, x, current, per_draw, training)
 
     def inputs(i: Any) -> Tensors:
         return data.take(x, i) if per_draw else x
@@ -56,7 +60,7 @@ def run(
 
     def step(i: tf.Tensor) -> Tensors:
         current = Pass(passes.by_weight(table, data.take(weights, i)))
-        return passes.one_draw(net, inputs(i), current, training=training)
+        return passes.one_draw(run_net, inputs(i), current, training=training)
 
     return passes.looped(step, draws, program.trace(example, table).outputs)
 

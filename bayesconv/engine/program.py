@@ -99,6 +99,18 @@ class Program(Shared):
         """The trunk and the rest of a safe network, if it has a trunk."""
         return self._safe and splitting.split(self._safe.graph)
 
+    @property
+    def chained(self) -> passes.Callee | None:
+        """The network with its steps joined, for a graph of ours; None where that is not proven."""
+        steps = self._safe.steps if self._safe else []
+        # Keras collects these penalties only within a call of the whole model.
+        is_penalised = any(getattr(step.operation, "activity_regularizer", None) for step in steps)
+        return (
+            None
+            if is_penalised or tf.executing_eagerly() or not execution.may_use_kernel()
+            else self.split
+        )
+
     def recorder(self, weights: Table | None = None) -> Recorder:
         """The recorder of the network under a draw of `weights`; by default of its own table."""
         entries = self.own if weights is None else weights

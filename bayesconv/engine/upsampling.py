@@ -1,4 +1,4 @@
-"""Keras's upsampling layers as gathers, which are quicker and which TFLite has at any size.
+"""Keras's upsampling layers in the compiled kernel, or as gathers, which TFLite has at any size.
 
 Keras repeats values in a way that hides the number of channels from the converter wherever a size
 is left open. The next convolution would then need the Flex delegate. Keras's gradient is quicker.
@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.engine import fusion
-from bayesconv.ops import execution
+from bayesconv.ops import blocks, execution
 from bayesconv.weights.current_pass import current_pass
 
 LAYERS = (keras.layers.UpSampling1D, keras.layers.UpSampling2D, keras.layers.UpSampling3D)
@@ -33,11 +33,14 @@ def gathering_call(layer: Any) -> Callable[..., tf.Tensor]:
             execution.may_use_kernel() and current is not None and not current.needs_gradients
         )
         is_nearest = getattr(layer, "interpolation", "nearest") == "nearest"
+        first = 2 if getattr(layer, "data_format", None) == "channels_first" else 1
+        window = np.ravel(layer.size).tolist()
+        if is_nearest and first == 1 and current is not None and blocks.serve(inputs, window):
+            return blocks.repeated(inputs, window)
         if not (is_nearest and (predicts or fusion.exporting.get())):
             return ordinary(inputs)
-        first = 2 if getattr(layer, "data_format", None) == "channels_first" else 1
         # The last axis has the shortest pieces, so it comes while there are fewest.
-        for axis, count in reversed([*enumerate(np.ravel(layer.size).tolist(), first)]):
+        for axis, count in reversed([*enumerate(window, first)]):
             inputs = _repeated(inputs, count, axis)
         return inputs
 

@@ -11,7 +11,6 @@ from bayesconv.fitting.task import Task
 from bayesconv.layers.base import fold
 from bayesconv.network import structure, table
 from bayesconv.ops import execution
-from bayesconv.ops.native import map_serially
 from bayesconv.utils import data
 from bayesconv.utils.types import Params, Tensors
 from bayesconv.weights.current_pass import Pass
@@ -42,8 +41,8 @@ class Gradients:
         }
         self._table = program.table_for([*self._data.free, *self.statistics])
         program.require_gradients(self._data.x, self._table)
-        size = task.members * task.batch_size * self._data.trace.activation_bytes
-        is_small = size <= execution.current().training_fold_bytes
+        self._bytes = task.batch_size * self._data.trace.activation_bytes
+        is_small = task.members * self._bytes <= execution.current().training_fold_bytes
         self._batches_members = is_small and program.can_fold(self._table, training=True)
         self._added = None if task.recipe.loss is None else AddedLoss(task.recipe.loss, outputs)
         self._traced = execution.current().traced(self._of_all, kernel=True)
@@ -99,7 +98,9 @@ class Gradients:
         (states, statistics, examples, seeds), target = own, self.task.target
         program, count = self._data.program, states.shape[0]
         x, *targets = self.task.source.batch(examples)
-        net = program.split.rest if self._data.skips_trunk and program.split else program.net
+        net = program.chained or program.net
+        if self._data.skips_trunk and program.split:
+            net = program.split.rest
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch([states, shared])
             weights = target.unflatten(states) | statistics
@@ -135,11 +136,10 @@ class Gradients:
         if self._batches_members:
             return self._of_some(own, shared)
 
-        def one(each: tuple) -> list:
+        def one(each: tuple, shared: tf.Tensor) -> list:
             return data.take(self._of_some(data.take(each, None), shared), 0)
 
-        dtypes = keras.tree.map_structure(lambda a: a.dtype, [own[0], own[1], shared])
-        return map_serially(one, own, dtypes)
+        return execution.current().mapped(one, own, shared, self._bytes)
 
     def __call__(
         self,

@@ -58,9 +58,11 @@ class HeldOut:
             state, statistics = data.take(draw, None)
             weights = target.unflatten(state) | statistics
             if is_raw:
-                y = live.run(program, program.table_for(weights), x, weights, 1)
+                y = live.run(
+                    program, program.table_for(weights), x, weights, 1, needs_gradients=False
+                )
             else:
-                y = self._data.run_on(weights, x)
+                y = self._data.run_on(weights, x, needs_gradients=False)
             return data.take(target.outputs.flat(y), 0)
 
         dtypes = [spec.dtype for spec in target.outputs.flat(self._data.trace.outputs)]

@@ -114,12 +114,24 @@ class TrainingSet:
         """The outputs `[draws, n, ...]`. With rows `[draws, n]`, each draw has its own examples."""
         return self.run_on(weights, self.inputs(rows), rows is not None and len(rows.shape) > 1)
 
-    def run_on(self, weights: Params, x: Tensors, are_own: bool = False) -> Tensors:
+    def run_on(
+        self, weights: Params, x: Tensors, are_own: bool = False, needs_gradients: bool = True
+    ) -> Tensors:
         """`run` on the result of `inputs`, which with `are_own` is `[draws, n, ...]`."""
         draws, program = shape_of(next(iter(weights.values())))[0], self.program
         if not self.skips_trunk or program.split is None:
-            return live.run(program, program.table_for(weights), x, weights, draws, are_own)
-        current = Pass(passes.by_weight(self.table, weights), draws)
+            return live.run(
+                program,
+                program.table_for(weights),
+                x,
+                weights,
+                draws,
+                are_own,
+                needs_gradients=needs_gradients,
+            )
+        current = Pass(
+            passes.by_weight(self.table, weights), draws, needs_gradients=needs_gradients
+        )
         return passes.folded(program.split.rest, x, current, are_own, False)
 
     def targets(self, rows: Array | None) -> tuple[Any, Any]:

@@ -193,9 +193,10 @@ class LinearLayer(RandomLayer):
         )
         return Moments(mean, variance), draw - mean
 
-    def _decorrelated(self, x: tf.Tensor, current: Pass, seed: tf.Tensor) -> tf.Tensor:
+    def _decorrelated(self, x: tf.Tensor, current: Pass) -> tf.Tensor:
         """`pre_activation`, with noise of its own for each example."""
         estimator = estimators.DECORRELATING[self.estimator]
+        seed = current.seeds[self.random_weights[self.kernel_names[0]]]
         noise = Noise(seed, "estimator", current.index, 1)
         example_axes = 1 if current.draws is None else 2
         for name in self.kernel_names:
@@ -205,9 +206,13 @@ class LinearLayer(RandomLayer):
             x = estimator(affine, x, self._drawn(name, current), bias, noise, example_axes)
         return x
 
+    def decorrelates(self, current: Pass) -> bool:
+        """Whether each example has noise of its own in this pass."""
+        is_seeded = self.random_weights[self.kernel_names[0]] in current.seeds
+        return is_seeded and self.estimator in estimators.DECORRELATING
+
     def run(self, x: tf.Tensor, current: Pass, training: bool, **kwargs: Any) -> tf.Tensor:
-        seed = current.seeds.get(self.random_weights[self.kernel_names[0]])
-        decorrelates = seed is not None and self.estimator in estimators.DECORRELATING
+        decorrelates = self.decorrelates(current)
         # A first layer convolves its one input with all the draws' kernels.
         shared = None if decorrelates else current.untiled.get(x.ref())
         x = self.to_channels_last(tf.cast(x if shared is None else shared, self.compute_dtype))
@@ -215,7 +220,7 @@ class LinearLayer(RandomLayer):
             x = unfold(x, current.draws if shared is None else 1)
         rectified = None
         if decorrelates:
-            y = self._decorrelated(x, current, seed)
+            y = self._decorrelated(x, current)
         else:
             weights = self.weights_in(current)
             if self.activation is keras.activations.relu:

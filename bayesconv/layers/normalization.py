@@ -118,7 +118,7 @@ class BatchNormalization(RandomLayer):
             count = 1 if current.draws is None else current.draws
             y, statistics = self._per_draw(x, weights, count, training, mask)
         if training:
-            self._update(current, statistics, tf.size(x) > 0)
+            self.move_statistics(current, statistics, x)
         return tf.cast(y, self.compute_dtype)
 
     def _can_fuse(self, x: tf.Tensor) -> bool:
@@ -160,8 +160,10 @@ class BatchNormalization(RandomLayer):
         y = tf.nn.batch_normalization(y, mean, variance, beta, gamma, self.epsilon)
         return fold(y), (tf.squeeze(mean, axes), tf.squeeze(variance, axes))
 
-    def _update(self, current: Pass, statistics: Statistics, has_examples: tf.Tensor) -> None:
-        """A replica may get no example of an epoch's last batch, and then changes nothing."""
+    def move_statistics(self, current: Pass, statistics: Statistics, x: tf.Tensor) -> None:
+        """Takes in those of the batch `x`. A replica's may be empty, and changes nothing."""
+        is_known = x.shape.is_fully_defined()
+        has_examples = x.shape.num_elements() > 0 if is_known else tf.size(x) > 0
         for name, batch in zip(STATISTICS, statistics, strict=True):
             weight = self.random_weights[name]
             if current.updates:

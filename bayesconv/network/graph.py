@@ -104,7 +104,7 @@ def read(net: Network) -> Graph:
 
 
 def replay(steps: list[Step], inputs: list[Any], outputs: Any, given: Any, **flags: Any) -> Any:
-    """The values of `outputs` where `inputs` have the values `given`. Each layer gets the flags."""
+    """The values of `outputs` where `inputs` have the values `given`. All but ops get the flags."""
     values = dict(zip(map(id, inputs), keras.tree.flatten(given), strict=True))
 
     def value(leaf: Any) -> Any:
@@ -112,7 +112,9 @@ def replay(steps: list[Step], inputs: list[Any], outputs: Any, given: Any, **fla
 
     for step in steps:
         args, kwargs = keras.tree.map_structure(value, step.arguments)
-        if isinstance(step.operation, keras.Layer):
+        if isinstance(step.operation, keras.Layer) or not isinstance(
+            step.operation, keras.Operation
+        ):
             kwargs |= flags
         results = keras.tree.flatten(step.operation(*args, **kwargs))
         values.update(zip(map(id, step.outputs), results, strict=True))

@@ -48,7 +48,7 @@ def fused(
     if not (fits and x.dtype == tf.float32 and graphs.is_private()):
         return None
     problem = _problem(x, kernel, window, data_format)
-    if ending.pool and compiled.is_depthwise(problem):
+    if ending.pool and not compiled.can_pool(problem, ending.pool):
         return None
     return compiled.run(problem, ending) if compiled.wins(problem, is_fused=True) else None
 

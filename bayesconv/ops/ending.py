@@ -20,6 +20,9 @@ class Ending(NamedTuple):
         ceiling: The most that the ReLU gives, as 6 in a mobile network.
         factor: One for each output channel. Only for a lone kernel.
         addend: Of the outputs' shape. Only for a lone kernel, and without a pooling.
+        pads_pool: The pooling has `"same"` padding.
+        pools_first: The pooling comes before the factor.
+        adds_last: The addend comes after the ReLU.
     """
 
     bias: tf.Tensor | None = None
@@ -28,3 +31,6 @@ class Ending(NamedTuple):
     ceiling: float = math.inf
     factor: tf.Tensor | None = None
     addend: tf.Tensor | None = None
+    pads_pool: bool = False
+    pools_first: bool = False
+    adds_last: bool = False

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from bayesconv.ops import support
+from bayesconv.ops import native, support
 from bayesconv.ops.compiled import graphs, library
 from bayesconv.ops.compiled import normal as compiled_normal
 from bayesconv.utils.context import setting
@@ -62,6 +62,20 @@ class Execution:
             function = (graphs.privately if kernel else graphs.handing_on)(function)
         compiles = xla and tf.test.is_built_with_xla()
         return tf.function(function, autograph=False, jit_compile=compiles, **options)
+
+    def mapped(self, function: Callable[..., Any], elements: Any, shared: Any, size: int) -> Any:
+        """`function(element, shared)` for each of the `elements`, stacked, and traced once.
+
+        Several run at once where that is safe, which keeps the cores busy between small ops.
+        `size` is that of the largest activation of one.
+        """
+        first = tf.nest.map_structure(lambda a: tf.TensorSpec(a.shape[1:], a.dtype), elements)
+        step = self.traced(function, kernel=None).get_concrete_function(first, shared)
+        dtypes = tf.nest.map_structure(lambda a: a.dtype, step.structured_outputs)
+        at_once = 1 if native.may_keep_state(step.graph) else min(threads(), self.batch_bytes // size)
+        return tf.map_fn(
+            lambda each: step(each, shared), elements, None, max(at_once, 1), fn_output_signature=dtypes
+        )
 
     def graph(self, function: Callable[..., Any], xla: bool = False) -> Callable[..., Any]:
         """`function` of tensors, traced once for each of their shapes.

@@ -36,6 +36,18 @@ def map_serially(fn: Callable[[Any], Any], elements: Any, dtypes: Any) -> Any:
     return tf.map_fn(step, elements, fn_output_signature=dtypes, parallel_iterations=1)
 
 
+def may_keep_state(graph: tf.Graph) -> bool:
+    """Whether oneDNN could fuse an addition into one of the graph's products, or a called one's."""
+
+    def is_product(tensor: tf.Tensor) -> bool:
+        return tensor.op.type == "BiasAdd" or "Conv" in tensor.op.type
+
+    ops = graph.get_operations()
+    sums = (op for op in ops if op.type in ("Add", "AddV2", "AddN"))
+    calls = any(value.HasField("func") for op in ops for value in op.node_def.attr.values())
+    return calls or any(is_product(tensor) for op in sums for tensor in op.inputs)
+
+
 def map_kernels(
     fn: Callable[..., tf.Tensor], kernels: tf.Tensor, axis: int, *inputs: tf.Tensor
 ) -> tf.Tensor:

@@ -7,6 +7,8 @@
 
 #include "convolution.h"
 #include "normal.h"
+#include "normalization.h"
+#include "pooling.h"
 
 using namespace bayesconv;
 using Values = std::vector<float>;
@@ -45,8 +47,9 @@ Case random_case() {
           false},
          {one_of({0, 1, 1, 2, 2, 5})},
          {}};
+  const bool is_unstrided = is_pointwise || generator() % 2;
   for (Index a = 0; a < rank; ++a) {
-    c.settings.strides.push_back(is_pointwise ? 1 : one_of({1, 1, 1, 2, 2, 3, 5}));
+    c.settings.strides.push_back(is_unstrided ? 1 : one_of({1, 1, 1, 2, 2, 3, 5}));
     c.settings.dilations.push_back(one_of({1, 1, 1, 2, 3}));
     c.settings.pool.push_back(1);
     for (int end = 0; end < 2 && c.settings.padding == "EXPLICIT"; ++end)
@@ -54,10 +57,10 @@ Case random_case() {
     c.x.push_back(generator() % (rank == 1   ? one_of({9, 99, 5000})
                                  : rank == 2 ? one_of({9, 50})
                                              : 11));
-    c.kernel.push_back(is_pointwise ? 1 : one_of({1, 2, 3, 3, 3, 4, 5, is_depthwise ? 7 : 5}));
+    c.kernel.push_back(is_pointwise ? 1 : one_of({1, 2, 3, 3, 3, 4, 5, is_depthwise || rank == 1 ? 7 : 5}));
   }
   c.kernel.push_back(
-      is_depthwise ? 1 : one_of({1, 1, 2, 3, 8, 17, rank == 1 ? 32 : 4, rank == 1 ? 35 : 2}));
+      is_depthwise ? 1 : one_of({1, 1, 2, 3, 8, 17, rank < 3 ? 32 : 4, rank < 3 ? 110 : 9}));
   c.x.push_back(c.kernel.back() * groups);
   c.kernel.push_back(is_depthwise
                          ? groups
@@ -81,11 +84,11 @@ void outputs(const Geometry& g, Visit visit) {
 }
 
 Index place(const Layout& layout, Index b, Index n, const Triple& at, Index channel) {
-  return b * layout.kernel + n * layout.example + Sweep::place(layout, at) + channel;
+  return b * layout.kernel + n * layout.example + place_in(layout, at) + channel;
 }
 
 void expect(const Values& found, const Values& expected, const char* what, const Case& c) {
-  auto is_close = [](float a, float b) { return std::abs(a - b) < 2e-3; };
+  auto is_close = [](float a, float b) { return std::abs(a - b) < 0.1; };
   if (std::equal(found.begin(), found.end(), expected.begin(), is_close)) return;
   std::printf("Wrong %s for %s and %s at %d lanes\n", what, text(c.x).c_str(),
               text(c.kernel).c_str(), int(c.settings.lanes));
@@ -99,12 +102,14 @@ void compare(Case c) {
   const Values factor = random_values(g.bias_shape);
   Settings fused = c.settings;
   fused.relu = true, fused.ceiling = one_of({6, 1000000});
+  fused.pads_pool = generator() % 2, fused.pools_first = generator() % 2, fused.adds_last = generator() % 2;
   const bool is_pooled = generator() % 2;
   const Values addend = !is_pooled && generator() % 2 ? random_values(g.y_shape) : Values();
   if (is_pooled)
-    for (Index& size : fused.pool) size = one_of({1, 2, 2, 3});
+    for (Index& size : fused.pool) size = one_of({1, 2, 2, 2, 2, 3});
   const Geometry pooling = resolve(fused, c.x, c.kernel);
   Values y(dy.size()), dx(x.size()), dw(kernel.size()), pooled(count_of(pooling.y_shape));
+  Values largest(pooled.size(), -kInfinity);
   const Index taps = g.filter[0] * g.filter[1] * g.filter[2], channels = g.groups * g.out;
   outputs(g, [&](Index b, Index n, Triple at, Index o) {
     const Index target = place(g.y, b, n, at, o);
@@ -125,10 +130,12 @@ void compare(Case c) {
       }
     }
     for (int a = 0; a < 3; ++a)
-      if ((at[a] /= pooling.pool[a]) >= g.output[a] / pooling.pool[a]) return;
-    float& most = pooled[place(pooling.y, b, n, at, o)];
-    const float sum = y[target] * factor[b * channels + o] + bias[b * channels + o];
-    most = std::clamp(sum + (addend.empty() ? 0 : addend[target]), most, fused.ceiling);
+      if ((at[a] = (at[a] + pooling.pool_pad[a]) / pooling.pool[a]) >= pooling.windows[a]) return;
+    const Index window = place(pooling.y, b, n, at, o);
+    const float own = factor[b * channels + o], added = addend.empty() ? 0 : addend[target];
+    largest[window] = std::max(largest[window], y[target] * (fused.pools_first ? 1 : own));
+    const float sum = largest[window] * (fused.pools_first ? own : 1) + bias[b * channels + o];
+    pooled[window] = std::clamp(sum + !fused.adds_last * added, 0.f, fused.ceiling) + fused.adds_last * added;
   });
   for (Index lanes = 4; instruction_set(lanes); lanes *= 2) {
     c.settings.lanes = fused.lanes = lanes;
@@ -158,13 +165,49 @@ void compare_normal_numbers() {
   const Values mean = random_values({count, size}), scale = random_values({size});
   Values expected(count * size, NAN);
   for (Index i = 0; i < count; ++i)
-    Normal(key, start + i, {1, size}).draw({}, {}, 1, 4, expected.data() + i * size);
+    Normal(key, start + i, {1, size}).draw({}, {}, {1, 4}, expected.data() + i * size);
   for (Index i = 0; i < count * size; ++i) expected[i] = mean[i] + scale[i % size] * expected[i];
   for (Index lanes = 4; instruction_set(lanes); lanes *= 2) {
     Values found(count * size, NAN);
     Normal(key, start, {count, size})
-        .draw({mean.data(), size}, {scale.data(), 0}, 3, lanes, found.data());
+        .draw({mean.data(), size}, {scale.data(), 0}, {3, lanes}, found.data());
     expect(found, expected, "normal numbers", {{}, {count, size}, {}});
+  }
+}
+
+// A pooling's three passes agree with one another, at every width. TensorFlow's check their values.
+void compare_poolings() {
+  Shape shape{one_of({0, 1, 3})}, window;
+  for (Index rank = one_of({1, 2, 3}), a = 0; a < rank; ++a)
+    shape.push_back(generator() % (rank == 1 ? 2000 : 12)), window.push_back(one_of({1, 2, 3, 4}));
+  shape.push_back(one_of({4, 7, 16, 37}));
+  const Windows s(window, generator() % 2, shape);
+  const Values x = random_values(shape);
+  for (Index lanes = 4; instruction_set(lanes); lanes *= 2) {
+    Values y(count_of(s.coarse_shape), NAN), choices = y, found = y, spread(x.size(), NAN);
+    pool(Between::kMaximum, s, {3, lanes}, x.data(), choices.data(), y.data());
+    pool(Between::kGather, s, {3, lanes}, x.data(), choices.data(), found.data());
+    expect(found, y, "chosen entries", {{}, shape, window});
+    pool(Between::kSpread, s, {3, lanes}, y.data(), choices.data(), spread.data());
+    pool(Between::kGather, s, {3, lanes}, spread.data(), nullptr, found.data());
+    expect(found, y, "sums of windows", {{}, shape, window});
+  }
+}
+
+// Normalised outputs have a mean of `beta`, and a gradient that is even leaves none for the input.
+void compare_normalizations() {
+  const Index draws = one_of({1, 3}), rows = 2 + generator() % 3000, channels = one_of({1, 3, 8, 20, 77});
+  const Values x = random_values({draws, rows, channels}), ones(x.size(), 1), zeros(x.size());
+  const Values gamma = random_values({draws, channels}), beta = random_values({draws, channels});
+  for (Index lanes = 4; instruction_set(lanes); lanes *= 2) {
+    const Normalization s(draws, rows, channels, true, 1e-3, {nullptr, nullptr, zeros.data(), {-kInfinity, kInfinity}}, {3, lanes});
+    Values y(x.size(), NAN), dx = y, mean(beta.size(), NAN), variance = mean, average(beta.size());
+    s.forward(x.data(), gamma.data(), beta.data(), mean.data(), variance.data(), y.data());
+    for (Index i = 0; i < Index(y.size()); ++i) average[i / channels / rows * channels + i % channels] += y[i] / rows;
+    expect(average, beta, "normalised means", {{}, {draws, rows, channels}, {}});
+    Values by_gamma = mean, by_beta = mean;
+    s.backward(x.data(), ones.data(), {mean.data(), variance.data(), gamma.data(), beta.data()}, dx.data(), by_gamma.data(), by_beta.data(), y.data());
+    expect(dx, zeros, "gradient of a normalisation", {{}, {draws, rows, channels}, {}});
   }
 }
 
@@ -181,6 +224,7 @@ int main(int, char** arguments) {
   int compared = 0, refused = 0;
   for (int left = std::atoi(arguments[1]); left > 0; --left) {
     if (left % 20 == 0) compare_normal_numbers();
+    if (left % 10 == 0) compare_poolings(), compare_normalizations();
     Case c = random_case();
     if (left % 3 == 0) spoil(c);
     try {

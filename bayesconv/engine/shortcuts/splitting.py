@@ -1,14 +1,15 @@
 """Cuts a safe graph model into a *trunk*, which no draw changes, and the rest."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import keras
 
 from bayesconv.engine.shortcuts import absorption
-from bayesconv.network import table
+from bayesconv.engine.shortcuts.chains import Chain
+from bayesconv.network import graph, structure, table
 from bayesconv.network.graph import Graph, Step, entrance, replay
 from bayesconv.utils.types import Tensors
 
@@ -16,37 +17,61 @@ Part = Callable[..., Tensors]
 
 
 class Split(NamedTuple):
-    """`rest(trunk(x, training=False), training=False)` is the network at inference."""
+    """The network in two parts, with its steps joined into chains. Call it to run both."""
 
     trunk: Part
     rest: Part
     is_one_step: bool
 
+    def __call__(self, x: Tensors, training: bool) -> Tensors:
+        return self.rest(self.trunk(x, training=training), training=training)
 
-def _absorbing(steps: list[Step], outputs: list[Any], in_trunk: bool) -> list[Step]:
+
+def _handed_on(*values: Any, **_: Any) -> Any:
+    return values
+
+
+def _flattened(steps: list[Step]) -> Iterator[Step]:
+    """The steps, with those of any model among them in its place."""
+    for step in steps:
+        if not structure.is_graph(step.operation):
+            yield step
+            continue
+        inner = graph.read(step.operation)
+        yield Step(entrance(inner.model), step.arguments, inner.model.inputs)
+        yield from _flattened(inner.steps)
+        yield Step(_handed_on, (tuple(inner.model.outputs), {}), step.outputs)
+
+
+def _chained(steps: list[Step], outputs: list[Any]) -> list[Step]:
     """The steps, with each convolution and what can join it as one."""
     readers = collections.Counter(map(id, outputs + [t for step in steps for t in step.inputs]))
     merged: dict[int, Step] = {}
     for step in steps:
-        if chain := absorption.begun(step.operation, in_trunk=in_trunk):
-            step = Step(chain, (tuple(step.inputs), {}), step.outputs)
-        is_uniform = len({(t.shape, t.dtype) for t in step.inputs}) == 1
-        for source in (t for t in step.inputs if is_uniform and readers[id(t)] == 1):
-            before, count = merged.get(id(source)), len(step.inputs)
-            if before and (chain := absorption.joined(before.operation, step.operation, count)):
-                del merged[id(source)]
-                others = (t for t in step.inputs if t is not source)
-                step = Step(chain, ((*before.inputs, *others), {}), step.outputs)
+        inputs, rank, chain = step.inputs, len(step.inputs[0].shape), None
+        # A chain does not call its layers, and so would lose their penalties.
+        is_free = not getattr(step.operation, "activity_regularizer", None)
+        is_uniform = len({(t.shape, t.dtype) for t in inputs}) == 1
+        for source in (t for t in inputs if is_free and is_uniform and readers[id(t)] == 1):
+            before = merged.get(id(source))
+            if chain := before and absorption.joined(
+                before.operation, step.operation, len(inputs), rank
+            ):
+                inputs = [*merged.pop(id(source)).inputs, *(t for t in inputs if t is not source)]
                 break
+        if chain := chain or (
+            is_free and len(inputs) == 1 and absorption.begun(step.operation, rank)
+        ):
+            step = Step(chain, (tuple(inputs), {}), step.outputs)
         merged[id(step.outputs[0])] = step
     return list(merged.values())
 
 
-def split(graph: Graph) -> Split | None:
+def split(flow: Graph) -> Split | None:
     """The two parts of a graph whose steps are all safe, or None if they would gain nothing."""
-    model, varying = graph.model, set[int]()
+    model, varying = flow.model, set[int]()
     fixed, steps = list[Step](), list[Step]()
-    for step in graph.steps:
+    for step in _flattened(flow.steps):
         is_random = isinstance(step.operation, keras.Layer) and table.owners(step.operation)
         if is_random or any(id(t) in varying for t in step.inputs):
             varying.update(map(id, step.outputs))
@@ -55,10 +80,12 @@ def split(graph: Graph) -> Split | None:
             fixed.append(step)
     read = [t for step in steps for t in step.inputs] + model.outputs
     border = list({id(t): t for t in read if id(t) not in varying}.values())
-    plan = _absorbing(steps, model.outputs, in_trunk=False)
-    if not fixed and len(plan) == len(steps):
+    plan = _chained(steps, model.outputs)
+    chains = (step.operation for step in plan if isinstance(step.operation, Chain))
+    if not fixed and all(chain.steps == [chain.conv] for chain in chains):
         return None
     enter = entrance(model)
-    trunk = partial(replay, _absorbing(fixed, border, in_trunk=True), model.inputs, border)
+    trunk = partial(replay, _chained(fixed, border), model.inputs, border)
     rest = partial(replay, plan, border, model.output)
-    return Split(lambda x, **flags: trunk(enter(x), **flags), rest, len(steps) == 1)
+    is_one_step = sum(step.operation is not _handed_on for step in steps) == 1
+    return Split(lambda x, **flags: trunk(enter(x), **flags), rest, is_one_step)

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from bayesconv.ops.axes import shape_of, static
-from bayesconv.ops.compiled import library
+from bayesconv.ops.compiled import library, windows
+from bayesconv.ops.compiled.library import nothing
 from bayesconv.ops.compiled.pooled import Pooling
 
 INPUT, KERNEL, OUTPUT = range(3)
@@ -34,6 +35,9 @@ class Spec(NamedTuple):
     threads: int
     lanes: int
     ceiling: float = math.inf
+    pads_pool: bool = False
+    pools_first: bool = False
+    adds_last: bool = False
 
     @classmethod
     def of(cls, op: tf.Operation) -> "Spec":
@@ -58,13 +62,7 @@ def call(
     name = ("bayesconv_input_gradient", "bayesconv_filter_gradient", "bayesconv_forward")[role]
     if role == OUTPUT and len(inputs) == 3:
         inputs = [*inputs, *[nothing()] * 2]
-    y = getattr(ops, name)(*inputs, **spec._asdict())
-    return y if tf.executing_eagerly() else tf.ensure_shape(y, shape)
-
-
-def nothing() -> tf.Tensor:
-    """Stands for an optional input that is left out."""
-    return tf.constant([], tf.float32)
+    return library.shaped(getattr(ops, name)(*inputs, **spec._asdict()), shape)
 
 
 def _derivative(run: Call, role: int, spec: Spec, operands: list[tf.Tensor]) -> tf.Tensor:
@@ -95,15 +93,27 @@ def gradients(
     ]
 
 
-def _through_pooling(spec: Spec, inputs: list[tf.Tensor], upstream: tf.Tensor) -> list[Any]:
-    """The gradients of a fused pooling, by running the two steps apart. They are seldom needed."""
+def _in_steps(spec: Spec, inputs: list[tf.Tensor], upstream: tf.Tensor) -> list[Any]:
+    """The gradients through a pooling or a last addition, by running the steps again, apart.
+
+    The op's own outputs do not tell what was clipped or chosen. These are seldom needed.
+    """
     shape = (*[None] * (inputs[0].shape.rank - 1), inputs[1].shape[-1])
+    plain = spec._replace(pool=(1,) * len(spec.pool), adds_last=False)
     # A loop's gradient is a graph of its own, where a tape can miss a tensor of the forward graph.
-    inputs = list(map(tf.identity, inputs))
+    x, kernel, bias, factor, addend = inputs = list(map(tf.identity, inputs))
     with tf.GradientTape() as tape:
         tape.watch(inputs)
-        y = call(OUTPUT, spec._replace(pool=(1,) * len(spec.pool)), inputs, shape)
-        y = tf.nn.max_pool(y, spec.pool, spec.pool, "VALID")
+        if spec.adds_last:
+            y = call(OUTPUT, plain, [x, kernel, bias, factor, nothing()], shape) + addend
+        elif spec.pools_first and factor.shape != [0]:
+            bare = plain._replace(relu=False, ceiling=math.inf)
+            y = call(OUTPUT, bare, [x, kernel, nothing()], shape)
+            y = windows.max_pool(y, spec.pool, spec.pads_pool) * factor
+            y = y if bias.shape == [0] else y + bias
+            y = tf.minimum(tf.nn.relu(y), spec.ceiling) if spec.relu else y
+        else:
+            y = windows.max_pool(call(OUTPUT, plain, inputs, shape), spec.pool, spec.pads_pool)
     return tape.gradient(y, inputs, upstream)
 
 
@@ -135,8 +145,8 @@ def _unclipped(spec: Spec, outputs: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor
 
 def _registered(role: int, op: tf.Operation, upstream: tf.Tensor) -> list[tf.Tensor | None]:
     spec, inputs, y = Spec.of(op), list(op.inputs), op.outputs[0]
-    if max(spec.pool) > 1:
-        return _through_pooling(spec, inputs, upstream)
+    if max(spec.pool) > 1 or spec.adds_last:
+        return _in_steps(spec, inputs, upstream)
     upstream = tf.convert_to_tensor(upstream)
     # `terms` sum to the bias's gradient.
     if spec.batch_axis <= 0 and (pooling := Pooling.after(y, upstream, spec.batch_axis + 2)):
@@ -161,11 +171,9 @@ def _registered(role: int, op: tf.Operation, upstream: tf.Tensor) -> list[tf.Ten
 
 
 def _summed_by_channel(values: tf.Tensor, batch_axis: int) -> tf.Tensor:
-    if batch_axis < 0:
-        return tf.raw_ops.BiasAddGrad(out_backprop=values)
-    return tf.reduce_sum(
-        values, [axis for axis in range(values.shape.rank - 1) if axis != batch_axis]
-    )
+    axes = [axis for axis in range(values.shape.rank - 1) if axis != batch_axis]
+    # TensorFlow sums long rows far faster than short ones, so the last axis waits.
+    return tf.reduce_sum(tf.reduce_sum(values, axes[:-1], keepdims=True), axes)
 
 
 for _role, _name in enumerate(_NAMES):

@@ -4,8 +4,8 @@ import ctypes
 import functools
 import os
 import platform
-from types import ModuleType
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -27,7 +27,7 @@ class KernelStatus(NamedTuple):
 
 
 class _Loaded(NamedTuple):
-    ops: ModuleType | None
+    ops: Any
     lanes: int = 0
     failure: str = ""
 
@@ -84,3 +84,18 @@ def threads() -> int:
 def lanes() -> int:
     """The floats in a vector of the instructions that are in use."""
     return LANES[str(kernel_status().instructions)]
+
+
+def resources() -> dict[str, int]:
+    """The attributes that every op takes."""
+    return {"threads": threads(), "lanes": lanes()}
+
+
+def nothing() -> tf.Tensor:
+    """Stands for an optional input that is left out."""
+    return tf.constant([], tf.float32)
+
+
+def shaped(y: tf.Tensor, shape: Iterable[int | None]) -> tf.Tensor:
+    """An op's output with its static shape, which the op itself does not infer."""
+    return y if tf.executing_eagerly() else tf.ensure_shape(y, list(shape))

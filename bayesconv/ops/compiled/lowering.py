@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from bayesconv.ops import support
 from bayesconv.ops.axes import each
-from bayesconv.ops.compiled import calls, graphs, library, twins
+from bayesconv.ops.compiled import calls, graphs, library, twins, windows
 from bayesconv.ops.ending import Ending
 from bayesconv.ops.lowerings import TYPICAL_SIZE
 from bayesconv.ops.problem import Problem
@@ -14,7 +14,7 @@ from bayesconv.ops.problem import Problem
 # Multiply-adds below which a twin is not worth the time that its tracing takes.
 _LEAST_FOR_TWIN = 2e6
 # The most floats that are counted on to stay in the cache (800 kB); and the most weights of a 1 × 1
-# filter, or under Winograd's transform. `benchmarks/ops.py --random` checks this file's thresholds.
+# filter. `benchmarks/ops.py --random` checks this file's thresholds.
 _CACHED_FLOATS, _MOST_WEIGHTS = 200_000, 600_000
 
 
@@ -58,6 +58,19 @@ def _is_plain_product(p: Problem, is_fused: bool) -> bool:
     return p.data_format == "BNHWC" and (inputs >= 64 or (outputs >= 16 and not is_fused))
 
 
+def _has_tiles(p: Problem) -> bool:
+    """Whether the kernel is likely to take Winograd's transform, and gain much by it."""
+    is_dense = max(p.window.strides) == 1 and _size(p, "i") >= 8
+    return is_dense and 3 <= _size(p, p.filter[-1]) <= 5
+
+
+def can_pool(p: Problem, window: tuple[int, ...]) -> bool:
+    """Whether a pooling should be part of the op. Tiles hold only pairs of neighbours."""
+    spoils_tiles = _has_tiles(p) and (max(window) > 2 or p.window.dilated)
+    is_wide = _size(p, "g", "o") >= windows.LEAST_CHANNELS
+    return is_wide and not (is_depthwise(p) or spoils_tiles)
+
+
 def _is_faster(p: Problem, is_fused: bool) -> bool:
     """Whether the kernel should beat TensorFlow's ops on these sizes."""
     if is_depthwise(p):
@@ -69,13 +82,13 @@ def _is_faster(p: Problem, is_fused: bool) -> bool:
     is_tiny = weights < 32 or (inputs == 1 and weights < 100 and not p.window.dilated)
     # In three dimensions, TensorFlow is quick only at groups of one input and one output.
     is_tiny &= len(slides) < 3 or _size(p, "i", "o") == 1
-    # Winograd's transform halves the work, which outweighs weights that spill the cache.
-    is_halved = len(slides) > 1 and slides[-2].stride == 1 and not p.window.dilated
-    is_halved &= p.known(p.filter[-2:-1]) == 3 and positions >= 512
+    # Winograd's transform saves so much work that it outweighs weights that spill the cache.
+    is_tiled = _has_tiles(p) and positions >= 256
+    most_weights = _MOST_WEIGHTS if _size(p, *p.filter) == 1 else _CACHED_FLOATS
     return not (
         (_size(p, "g") > 1 and is_tiny)
         or _is_plain_product(p, is_fused)
-        or weights > (_MOST_WEIGHTS if is_halved or _size(p, *p.filter) == 1 else _CACHED_FLOATS)
+        or (weights > most_weights and not is_tiled)
         or math.prod(spans) * inputs > _CACHED_FLOATS
         # Packing the weights would take longer than using them.
         or (positions < 32 and weights > 2**14)
@@ -108,16 +121,17 @@ def run(p: Problem, ending: Ending = Ending()) -> tf.Tensor:  # noqa: B008 (a tu
     pool = ending.pool or (1,) * rank
     lanes = library.lanes()
     settings = axis, p.sizes["g"], ending.relu, pool, library.threads(), lanes, ending.ceiling
-    spec = calls.Spec(window.strides, window.dilations, str(padding), pads, *settings)
-    bias = calls.nothing() if ending.bias is None else ending.bias
+    order = ending.pads_pool, ending.pools_first, ending.adds_last
+    spec = calls.Spec(window.strides, window.dilations, str(padding), pads, *settings, *order)
+    bias = library.nothing() if ending.bias is None else ending.bias
     if axis >= 0 and ending.bias is not None:
         bias = tf.broadcast_to(bias, [p.size(batch), p.size(y_axes[-1])])
     elif bias.shape.rank > 1:
         bias = tf.reshape(bias, [-1])
     for name, size in zip(p.output, pool, strict=True):
-        p.sizes[name] = p.sizes[name] if size == 1 else p.sizes[name] // size
+        p.sizes[name] = windows.pooled_size(p.sizes[name], size, ending.pads_pool)
     call = calls.call if graphs.is_private() else twins.call
     inputs, more = [p.x(x_axes), p.kernel(kernel_axes), bias], (ending.factor, ending.addend)
     if any(each is not None for each in more):
-        inputs += [calls.nothing() if each is None else each for each in more]
+        inputs += [library.nothing() if each is None else each for each in more]
     return p.result(call(calls.OUTPUT, spec, inputs, tuple(map(p.known, y_axes))), y_axes)

@@ -43,7 +43,7 @@ class Depthwise {
   std::vector<Line::Tap> runs;
 
   static bool serves(const Geometry& g) {
-    return g.groups >= 4 && g.in == 1 && g.out == 1 && g.pool == Triple{1, 1, 1};
+    return g.groups >= 4 && g.in == 1 && g.out == 1 && !g.is_pooled();
   }
 
   Depthwise(const Geometry& geometry, const Lines& along, Result result)
@@ -77,7 +77,7 @@ class Depthwise {
     const Triple first{lines[0].first + d * lines[0].spacing, lines[1].first + h * lines[1].spacing,
                        lines[2].first};
     found.kernel = kernel;
-    found.target = kernel * target.kernel + example * target.example + Sweep::place(target, first);
+    found.target = kernel * target.kernel + example * target.example + place_in(target, first);
     found.rows.clear();
     const Index start = kernel * source.kernel + example * source.example;
     for (const Line::Tap& deep : lines[0].taps)
@@ -85,7 +85,7 @@ class Depthwise {
         const Index plane = d * lines[0].step + deep.offset, row = h * lines[1].step + high.offset;
         if (plane < 0 || plane >= lines[0].size || row < 0 || row >= lines[1].size) continue;
         const Index before = (deep.filter_index * g.filter[1] + high.filter_index) * g.filter[2];
-        found.rows.push_back({start + Sweep::place(source, {plane, row, 0}), before * g.groups});
+        found.rows.push_back({start + place_in(source, {plane, row, 0}), before * g.groups});
       }
     return true;
   }

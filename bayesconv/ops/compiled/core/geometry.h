@@ -8,6 +8,7 @@
 #include <limits>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <vector>
 
 namespace bayesconv {
@@ -26,6 +27,7 @@ struct Settings {
   Index batch_axis, groups, threads, lanes;
   bool relu;
   float ceiling = kInfinity;
+  bool pads_pool = false, pools_first = false, adds_last = false;
 };
 
 // What the forward pass clips its outputs to. NaN stays NaN.
@@ -33,11 +35,13 @@ struct Range {
   float floor, ceiling;
 };
 
-// An output is `factor * sum + bias + addend`, clipped. The first two hold a number for each
-// channel of each kernel, and the addend lies as the output does. Any of the three may be null.
+// An output is `factor * sum + bias + addend`, clipped and pooled. The first two hold a number for
+// each channel of each kernel, and the addend lies as the output does. Any of the three may be null.
+// The flags move the pooling before the factor, and the addend behind the clipping.
 struct Ending {
   const float *factor, *bias, *addend;
   Range range;
+  bool pools_first = true, adds_last = false;
 };
 
 // How many floats lie between neighbours along each axis of an input or output. Channels are last.
@@ -50,16 +54,36 @@ struct Geometry {
   // `in` and `out` count the channels of one group.
   Index kernels, examples, groups, in, out;
   // `output` is before any pooling, and `pad` is what comes before the input.
-  Triple input, output, filter, stride, dilation, pad, pool;
+  Triple input, output, filter, stride, dilation, pad;
+  // The pooling's window, their number, and by how much the first begins before the outputs.
+  Triple pool, windows, pool_pad;
   Layout x, y;
   Shape y_shape, bias_shape;
   bool shares_input;
+
+  bool is_pooled() const { return pool != Triple{1, 1, 1}; }
 };
 
 // With sizes under the first limit and counts under the second, no sum or product overflows.
 constexpr Index kMaxSize = (Index{1} << 31) - 1, kMaxCount = Index{1} << 56;
+constexpr Index kLargestWindow = 64;
 
 inline Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
+inline Index whole_vectors(Index count, Index lanes) { return divide_up(count, lanes) * lanes; }
+
+inline Index place_in(const Layout& layout, const Triple& at) {
+  return at[0] * layout.axis[0] + at[1] * layout.axis[1] + at[2] * layout.axis[2];
+}
+
+// A place in an array that may be null.
+template <typename T>
+T* moved(T* array, Index by) { return array ? array + by : nullptr; }
+
+// The number of a pooling's windows along an axis, and the padding before the first.
+inline std::pair<Index, Index> pooled(Index size, Index window, bool pads) {
+  const Index count = pads ? divide_up(size, window) : size / window;
+  return {count, std::max<Index>(count * window - size, 0) / 2};
+}
 
 inline std::string text(const Shape& shape) {
   std::string found;
@@ -87,6 +111,11 @@ inline Index count_of(const Shape& shape) {
   return std::count(shape.begin(), shape.end(), 0) ? 0 : count;
 }
 
+inline void check_window(const Shape& pool, Index rank) {
+  require(Index(pool.size()) == rank && all_within(pool, 1) && count_of(pool) <= kLargestWindow,
+          "`pool` must hold a size for each spatial axis, with a product of at most 64", pool);
+}
+
 inline void check(const Settings& s) {
   const Index rank = s.strides.size();
   require(1 <= rank && rank <= 3 && all_within(s.strides, 1),
@@ -96,8 +125,7 @@ inline void check(const Settings& s) {
   require(Index(s.pads.size()) == (s.padding == "EXPLICIT" ? 2 * rank : 0) && all_within(s.pads, 0),
           "`pads` must hold two sizes for each stride, or none unless `padding` is EXPLICIT",
           s.pads);
-  require(s.pool.size() == s.strides.size() && all_within(s.pool, 1) && count_of(s.pool) <= 64,
-          "`pool` must hold a size for each stride, with a product of at most 64", s.pool);
+  check_window(s.pool, rank);
   require((-1 <= s.batch_axis && s.batch_axis <= 1) || s.batch_axis == rank + 1,
           "`batch_axis` must be -1, 0, 1 or the last before the channels", {s.batch_axis});
   require(all_within({s.groups, s.threads}, 1), "`groups` and `threads` must be positive",
@@ -141,7 +169,7 @@ inline Geometry resolve(const Settings& s, const Shape& x_shape, const Shape& ke
   require(x.back() == g.in * g.groups && kernel.back() % g.groups == 0,
           "The channels of the input and of the kernel must agree with the groups",
           {x.back(), kernel[rank], kernel.back(), g.groups});
-  g.input = g.output = g.filter = g.stride = g.dilation = g.pool = {1, 1, 1};
+  g.input = g.output = g.filter = g.stride = g.dilation = g.pool = g.windows = {1, 1, 1};
   g.y_shape = {g.examples};
   for (Index i = 0, a = 3 - rank; i < rank; ++i, ++a) {
     g.input[a] = x[1 + i], g.filter[a] = kernel[i], g.pool[a] = s.pool[i];
@@ -157,7 +185,8 @@ inline Geometry resolve(const Settings& s, const Shape& x_shape, const Shape& ke
       const Index lacking = (g.output[a] - 1) * g.stride[a] + span - g.input[a];
       g.pad[a] = s.padding == "CAUSAL" ? span - 1 : std::max<Index>(lacking, 0) / 2;
     }
-    g.y_shape.push_back(g.output[a] / g.pool[a]);
+    std::tie(g.windows[a], g.pool_pad[a]) = pooled(g.output[a], g.pool[a], s.pads_pool);
+    g.y_shape.push_back(g.windows[a]);
   }
   g.y_shape.push_back(kernel.back());
   g.bias_shape = {kernel.back()};

@@ -4,15 +4,19 @@
 
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
 
+#include "channels.h"
 #include "depthwise.h"
 #include "pointwise.h"
-#include "sweep.h"
+#include "threads.h"
+#include "tiles.h"
+#include "windows.h"
 
 namespace bayesconv {
 
@@ -20,6 +24,21 @@ namespace bayesconv {
 constexpr Index kChunk = 96;
 // The pairs of normal numbers that are made at a time, and the bits of a pair's angle.
 constexpr int kPairs = 64, kAngleBits = 12;
+
+// Floats that start on a cache line, and are not cleared.
+class Floats {
+ public:
+  explicit Floats(const Shape& shape)
+      : data_(static_cast<float*>(::operator new(4 * count_of(shape), kLine))) {}
+  ~Floats() { ::operator delete(data_, kLine); }
+  Floats(const Floats&) = delete;
+  Floats& operator=(const Floats&) = delete;
+  float* get() const { return data_; }
+
+ private:
+  static constexpr std::align_val_t kLine{64};
+  float* const data_;
+};
 
 // Floats that will soon be read.
 struct Stretch {
@@ -30,24 +49,24 @@ struct Stretch {
 struct Routines {
   void (*pack_in_order)(const Sweep&, const float*, float*);
   void (*load)(const Sweep&, const Block&, const float*, float*);
-  void (*forward)(const Sweep&, const Rows&, const float*, const float*, const float*, Range,
-                  float*, float*, Stretch);
+  void (*forward)(const Sweep&, const Rows&, const float*, const float*, Ending, float*, float*, Stretch);
   void (*filter_gradient)(const Sweep&, const Rows&, const float*, const float*, Index, float*,
                           float*, Stretch);
-  // Null without Winograd's transform.
-  void (*transform_weights)(const Sweep&, const float*, float*);
-  void (*transposed_weights)(const Sweep&, const float*, Index, float*);
 };
 
 struct InstructionSet {
   Vectors vectors;
   Routines (*routines)(const Sweep&);
+  void (*tile_sums)(const Tiles&, Tasks, const float*, const float*, const Ending&, float*);
+  void (*tile_products)(const Tiles&, Tasks, const float*, const float*, float* const*);
   void (*pointwise_forward)(const Pointwise&, Piece, const float*, const float*, Ending,
                             const std::int32_t*, float*, float*);
   void (*depthwise_forward)(const Depthwise&, DepthwiseLine&, const float*, const float*,
                             const Ending&, float*);
   void (*depthwise_filter_gradient)(const Depthwise&, const DepthwiseLine&, const float*,
                                     const float*, float*);
+  void (*window_run)(Between, const Windows&, const WindowRun&, const float*, float*, float*);
+  void (*channel_pass)(ChannelPass, const ChannelRun&, float*, float*, float*);
   void (*normal_numbers)(std::uint64_t, std::uint64_t, const float*, float*, float*);
   void (*scaled)(const float*, const float*, const float*, Index, float*);
 };
@@ -131,6 +150,13 @@ inline const InstructionSet* instruction_set(Index lanes) {
   if (lanes == 8 && has_avx2) return &avx2::kSet;
 #endif
   return lanes == 4 ? &baseline::kSet : nullptr;
+}
+
+// The widest one, up to these `lanes`, whose vectors so many channels fill; or else the narrowest.
+inline const InstructionSet* filled_set(Index lanes, Index channels) {
+  require(instruction_set(lanes), "`lanes` must be a width of this processor's vectors", {lanes});
+  while (lanes > std::max<Index>(channels, 4)) lanes /= 2;
+  return instruction_set(lanes);
 }
 
 }  // namespace bayesconv

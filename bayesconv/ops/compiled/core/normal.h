@@ -30,12 +30,11 @@ class Normal {
     return {nullptr, 0};
   }
 
-  void draw(Operand mean, Operand scale, Index threads, Index lanes, float* to) const {
-    const InstructionSet* const set = instruction_set(lanes);
-    require(set && threads > 0, "`lanes` and `threads` must suit this processor", {lanes, threads});
+  void draw(Operand mean, Operand scale, Threads threads, float* to) const {
+    const InstructionSet* const set = filled_set(threads.lanes, threads.lanes);
     const Index batches = divide_up(pairs_, kPairs), count = shape_[0] * batches;
     const float* const turns = circle();
-    Helpers::run(count, std::clamp<Index>(count / 512, 1, threads), [&](Tasks tasks) {
+    Helpers::run(count, threads.for_floats(count * kPairs), [&](Tasks tasks) {
       float numbers[2][kPairs];
       for (Index task; tasks.next(task);) {
         const Index own = task / batches, pair = task % batches * kPairs;

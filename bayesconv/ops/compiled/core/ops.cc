@@ -7,6 +7,8 @@
 
 #include "convolution.h"
 #include "normal.h"
+#include "normalization.h"
+#include "pooling.h"
 
 namespace bayesconv {
 namespace {
@@ -96,7 +98,7 @@ class Status {
   const Owned owned_{TF_NewStatus(), TF_DeleteStatus};
 };
 
-// The inputs and the output of one call.
+// The inputs and the outputs of one call.
 class Call {
  public:
   Call(Handle context, const Status& status) : context_(context), status_(status) {
@@ -116,9 +118,14 @@ class Call {
   float* floats(int i) const { return static_cast<float*>(TF_TensorData(tensors_[i].get())); }
 
   // Null for an input of the shape [0]. Any other must have the shape `wanted`.
-  const float* optional(int i, const Shape& wanted, const char* rule) const {
+  float* optional(int i, const Shape& wanted, const char* rule) const {
     if (shape(i) == Shape{0}) return nullptr;
     require(shape(i) == wanted, rule, shape(i));
+    return floats(i);
+  }
+
+  float* shaped(int i, const Shape& wanted) const {
+    require(shape(i) == wanted, "An input's shape does not agree with the others", shape(i));
     return floats(i);
   }
 
@@ -136,8 +143,8 @@ class Call {
     return Shape(values, values + own[0]);
   }
 
-  float* output(const Shape& shape) {
-    keep(TF_AllocateOutput(context_, 0, kFloat, shape.data(), shape.size(), 4 * count_of(shape),
+  float* output(const Shape& shape, int index = 0) {
+    keep(TF_AllocateOutput(context_, index, kFloat, shape.data(), shape.size(), 4 * count_of(shape),
                            status_.get()));
     return floats(tensors_.size() - 1);
   }
@@ -175,16 +182,67 @@ void filter_gradient(const Settings& settings, Call& call) {
   convolution.filter_gradient(call.floats(0), call.floats(2), call.output(call.sizes(1)));
 }
 
-struct Threads {
-  Index count, lanes;
-};
-
 void normal(const Threads& threads, Call& call) {
   const Index* stream = call.integers(1, 2);
   const Normal numbers(*call.integers(0, 1) ^ stream[0], stream[1], call.sizes(2));
   const Normal::Operand mean = numbers.operand(call.floats(3), call.shape(3));
   const Normal::Operand scale = numbers.operand(call.floats(4), call.shape(4));
-  numbers.draw(mean, scale, threads.count, threads.lanes, call.output(call.sizes(2)));
+  numbers.draw(mean, scale, threads, call.output(call.sizes(2)));
+}
+
+struct Pooling {
+  Shape pool;
+  bool pads;
+  Threads threads;
+};
+
+const char* const kChoices = "`choices` must be empty, or have the pooled shape";
+
+void max_pool(const Pooling& settings, Call& call) {
+  const Windows s(settings.pool, settings.pads, call.shape(0));
+  pool(Between::kMaximum, s, settings.threads, call.floats(0), call.output(s.coarse_shape, 1), call.output(s.coarse_shape));
+}
+
+void gather(const Pooling& settings, Call& call) {
+  const Windows s(settings.pool, settings.pads, call.shape(0));
+  pool(Between::kGather, s, settings.threads, call.floats(0), call.optional(1, s.coarse_shape, kChoices), call.output(s.coarse_shape));
+}
+
+void spread(const Pooling& settings, Call& call) {
+  const Windows s(settings.pool, settings.pads, call.sizes(2));
+  pool(Between::kSpread, s, settings.threads, call.shaped(0, s.coarse_shape), call.optional(1, s.coarse_shape, kChoices), call.output(call.sizes(2)));
+}
+
+struct Normalizing {
+  bool measures;
+  float epsilon;
+  Ending ending;
+  Threads threads;
+};
+
+// For the inputs `x`, `gamma`, `beta` and `addend`, with which both ops begin.
+Normalization normalization(Normalizing settings, const Call& call) {
+  const Shape x = call.shape(0), each = call.shape(1);
+  const bool agree = x.size() > 1 && each.size() == 2 && each[1] == x.back() && all_within(each, 1);
+  require(agree && x[0] % each[0] == 0, "`gamma` must be [draws, channels], of the draws in `x`", each);
+  call.shaped(2, each);
+  settings.ending.addend = call.optional(3, x, "`addend` must be empty, or as the input");
+  return {each[0], count_of(x) / count_of(each), each[1], settings.measures, settings.epsilon, settings.ending, settings.threads};
+}
+
+void normalize(const Normalizing& settings, Call& call) {
+  normalization(settings, call).forward(call.floats(0), call.floats(1), call.floats(2), call.output(call.shape(1), 1),
+                                        call.output(call.shape(1), 2), call.output(call.shape(0)));
+}
+
+// An addend that comes last has the gradient of the output, and so gets none here.
+void normalize_gradient(const Normalizing& settings, Call& call) {
+  const Normalization pass = normalization(settings, call);
+  const Shape x = call.shape(0), each = call.shape(1);
+  const bool is_clipped = call.shape(3) == x && !settings.ending.adds_last;
+  float* const by_addend = call.output(is_clipped ? x : Shape{0}, 3);
+  pass.backward(call.floats(0), call.shaped(6, x), {call.shaped(4, each), call.shaped(5, each), call.floats(1), call.floats(2)},
+                call.output(x), call.output(each, 1), call.output(each, 2), is_clipped ? by_addend : nullptr);
 }
 
 // Reads the attributes of one op.
@@ -201,6 +259,9 @@ struct Attributes {
   }
 
   Index number(const char* name) const { return value(TF_OpKernelConstruction_GetAttrInt64, name); }
+
+  bool flag(const char* name) const { return value(TF_OpKernelConstruction_GetAttrBool, name); }
+  float real(const char* name) const { return value(TF_OpKernelConstruction_GetAttrFloat, name); }
 
   Shape list(const char* name) const {
     std::int32_t count = 0, bytes = 0;
@@ -222,6 +283,14 @@ struct Attributes {
 
   void read(Threads& to) const { to = {number("threads"), number("lanes")}; }
 
+  void read(Pooling& to) const { to.pool = list("pool"), to.pads = flag("pads_pool"), read(to.threads); }
+
+  void read(Normalizing& to) const {
+    to.measures = flag("measures"), to.epsilon = real("epsilon"), read(to.threads);
+    to.ending.range = {flag("relu") ? 0 : -kInfinity, real("ceiling")};
+    to.ending.adds_last = flag("adds_last");
+  }
+
   void read(Settings& to) const {
     to = {list("strides"),
           list("dilations"),
@@ -232,8 +301,7 @@ struct Attributes {
           number("groups"),
           number("threads"),
           number("lanes"),
-          value(TF_OpKernelConstruction_GetAttrBool, "relu") != 0,
-          value(TF_OpKernelConstruction_GetAttrFloat, "ceiling")};
+flag("relu"), real("ceiling"), flag("pads_pool"), flag("pools_first"), flag("adds_last")};
   }
 };
 
@@ -241,10 +309,10 @@ using Names = std::vector<const char*>;
 
 // `State` holds the op's attributes, which include `threads` and `lanes`.
 template <typename State, void (*run)(const State&, Call&)>
-void define(const char* name, const Names& inputs, Names attributes) {
+void define(const char* name, const Names& inputs, Names attributes, const Names& outputs = {"output: float"}) {
   const Handle op = TF_NewOpDefinitionBuilder(name);
   for (const char* input : inputs) TF_OpDefinitionBuilderAddInput(op, input);
-  TF_OpDefinitionBuilderAddOutput(op, "output: float");
+  for (const char* output : outputs) TF_OpDefinitionBuilderAddOutput(op, output);
   attributes.insert(attributes.end(), {"threads: int", "lanes: int"});
   for (const char* attribute : attributes) TF_OpDefinitionBuilderAddAttr(op, attribute);
   // Python knows the static shape, and states it.
@@ -275,7 +343,7 @@ const bool is_registered = [] {
   const Names settings{
       "strides: list(int)", "dilations: list(int)", "padding: {'EXPLICIT', 'SAME', 'CAUSAL'}",
       "pads: list(int)",    "batch_axis: int",      "groups: int",
-      "relu: bool",         "pool: list(int)",      "ceiling: float"};
+      "relu: bool",         "pool: list(int)",      "ceiling: float", "pads_pool: bool", "pools_first: bool", "adds_last: bool"};
   define<Settings, forward>(
       "BayesconvForward",
       {"x: float", "kernel: float", "bias: float", "factor: float", "addend: float"}, settings);
@@ -284,6 +352,16 @@ const bool is_registered = [] {
                                    settings);
   define<Settings, filter_gradient>(
       "BayesconvFilterGradient", {"x: float", "kernel_shape: int32", "gradient: float"}, settings);
+  const Names pooling{"pool: list(int)", "pads_pool: bool"};
+  define<Pooling, max_pool>("BayesconvMaxPool", {"x: float"}, pooling, {"output: float", "choices: float"});
+  define<Pooling, gather>("BayesconvGather", {"x: float", "choices: float"}, pooling);
+  define<Pooling, spread>("BayesconvSpread", {"x: float", "choices: float", "shape: int32"}, pooling);
+  const Names normalizing{"measures: bool", "epsilon: float", "relu: bool", "ceiling: float", "adds_last: bool"};
+  Names operands{"x: float", "gamma: float", "beta: float", "addend: float"};
+  define<Normalizing, normalize>("BayesconvNormalize", operands, normalizing, {"output: float", "mean: float", "variance: float"});
+  operands.insert(operands.end(), {"mean: float", "variance: float", "gradient: float"});
+  define<Normalizing, normalize_gradient>("BayesconvNormalizeGradient", operands, normalizing,
+      {"by_x: float", "by_gamma: float", "by_beta: float", "by_addend: float"});
   define<Threads, normal>(
       "BayesconvNormal",
       {"seed: int64", "stream: int64", "shape: int32", "mean: float", "scale: float"}, {});

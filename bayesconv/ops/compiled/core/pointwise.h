@@ -24,7 +24,7 @@ class Pointwise {
     auto is_even = [&](const Layout& layout) {
       return layout.example == positions(g) * layout.axis[2] && layout.axis[2] < (1 << 24);
     };
-    return g.filter == ones && g.stride == ones && g.pool == ones && g.output == g.input &&
+    return g.filter == ones && g.stride == ones && !g.is_pooled() && g.output == g.input &&
            g.groups == 1 && g.out >= vectors.per_panel * vectors.lanes && is_even(g.x) &&
            is_even(g.y);
   }

@@ -19,6 +19,14 @@
 
 namespace bayesconv {
 
+// The most threads that an op may use, and the floats in their vectors.
+struct Threads {
+  Index count, lanes;
+
+  // Those that are worth waking for one pass over so many floats.
+  Index for_floats(Index floats) const { return std::max<Index>(std::min(floats >> 15, count), 1); }
+};
+
 // One thread's view of a job's tasks. It takes them in runs, which grow shorter towards the end.
 class Tasks {
  public:

@@ -2,13 +2,16 @@
 
 typedef float Vector __attribute__((vector_size(4 * kLanes)));
 
-// A load and a store at any address. Clang can forget that a reference to a vector is unaligned.
-TARGET inline Vector at(const float* place) {
-  Vector found;
+// A load and a store at any address, of a vector or a float. Clang can forget that a reference to a
+// vector is unaligned.
+template <typename T = Vector>
+TARGET inline T at(const float* place) {
+  T found;
   std::memcpy(&found, place, sizeof found);
   return found;
 }
 TARGET inline void put(float* place, Vector values) { std::memcpy(place, &values, sizeof values); }
+inline void put(float* place, float value) { *place = value; }
 
 // A vector of which only the first `count` floats may be read.
 TARGET inline Vector up_to(const float* from, Index count) {
@@ -75,11 +78,37 @@ TARGET inline Vector larger(Vector a, Vector b) {
   return Vector(Bits(a > b ? a : b) | (a != a));
 }
 
-TARGET inline Vector clipped(Vector values, Range range) {
-  const Vector floor = range.floor - Vector{}, ceiling = range.ceiling - Vector{};
+template <typename T>
+TARGET inline T clipped(T values, Range range) {
+  const T floor = range.floor - T{}, ceiling = range.ceiling - T{};
   values = floor > values ? floor : values;
   return ceiling < values ? ceiling : values;
 }
+
+template <typename T>
+TARGET inline T ended(T values, T addend, const Ending& ending) {
+  return ending.adds_last ? clipped(values, ending.range) + addend : clipped(values + addend, ending.range);
+}
+
+// Clips the first `count` of the values, adds any addend, and stores them at `place`.
+TARGET __attribute__((always_inline)) inline void store_ended(Vector values, const Ending& ending, Index place,
+                                                              Index count, float* target) {
+  values = ending.addend ? ended(values, up_to(ending.addend + place, count), ending) : clipped(values, ending.range);
+  if (__builtin_expect(count >= kLanes, true)) return put(target + place, values);
+  store_some(target + place, values, count);
+}
+
+// An output is `factor * max(sign * sums) + bias`, over a pooling's window.
+struct Affine {
+  Vector sign, factor, bias;
+
+  // That of `count` channels from `first` on.
+  TARGET static Affine of(const Ending& ending, Index first, Index count = kLanes) {
+    const Vector one = 1 - Vector{}, factor = ending.factor ? up_to(ending.factor + first, count) : one;
+    const Vector sign = ending.pools_first ? one : factor < 0 ? -one : one;
+    return {sign, sign * factor, ending.bias ? up_to(ending.bias + first, count) : Vector{}};
+  }
+};
 
 // Gives the first `count` rows of sums their ending, and stores them at `place` and then every
 // `along` floats. Each vector begins at one of the `columns`, and `first` numbers column 0 among
@@ -90,21 +119,15 @@ TARGET __attribute__((always_inline)) inline void put_ended(const Vector (&sums)
                                                             Index count, Ending ending, Index first,
                                                             const Index (&columns)[V], Index place,
                                                             Index along, float* target) {
-  Vector factors[V], biases[V];
+  Affine affine[V];
 #pragma GCC unroll 4
-  for (int v = 0; v < V; ++v) {
-    factors[v] = ending.factor ? at(ending.factor + first + columns[v]) : 1 - Vector{};
-    biases[v] = ending.bias ? at(ending.bias + first + columns[v]) : Vector{};
-  }
+  for (int v = 0; v < V; ++v) affine[v] = Affine::of(ending, first + columns[v]);
 #pragma GCC unroll 6
   for (int r = 0; r < kAtOnce; ++r, place += along) {
     if (r >= count) break;
 #pragma GCC unroll 4
-    for (int v = 0; v < V; ++v) {
-      Vector sum = sums[r][v] * factors[v] + biases[v];
-      if (ending.addend) sum += at(ending.addend + place + columns[v]);
-      put(target + place + columns[v], clipped(sum, ending.range));
-    }
+    for (int v = 0; v < V; ++v)
+      store_ended(sums[r][v] * affine[v].factor + affine[v].bias, ending, place + columns[v], kLanes, target);
   }
 }
 
@@ -168,18 +191,26 @@ TARGET void products(Index width, const float* buffer, const std::int32_t* sourc
   }
 }
 
-// The same for `kAtOnce` rows, whose sums are added to `totals`.
-template <int D, int V = kPanel>
-TARGET void add_products(Index width, const float* buffer, const std::int32_t* steps,
-                         const std::int32_t* sources, Index count, const float* panel,
-                         float* totals) {
+// The same product the other way round: the `steps` are its rows, and the `count` rows are summed
+// over. `totals` has room for the steps, rounded up to `kAtOnce`. `meanwhile` is called for each of
+// those.
+template <int D, int V = kPanel, typename Meanwhile>
+TARGET void add_products(Index width, const float* buffer, const std::vector<std::int32_t>& steps,
+                         const std::int32_t* sources, Index count, const float* panel, float* totals,
+                         Meanwhile meanwhile) {
   if constexpr (V > 1)
     if (width < V * kLanes)
-      return add_products<D, V - 1>(width, buffer, steps, sources, count, panel, totals);
-  Vector sums[kAtOnce][V];
-  multiply<V, D>(buffer, steps, sources, count, panel, sums);
+      return add_products<D, V - 1>(width, buffer, steps, sources, count, panel, totals, meanwhile);
+  for (Index step = 0, last = steps.size() - 1; step <= last; step += kAtOnce) {
+    meanwhile();
+    std::int32_t some[kAtOnce];
 #pragma GCC unroll 6
-  for (int r = 0; r < kAtOnce; ++r)
+    for (int r = 0; r < kAtOnce; ++r) some[r] = steps[std::min(step + r, last)];
+    Vector sums[kAtOnce][V];
+    multiply<V, D>(buffer, some, sources, count, panel, sums);
+#pragma GCC unroll 6
+    for (int r = 0; r < kAtOnce; ++r)
 #pragma GCC unroll 4
-    for (int v = 0; v < V; ++v, totals += kLanes) put(totals, at(totals) + sums[r][v]);
+      for (int v = 0; v < V; ++v, totals += kLanes) put(totals, at(totals) + sums[r][v]);
+  }
 }
