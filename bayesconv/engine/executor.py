@@ -1,6 +1,5 @@
 """Runs a program under a chunk of draws, through graphs that are traced once."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
@@ -23,8 +22,8 @@ from bayesconv.utils.types import Arrays, Params, Tensors
 from bayesconv.weights.current_pass import Pass
 from bayesconv.weights.random_weight import Table
 
-# Draws per step of a loop, each in ops of its own: one computes while the other's threads start.
-DRAWS_PER_STEP = 2
+# The draws that run at once: one computes while the other's threads start.
+_AT_ONCE = 2
 
 
 class State(NamedTuple):
@@ -113,10 +112,8 @@ class Executor:
         with Substitution(self._pairs(state)):
             return passes.folded(net, x, current, own_inputs, training=False)
 
-    def _looped(
-        self, how: tuple[bool, int, bool], x: Tensors, state: State, chunk: Chunk
-    ) -> Tensors:
-        own_inputs, step, hoists = how
+    def _looped(self, how: tuple[bool, bool], x: Tensors, state: State, chunk: Chunk) -> Tensors:
+        own_inputs, hoists = how
         draws, trace = shape_of(chunk.seeds)[0], self.trace(data.take(x, 0) if own_inputs else x)
         shared = None if own_inputs else self.per_draw(x, state, hoists)
 
@@ -124,15 +121,14 @@ class Executor:
             draw = data.take(chunk, i)
             return shared(draw) if shared else self._one(None, data.take(x, i), state, draw)
 
-        def several(i: tf.Tensor) -> Tensors:
-            return passes.stack([one(i * step + offset) for offset in range(step)])
+        def guarded(y: tf.Tensor) -> tf.Tensor:
+            return (
+                tf.raw_ops.PreventGradient(input=y, message=RECOMPUTED) if trace.recomputes else y
+            )
 
-        def laid_out(y: tf.Tensor) -> tf.Tensor:
-            y = tf.raw_ops.PreventGradient(input=y, message=RECOMPUTED) if trace.recomputes else y
-            return tf.reshape(y, [draws, *shape_of(y)[2:]])
-
-        outputs = passes.looped(several, draws // step, trace.outputs)
-        return keras.tree.map_structure(laid_out, outputs)
+        if self._can_fold and execution.may_use_kernel():
+            return execution.current().mapped(one, tf.range(draws), _AT_ONCE)
+        return keras.tree.map_structure(guarded, passes.looped(one, draws, trace.outputs))
 
     def recorded(self, x: Arrays, state: State, draw: Chunk, *fields: str) -> Any:
         """The named fields of one draw's result, from a graph that computes nothing else."""
@@ -156,8 +152,7 @@ class Executor:
         sizes = (draws if folds else None, 1 if folds and single else trace.batch_size)
         # A gradient in Python is no part of a trace's identity, and does not survive hoisting.
         is_plain = not (tf.is_tensor(leaf) and trace.has_own_gradients)
-        # Two calls of one hoisted function might share oneDNN's state, so it takes a draw a step.
-        how = own_inputs, math.gcd(draws, DRAWS_PER_STEP if self._can_fold else 1), is_plain
+        how = own_inputs, is_plain
         return self.program.compiled(
             (tuple(self.table), bool(state.centre), how, sizes),
             partial(self._folded, own_inputs) if folds else partial(self._looped, how),

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.engine import executor, passes, tracing
+from bayesconv.engine import passes, tracing
 from bayesconv.engine.executor import Chunk, Executor, State
 from bayesconv.engine.program import Program
 from bayesconv.engine.runner import Piece, Portable, Runner
@@ -187,8 +187,6 @@ class Snapshot(Runner):
         pairs = room // self.executor.folded_bytes(trace) if folds else sys.maxsize
         examples = min(batch_size or min(fitting, max(pairs // draws, 1)), data.count(x))
         draws = min(draws, min(outputs, pairs) // examples)
-        if draws < self.size:
-            draws -= draws % executor.DRAWS_PER_STEP
         return max(1, draws), examples
 
     def pieces(

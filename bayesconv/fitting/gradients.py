@@ -136,10 +136,11 @@ class Gradients:
         if self._batches_members:
             return self._of_some(own, shared)
 
-        def one(each: tuple, shared: tf.Tensor) -> list:
+        def one(each: tuple) -> list:
             return data.take(self._of_some(data.take(each, None), shared), 0)
 
-        return execution.current().mapped(one, own, shared, self._bytes)
+        here = execution.current()
+        return here.mapped(one, own, here.batch_bytes // self._bytes)
 
     def __call__(
         self,

@@ -63,19 +63,16 @@ class Execution:
         compiles = xla and tf.test.is_built_with_xla()
         return tf.function(function, autograph=False, jit_compile=compiles, **options)
 
-    def mapped(self, function: Callable[..., Any], elements: Any, shared: Any, size: int) -> Any:
-        """`function(element, shared)` for each of the `elements`, stacked, and traced once.
+    def mapped(self, function: Callable[[Any], Any], elements: Any, most: int) -> Any:
+        """`function` of each of the `elements`, stacked, in a loop that is traced once.
 
-        Several run at once where that is safe, which keeps the cores busy between small ops.
-        `size` is that of the largest activation of one.
+        Up to `most` run at once where that is safe, which keeps the cores busy between small ops.
         """
         first = tf.nest.map_structure(lambda a: tf.TensorSpec(a.shape[1:], a.dtype), elements)
-        step = self.traced(function, kernel=None).get_concrete_function(first, shared)
+        step = self.traced(function, kernel=None).get_concrete_function(first)
         dtypes = tf.nest.map_structure(lambda a: a.dtype, step.structured_outputs)
-        at_once = 1 if native.may_keep_state(step.graph) else min(threads(), self.batch_bytes // size)
-        return tf.map_fn(
-            lambda each: step(each, shared), elements, None, max(at_once, 1), fn_output_signature=dtypes
-        )
+        at_once = 1 if native.may_keep_state(step.graph) else max(min(most, threads()), 1)
+        return tf.map_fn(step, elements, parallel_iterations=at_once, fn_output_signature=dtypes)
 
     def graph(self, function: Callable[..., Any], xla: bool = False) -> Callable[..., Any]:
         """`function` of tensors, traced once for each of their shapes.

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import bayesconv as bc
-from bayesconv.engine.shortcuts import absorption
+from bayesconv.engine.shortcuts import chains
 from tests.helpers import assert_same, normal
 
 NORMS = [keras.layers.BatchNormalization, bc.layers.BatchNormalization]
@@ -23,13 +23,13 @@ def randomized(net):
 @pytest.fixture
 def absorbed(monkeypatch):
     """The convolutions that have taken in a normalisation."""
-    seen, run = set(), absorption.Chain.__call__
+    seen, run = set(), chains.Chain.__call__
 
-    def noting(chain, *inputs):
-        seen.update([chain.conv.name] if chain.norm else [])
-        return run(chain, *inputs)
+    def noting(chain, *inputs, **flags):
+        seen.update([chain.conv.name] if chain.norm and chain.conv else [])
+        return run(chain, *inputs, **flags)
 
-    monkeypatch.setattr(absorption.Chain, "__call__", noting)
+    monkeypatch.setattr(chains.Chain, "__call__", noting)
     return seen
 
 
@@ -143,8 +143,8 @@ def inverted_residuals(rank):
 @pytest.mark.parametrize("kernel", ["auto", "off"])
 @pytest.mark.parametrize(("rank", "last"), [(1, None), (2, None), (2, 1)])
 def test_paddings_and_additions_join_as_in_the_keras_twin(rank, last, kernel, monkeypatch):
-    chains, run = [], absorption.Chain.__call__
-    monkeypatch.setattr(absorption.Chain, "__call__", lambda *a: chains.append(a[0]) or run(*a))
+    seen, run = [], chains.Chain.__call__
+    monkeypatch.setattr(chains.Chain, "__call__", lambda *a, **k: seen.append(a[0]) or run(*a, **k))
     monkeypatch.setenv("BAYESCONV_KERNEL", kernel)
     plain = inverted_residuals(rank)
     for variable in (v for v in plain.weights if v.name == "gamma"):
@@ -156,7 +156,7 @@ def test_paddings_and_additions_join_as_in_the_keras_twin(rank, last, kernel, mo
         both = bc.sample_outputs(net, x, 2, seed=0)[0], bc.to_keras(net, first)(x)
     assert_same(*both, 1e-4)
     assert_same(*(tape.gradient(y, x) for y in both), 1e-4)
-    assert len({c.conv for c in chains if c.pad}) == len({c.conv for c in chains if c.add}) == 3
+    assert len({c.conv for c in seen if c.pad}) == len({c.conv for c in seen if c.add}) == 3
 
 
 def test_an_addition_that_broadcasts_or_comes_after_a_relu_keeps_its_meaning():

@@ -57,7 +57,8 @@ Case random_case() {
     c.x.push_back(generator() % (rank == 1   ? one_of({9, 99, 5000})
                                  : rank == 2 ? one_of({9, 50})
                                              : 11));
-    c.kernel.push_back(is_pointwise ? 1 : one_of({1, 2, 3, 3, 3, 4, 5, is_depthwise || rank == 1 ? 7 : 5}));
+    c.kernel.push_back(
+        is_pointwise ? 1 : one_of({1, 2, 3, 3, 3, 4, 5, is_depthwise || rank == 1 ? 7 : 5}));
   }
   c.kernel.push_back(
       is_depthwise ? 1 : one_of({1, 1, 2, 3, 8, 17, rank < 3 ? 32 : 4, rank < 3 ? 110 : 9}));
@@ -102,7 +103,8 @@ void compare(Case c) {
   const Values factor = random_values(g.bias_shape);
   Settings fused = c.settings;
   fused.relu = true, fused.ceiling = one_of({6, 1000000});
-  fused.pads_pool = generator() % 2, fused.pools_first = generator() % 2, fused.adds_last = generator() % 2;
+  fused.pads_pool = generator() % 2, fused.pools_first = generator() % 2,
+  fused.adds_last = generator() % 2;
   const bool is_pooled = generator() % 2;
   const Values addend = !is_pooled && generator() % 2 ? random_values(g.y_shape) : Values();
   if (is_pooled)
@@ -135,7 +137,8 @@ void compare(Case c) {
     const float own = factor[b * channels + o], added = addend.empty() ? 0 : addend[target];
     largest[window] = std::max(largest[window], y[target] * (fused.pools_first ? 1 : own));
     const float sum = largest[window] * (fused.pools_first ? own : 1) + bias[b * channels + o];
-    pooled[window] = std::clamp(sum + !fused.adds_last * added, 0.f, fused.ceiling) + fused.adds_last * added;
+    pooled[window] =
+        std::clamp(sum + !fused.adds_last * added, 0.f, fused.ceiling) + fused.adds_last * added;
   });
   for (Index lanes = 4; instruction_set(lanes); lanes *= 2) {
     c.settings.lanes = fused.lanes = lanes;
@@ -196,17 +199,21 @@ void compare_poolings() {
 
 // Normalised outputs have a mean of `beta`, and a gradient that is even leaves none for the input.
 void compare_normalizations() {
-  const Index draws = one_of({1, 3}), rows = 2 + generator() % 3000, channels = one_of({1, 3, 8, 20, 77});
+  const Index draws = one_of({1, 3}), rows = 2 + generator() % 3000,
+              channels = one_of({1, 3, 8, 20, 77});
   const Values x = random_values({draws, rows, channels}), ones(x.size(), 1), zeros(x.size());
   const Values gamma = random_values({draws, channels}), beta = random_values({draws, channels});
   for (Index lanes = 4; instruction_set(lanes); lanes *= 2) {
-    const Normalization s(draws, rows, channels, true, 1e-3, {nullptr, nullptr, zeros.data(), {-kInfinity, kInfinity}}, {3, lanes});
+    const Normalization s(draws, rows, channels, true, 1e-3,
+                          {nullptr, nullptr, zeros.data(), {-kInfinity, kInfinity}}, {3, lanes});
     Values y(x.size(), NAN), dx = y, mean(beta.size(), NAN), variance = mean, average(beta.size());
     s.forward(x.data(), gamma.data(), beta.data(), mean.data(), variance.data(), y.data());
-    for (Index i = 0; i < Index(y.size()); ++i) average[i / channels / rows * channels + i % channels] += y[i] / rows;
+    for (Index i = 0; i < Index(y.size()); ++i)
+      average[i / channels / rows * channels + i % channels] += y[i] / rows;
     expect(average, beta, "normalised means", {{}, {draws, rows, channels}, {}});
     Values by_gamma = mean, by_beta = mean;
-    s.backward(x.data(), ones.data(), {mean.data(), variance.data(), gamma.data(), beta.data()}, dx.data(), by_gamma.data(), by_beta.data(), y.data());
+    s.backward(x.data(), ones.data(), {mean.data(), variance.data(), gamma.data(), beta.data()},
+               dx.data(), by_gamma.data(), by_beta.data(), y.data());
     expect(dx, zeros, "gradient of a normalisation", {{}, {draws, rows, channels}, {}});
   }
 }

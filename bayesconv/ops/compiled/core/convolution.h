@@ -39,8 +39,12 @@ class Convolution {
       : g(resolve(settings, x_shape, kernel_shape)),
         set_(filled_set(settings.lanes, settings.lanes)),
         matrices_(g.kernels * g.groups),
-        ending_{nullptr, nullptr, nullptr, {settings.relu ? 0 : -kInfinity, settings.ceiling},
-                settings.pools_first || !g.is_pooled(), settings.adds_last},
+        ending_{nullptr,
+                nullptr,
+                nullptr,
+                {settings.relu ? 0 : -kInfinity, settings.ceiling},
+                settings.pools_first || !g.is_pooled(),
+                settings.adds_last},
         x_count_(count_of(x_shape)),
         y_count_(count_of(g.y_shape)),
         kernel_count_(count_of(kernel_shape)) {
@@ -86,13 +90,17 @@ class Convolution {
 
   // Each matrix is summed in fixed parts and in a fixed order, so the result is repeatable.
   void filter_gradient(const float* x, const float* dy, float* dw) const {
-    const auto tiles = y_count_ && x_count_ ? Tiles::chosen(g, forward_lines(), Result::kFilterGradient, set_->vectors, threads_) : std::nullopt;
+    const auto tiles =
+        y_count_ && x_count_
+            ? Tiles::chosen(g, forward_lines(), Result::kFilterGradient, set_->vectors, threads_)
+            : std::nullopt;
     if (tiles) return filter_gradient(*tiles, x, dy, dw);
     std::fill_n(dw, kernel_count_, 0.f);
     if (!y_count_) return;
     if (Depthwise::serves(g))
       return filter_gradient(Depthwise(g, forward_lines(), Result::kFilterGradient), x, dy, dw);
-    filter_gradient(Sweep(g, forward_lines(), Result::kFilterGradient, set_->vectors, threads_), x, dy, dw);
+    filter_gradient(Sweep(g, forward_lines(), Result::kFilterGradient, set_->vectors, threads_), x,
+                    dy, dw);
   }
 
  private:
@@ -109,9 +117,12 @@ class Convolution {
   void filter_gradient(const Tiles& s, const float* x, const float* dy, float* dw) const {
     const Floats others({s.parts - 1, kernel_count_});
     std::vector<float*> parts{dw};
-    for (Index part = 1; part < s.parts; ++part) parts.push_back(others.get() + (part - 1) * kernel_count_);
-    Helpers::run(s.shares(), threads_, [&](Tasks tasks) { set_->tile_products(s, tasks, x, dy, parts.data()); });
-    for (Index part = 1; part < s.parts; ++part) set_->scaled(parts[part], nullptr, dw, kernel_count_, dw);
+    for (Index part = 1; part < s.parts; ++part)
+      parts.push_back(others.get() + (part - 1) * kernel_count_);
+    Helpers::run(s.shares(), threads_,
+                 [&](Tasks tasks) { set_->tile_products(s, tasks, x, dy, parts.data()); });
+    for (Index part = 1; part < s.parts; ++part)
+      set_->scaled(parts[part], nullptr, dw, kernel_count_, dw);
   }
 
   void filter_gradient(const Sweep& s, const float* x, const float* dy, float* dw) const {
@@ -125,10 +136,9 @@ class Convolution {
     const Index size = height * s.width;
     const Floats kept({parts > 1 ? matrices_ * parts : 0, height, s.width});
     auto add = [&](Index matrix, const float* sums) {
-      s.weights(matrix, height,
-                [&](Index packed, Index place, Index count) {
-                  for (Index i = 0; i < count; ++i) dw[place + i] += sums[packed + i * s.depth];
-                });
+      s.weights(matrix, height, [&](Index packed, Index place, Index count) {
+        for (Index i = 0; i < count; ++i) dw[place + i] += sums[packed + i * s.depth];
+      });
     };
     Helpers::run(matrices_ * parts, threads_, [&](Tasks tasks) {
       Workspace space(s, {kChunk, s.whole_panel() + s.row_size()});
@@ -192,7 +202,9 @@ class Convolution {
       return run(each, source, kernel, ending, target);
     }
     if (const auto s = Tiles::chosen(g, phases[0], result, set_->vectors, threads_))
-      return Helpers::run(s->shares(), threads_, [&](Tasks tasks) { set_->tile_sums(*s, tasks, source, kernel, ending, target); });
+      return Helpers::run(s->shares(), threads_, [&](Tasks tasks) {
+        set_->tile_sums(*s, tasks, source, kernel, ending, target);
+      });
     for (const Lines& lines : phases)
       run(Sweep(g, lines, result, set_->vectors, threads_), source, kernel, ending, target);
   }
@@ -237,7 +249,8 @@ class Convolution {
             count * is_one_piece};
   }
 
-  void pack(const Sweep& s, Index matrix, const float* kernel, const Ending& ending, float* packed) const {
+  void pack(const Sweep& s, Index matrix, const float* kernel, const Ending& ending,
+            float* packed) const {
     const Index depth = s.depth, step = s.out_step, height = s.steps.size();
     if (s.is_in_order) {
       set_->routines(s).pack_in_order(s, kernel + s.start_of(matrix), packed);
@@ -273,8 +286,7 @@ class Convolution {
         const Stretch next = ahead(s, task / blocks, task % blocks + 1, source, held > 1);
         const Index share = next.count / held;
         for (Index i = 0, matrix = task / blocks; i < held; ++i, ++matrix) {
-          if (task / blocks != last)
-            pack(s, matrix, kernel, ending, packed.get() + i * size);
+          if (task / blocks != last) pack(s, matrix, kernel, ending, packed.get() + i * size);
           const Block b = s.block_at(matrix, task % blocks);
           if (i == 0 || s.source.kernel || g.groups > 1) space.load(routines, s, b, source);
           Ending own = ending;

@@ -36,8 +36,8 @@ struct Range {
 };
 
 // An output is `factor * sum + bias + addend`, clipped and pooled. The first two hold a number for
-// each channel of each kernel, and the addend lies as the output does. Any of the three may be null.
-// The flags move the pooling before the factor, and the addend behind the clipping.
+// each channel of each kernel, and the addend lies as the output does. Any of the three may be
+// null. The flags move the pooling before the factor, and the addend behind the clipping.
 struct Ending {
   const float *factor, *bias, *addend;
   Range range;
@@ -77,7 +77,9 @@ inline Index place_in(const Layout& layout, const Triple& at) {
 
 // A place in an array that may be null.
 template <typename T>
-T* moved(T* array, Index by) { return array ? array + by : nullptr; }
+T* moved(T* array, Index by) {
+  return array ? array + by : nullptr;
+}
 
 // The number of a pooling's windows along an axis, and the padding before the first.
 inline std::pair<Index, Index> pooled(Index size, Index window, bool pads) {

@@ -49,7 +49,8 @@ struct Stretch {
 struct Routines {
   void (*pack_in_order)(const Sweep&, const float*, float*);
   void (*load)(const Sweep&, const Block&, const float*, float*);
-  void (*forward)(const Sweep&, const Rows&, const float*, const float*, Ending, float*, float*, Stretch);
+  void (*forward)(const Sweep&, const Rows&, const float*, const float*, Ending, float*, float*,
+                  Stretch);
   void (*filter_gradient)(const Sweep&, const Rows&, const float*, const float*, Index, float*,
                           float*, Stretch);
 };

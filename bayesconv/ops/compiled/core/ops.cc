@@ -4,6 +4,7 @@
 // none of its headers, and one binary serves every version.
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 #include "convolution.h"
 #include "normal.h"
@@ -98,6 +99,15 @@ class Status {
   const Owned owned_{TF_NewStatus(), TF_DeleteStatus};
 };
 
+// Fresh memory comes a page at a time, which can take longer than the op. NumPy does the same.
+void ask_for_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] std::size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kHugePage = 1 << 21;
+  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, start, bytes))
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
 // The inputs and the outputs of one call.
 class Call {
  public:
@@ -146,7 +156,9 @@ class Call {
   float* output(const Shape& shape, int index = 0) {
     keep(TF_AllocateOutput(context_, index, kFloat, shape.data(), shape.size(), 4 * count_of(shape),
                            status_.get()));
-    return floats(tensors_.size() - 1);
+    float* const values = floats(tensors_.size() - 1);
+    ask_for_huge_pages(values, 4 * count_of(shape));
+    return values;
   }
 
  private:
@@ -200,17 +212,20 @@ const char* const kChoices = "`choices` must be empty, or have the pooled shape"
 
 void max_pool(const Pooling& settings, Call& call) {
   const Windows s(settings.pool, settings.pads, call.shape(0));
-  pool(Between::kMaximum, s, settings.threads, call.floats(0), call.output(s.coarse_shape, 1), call.output(s.coarse_shape));
+  pool(Between::kMaximum, s, settings.threads, call.floats(0), call.output(s.coarse_shape, 1),
+       call.output(s.coarse_shape));
 }
 
 void gather(const Pooling& settings, Call& call) {
   const Windows s(settings.pool, settings.pads, call.shape(0));
-  pool(Between::kGather, s, settings.threads, call.floats(0), call.optional(1, s.coarse_shape, kChoices), call.output(s.coarse_shape));
+  pool(Between::kGather, s, settings.threads, call.floats(0),
+       call.optional(1, s.coarse_shape, kChoices), call.output(s.coarse_shape));
 }
 
 void spread(const Pooling& settings, Call& call) {
   const Windows s(settings.pool, settings.pads, call.sizes(2));
-  pool(Between::kSpread, s, settings.threads, call.shaped(0, s.coarse_shape), call.optional(1, s.coarse_shape, kChoices), call.output(call.sizes(2)));
+  pool(Between::kSpread, s, settings.threads, call.shaped(0, s.coarse_shape),
+       call.optional(1, s.coarse_shape, kChoices), call.output(call.sizes(2)));
 }
 
 struct Normalizing {
@@ -224,15 +239,20 @@ struct Normalizing {
 Normalization normalization(Normalizing settings, const Call& call) {
   const Shape x = call.shape(0), each = call.shape(1);
   const bool agree = x.size() > 1 && each.size() == 2 && each[1] == x.back() && all_within(each, 1);
-  require(agree && x[0] % each[0] == 0, "`gamma` must be [draws, channels], of the draws in `x`", each);
+  require(agree && x[0] % each[0] == 0, "`gamma` must be [draws, channels], of the draws in `x`",
+          each);
   call.shaped(2, each);
   settings.ending.addend = call.optional(3, x, "`addend` must be empty, or as the input");
-  return {each[0], count_of(x) / count_of(each), each[1], settings.measures, settings.epsilon, settings.ending, settings.threads};
+  return {each[0],          count_of(x) / count_of(each),
+          each[1],          settings.measures,
+          settings.epsilon, settings.ending,
+          settings.threads};
 }
 
 void normalize(const Normalizing& settings, Call& call) {
-  normalization(settings, call).forward(call.floats(0), call.floats(1), call.floats(2), call.output(call.shape(1), 1),
-                                        call.output(call.shape(1), 2), call.output(call.shape(0)));
+  normalization(settings, call)
+      .forward(call.floats(0), call.floats(1), call.floats(2), call.output(call.shape(1), 1),
+               call.output(call.shape(1), 2), call.output(call.shape(0)));
 }
 
 // An addend that comes last has the gradient of the output, and so gets none here.
@@ -241,8 +261,10 @@ void normalize_gradient(const Normalizing& settings, Call& call) {
   const Shape x = call.shape(0), each = call.shape(1);
   const bool is_clipped = call.shape(3) == x && !settings.ending.adds_last;
   float* const by_addend = call.output(is_clipped ? x : Shape{0}, 3);
-  pass.backward(call.floats(0), call.shaped(6, x), {call.shaped(4, each), call.shaped(5, each), call.floats(1), call.floats(2)},
-                call.output(x), call.output(each, 1), call.output(each, 2), is_clipped ? by_addend : nullptr);
+  pass.backward(call.floats(0), call.shaped(6, x),
+                {call.shaped(4, each), call.shaped(5, each), call.floats(1), call.floats(2)},
+                call.output(x), call.output(each, 1), call.output(each, 2),
+                is_clipped ? by_addend : nullptr);
 }
 
 // Reads the attributes of one op.
@@ -283,7 +305,9 @@ struct Attributes {
 
   void read(Threads& to) const { to = {number("threads"), number("lanes")}; }
 
-  void read(Pooling& to) const { to.pool = list("pool"), to.pads = flag("pads_pool"), read(to.threads); }
+  void read(Pooling& to) const {
+    to.pool = list("pool"), to.pads = flag("pads_pool"), read(to.threads);
+  }
 
   void read(Normalizing& to) const {
     to.measures = flag("measures"), to.epsilon = real("epsilon"), read(to.threads);
@@ -292,16 +316,10 @@ struct Attributes {
   }
 
   void read(Settings& to) const {
-    to = {list("strides"),
-          list("dilations"),
-          list("pads"),
-          list("pool"),
-          word("padding"),
-          number("batch_axis"),
-          number("groups"),
-          number("threads"),
-          number("lanes"),
-flag("relu"), real("ceiling"), flag("pads_pool"), flag("pools_first"), flag("adds_last")};
+    to = {list("strides"),     list("dilations"),    list("pads"),     list("pool"),
+          word("padding"),     number("batch_axis"), number("groups"), number("threads"),
+          number("lanes"),     flag("relu"),         real("ceiling"),  flag("pads_pool"),
+          flag("pools_first"), flag("adds_last")};
   }
 };
 
@@ -309,7 +327,8 @@ using Names = std::vector<const char*>;
 
 // `State` holds the op's attributes, which include `threads` and `lanes`.
 template <typename State, void (*run)(const State&, Call&)>
-void define(const char* name, const Names& inputs, Names attributes, const Names& outputs = {"output: float"}) {
+void define(const char* name, const Names& inputs, Names attributes,
+            const Names& outputs = {"output: float"}) {
   const Handle op = TF_NewOpDefinitionBuilder(name);
   for (const char* input : inputs) TF_OpDefinitionBuilderAddInput(op, input);
   for (const char* output : outputs) TF_OpDefinitionBuilderAddOutput(op, output);
@@ -343,7 +362,8 @@ const bool is_registered = [] {
   const Names settings{
       "strides: list(int)", "dilations: list(int)", "padding: {'EXPLICIT', 'SAME', 'CAUSAL'}",
       "pads: list(int)",    "batch_axis: int",      "groups: int",
-      "relu: bool",         "pool: list(int)",      "ceiling: float", "pads_pool: bool", "pools_first: bool", "adds_last: bool"};
+      "relu: bool",         "pool: list(int)",      "ceiling: float",
+      "pads_pool: bool",    "pools_first: bool",    "adds_last: bool"};
   define<Settings, forward>(
       "BayesconvForward",
       {"x: float", "kernel: float", "bias: float", "factor: float", "addend: float"}, settings);
@@ -353,14 +373,19 @@ const bool is_registered = [] {
   define<Settings, filter_gradient>(
       "BayesconvFilterGradient", {"x: float", "kernel_shape: int32", "gradient: float"}, settings);
   const Names pooling{"pool: list(int)", "pads_pool: bool"};
-  define<Pooling, max_pool>("BayesconvMaxPool", {"x: float"}, pooling, {"output: float", "choices: float"});
+  define<Pooling, max_pool>("BayesconvMaxPool", {"x: float"}, pooling,
+                            {"output: float", "choices: float"});
   define<Pooling, gather>("BayesconvGather", {"x: float", "choices: float"}, pooling);
-  define<Pooling, spread>("BayesconvSpread", {"x: float", "choices: float", "shape: int32"}, pooling);
-  const Names normalizing{"measures: bool", "epsilon: float", "relu: bool", "ceiling: float", "adds_last: bool"};
+  define<Pooling, spread>("BayesconvSpread", {"x: float", "choices: float", "shape: int32"},
+                          pooling);
+  const Names normalizing{"measures: bool", "epsilon: float", "relu: bool", "ceiling: float",
+                          "adds_last: bool"};
   Names operands{"x: float", "gamma: float", "beta: float", "addend: float"};
-  define<Normalizing, normalize>("BayesconvNormalize", operands, normalizing, {"output: float", "mean: float", "variance: float"});
+  define<Normalizing, normalize>("BayesconvNormalize", operands, normalizing,
+                                 {"output: float", "mean: float", "variance: float"});
   operands.insert(operands.end(), {"mean: float", "variance: float", "gradient: float"});
-  define<Normalizing, normalize_gradient>("BayesconvNormalizeGradient", operands, normalizing,
+  define<Normalizing, normalize_gradient>(
+      "BayesconvNormalizeGradient", operands, normalizing,
       {"by_x: float", "by_gamma: float", "by_beta: float", "by_addend: float"});
   define<Threads, normal>(
       "BayesconvNormal",

@@ -77,8 +77,8 @@ inline void prefetch_share(Stretch& ahead, Index share) {
 // Pools the sums of some cells and gives them their ending, for up to `count` columns from `column`
 // on. The ending's factors and biases are those of a row's columns.
 template <bool IsPooled>
-TARGET void finish(const Sweep& s, const Cell* cell, const Cell* end, const float* sums, Index column,
-                   Index count, Ending ending, float* target) {
+TARGET void finish(const Sweep& s, const Cell* cell, const Cell* end, const float* sums,
+                   Index column, Index count, Ending ending, float* target) {
   const Index row_size = s.row_size(), cell_size = s.window * row_size;
   const Affine affine = Affine::of(ending, column);
   for (sums += column; cell != end; ++cell, sums += cell_size) {
@@ -120,8 +120,8 @@ TARGET void forward(const Sweep& s, const Rows& rows, const float* buffer, const
         // As in `move`, the last vector overlaps the one before it.
         const Index own = std::min(lane, std::max<Index>(piece - kLanes, 0));
         ending.addend = moved(addend, place + own);
-        (s.window > 1 ? finish<true> : finish<false>)(s, cells, end, spare, start + own, piece - own,
-                                                      ending, target + place + own);
+        (s.window > 1 ? finish<true> : finish<false>)(s, cells, end, spare, start + own,
+                                                      piece - own, ending, target + place + own);
       }
   }
 }
@@ -140,8 +140,8 @@ TARGET inline const float* as_row(const Sweep& s, const float* from, Index fille
   return room;
 }
 
-// Adds a block's share to the filter's gradient, whose `sums` are a matrix of `height` steps. `spare`
-// holds a panel of `kChunk` rows, and then those rows' columns.
+// Adds a block's share to the filter's gradient, whose `sums` are a matrix of `height` steps.
+// `spare` holds a panel of `kChunk` rows, and then those rows' columns.
 template <int D>
 TARGET void filter_gradient(const Sweep& s, const Rows& rows, const float* buffer,
                             const float* gradient, Index height, float* spare, float* sums,
@@ -155,7 +155,8 @@ TARGET void filter_gradient(const Sweep& s, const Rows& rows, const float* buffe
     Index next = first + kChunk;
     // A share of the next chunk's gradient and of the next block's source.
     auto fetch = [&] {
-      for (const Index end = std::min({next + rows_each, first + 2 * kChunk, total}); next < end; ++next)
+      for (const Index end = std::min({next + rows_each, first + 2 * kChunk, total}); next < end;
+           ++next)
         prefetch(gradient, rows.cells[next].target, is_dense ? rows.cells[next].columns : 1);
       prefetch_share(ahead, share);
     };
@@ -173,7 +174,8 @@ TARGET void filter_gradient(const Sweep& s, const Rows& rows, const float* buffe
           const Vector some = repeat<kLanes / D>(lines[row] + (start + lane) / D);
           put(spare + row * own + lane, pick<1, D, 0>(some, some, kEachLane));
         }
-      add_products<D>(own, buffer, s.steps, &rows.sources[first], count, spare, sums + start * height, fetch);
+      add_products<D>(own, buffer, s.steps, &rows.sources[first], count, spare,
+                      sums + start * height, fetch);
     }
   }
 }
@@ -185,6 +187,14 @@ Routines routines(const Sweep& s) {
   return {pack_in_order<D>, load, forward<D>, filter_gradient<D>};
 }
 
-constexpr InstructionSet kSet{
-    {kLanes, kPanel}, routines<>, tile_sums, tile_products, pointwise_forward<>, depthwise_forward, depthwise_filter_gradient,
-    window_run, channel_pass, normal_numbers,   scaled};
+constexpr InstructionSet kSet{{kLanes, kPanel},
+                              routines<>,
+                              tile_sums,
+                              tile_products,
+                              pointwise_forward<>,
+                              depthwise_forward,
+                              depthwise_filter_gradient,
+                              window_run,
+                              channel_pass,
+                              normal_numbers,
+                              scaled};

@@ -65,7 +65,8 @@ struct Direction {
   // The channels that it reads and makes, and how far apart they lie in the kernel.
   Index in, out, in_step, out_step;
 
-  Direction(const Geometry& geometry, const Lines& along, Result result) : g(geometry), lines(along) {
+  Direction(const Geometry& geometry, const Lines& along, Result result)
+      : g(geometry), lines(along) {
     source = g.x, target = g.y, in = g.in, out = g.out, in_step = g.groups * g.out, out_step = 1;
     if (result == Result::kInputGradient)
       std::swap(source, target), std::swap(in, out), std::swap(in_step, out_step);
@@ -82,7 +83,8 @@ struct Direction {
 
   // Where a tap's weights begin, from there.
   Index place_of(Line::Tap d, Line::Tap h, Line::Tap w) const {
-    const Index tap = (d.filter_index * g.filter[1] + h.filter_index) * g.filter[2] + w.filter_index;
+    const Index tap =
+        (d.filter_index * g.filter[1] + h.filter_index) * g.filter[2] + w.filter_index;
     return tap * g.in * g.groups * g.out;
   }
 };
@@ -115,12 +117,14 @@ class Sweep : public Direction {
       const std::vector<Index> own = offsets(a, 1);
       if (!own.empty()) lowest[a] = own.front(), span[a] = own.back() - own.front() + 1;
     }
-    is_in_order = result != Result::kInputGradient && together == 1 && in % depth == 0 && width == out * depth;
+    is_in_order = result != Result::kInputGradient && together == 1 && in % depth == 0 &&
+                  width == out * depth;
     choose_block(threads);
     for (Index d : offsets_[0])
       for (Index h : offsets_[1])
         for (auto [first, count] : runs(offsets_[2]))
-          add_steps(place_in(buffer, {d - lowest[0], h - lowest[1], first - lowest[2]}), count * in);
+          add_steps(place_in(buffer, {d - lowest[0], h - lowest[1], first - lowest[2]}),
+                    count * in);
   }
 
   Index source_start(const Block& b, int a) const {

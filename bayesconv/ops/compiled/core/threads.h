@@ -15,6 +15,11 @@
 #include <mutex>
 #include <thread>
 
+#ifdef __linux__
+#include <pthread.h>
+#include <sched.h>
+#endif
+
 #include "geometry.h"
 
 namespace bayesconv {
@@ -75,6 +80,7 @@ class Helpers {
     // The caller's way of rounding, and of flushing tiny numbers to zero.
     std::fenv_t environment{};
     std::exception_ptr error{};
+    int core = -1;
   };
 
   std::mutex mutex_;
@@ -83,6 +89,9 @@ class Helpers {
   // The helpers, and the threads that are in a job, callers included.
   Index started_ = 0, working_ = 0;
   std::atomic<Index> posts_{0};
+  // The first helper, and the core that it keeps off.
+  std::thread::native_handle_type first_{};
+  int avoided_ = -1;
 
   template <typename Condition>
   static void await(std::condition_variable& signal, std::unique_lock<std::mutex>& lock,
@@ -94,17 +103,35 @@ class Helpers {
     signal.wait(lock, holds);
   }
 
-  void invite() { ++posts_, posted_.notify_all(); }
+  // TensorFlow's idle threads spin for a while. With few cores Linux then sees none free, and
+  // queues a helper behind the very thread that it is to help.
+  void invite([[maybe_unused]] const Job& job) {
+#ifdef __linux__
+    cpu_set_t cores;
+    if (job.core != avoided_ && job.core >= 0 && !sched_getaffinity(0, sizeof cores, &cores)) {
+      CPU_CLR(avoided_ = job.core, &cores);
+      pthread_setaffinity_np(first_, sizeof cores, &cores);
+    }
+#endif
+    ++posts_, posted_.notify_all();
+  }
 
   void share(Job& job) {
     std::fegetenv(&job.environment);
     std::unique_lock<std::mutex> lock(mutex_);
-    for (; started_ < job.wanted; ++started_) std::thread([this] { help(); }).detach();
+    for (; started_ < job.wanted; ++started_) {
+      std::thread helper([this] { help(); });
+      if (started_ == 0) first_ = helper.native_handle();
+      helper.detach();
+    }
+#ifdef __linux__
+    job.core = sched_getcpu();
+#endif
     jobs_.push_back(&job);
-    if (working_ < started_) invite();
+    if (working_ < started_) invite(job);
     take_part(job, lock);
     jobs_.remove(&job);
-    if (!jobs_.empty()) invite();
+    if (!jobs_.empty()) invite(*jobs_.front());
     await(finished_, lock, [&] { return job.active == 0; });
     if (job.error) std::rethrow_exception(job.error);
   }

@@ -1,9 +1,10 @@
 // Lays out a convolution under Winograd's transform (Lavin and Gray 2016), over the last two axes.
 //
-// Along one axis, `m` outputs of `r` taps read `m + r - 1` entries. Take the filter as a polynomial:
-// then the `m r` products become one for each of `m + r - 1` *points*, at which it is evaluated. So a
-// *tile* of 4 x 4 outputs under a 3 x 3 filter takes 36 products in place of 144. At each point they
-// are a matrix product, whose rows are tiles and whose columns are the output channels.
+// Along one axis, `m` outputs of `r` taps read `m + r - 1` entries. Take the filter as a
+// polynomial: then the `m r` products become one for each of `m + r - 1` *points*, at which it is
+// evaluated. So a *tile* of 4 x 4 outputs under a 3 x 3 filter takes 36 products in place of 144.
+// At each point they are a matrix product, whose rows are tiles and whose columns are the output
+// channels.
 //
 // A volume's first axis keeps its plain sums. A *stack* holds a tile's neighbours along that axis.
 // Under a dilation, a tile's outputs lie as far apart as the taps do.
@@ -41,7 +42,8 @@ struct Lagrange {
       double value = 2 * u;
       others[i][0] = 1;
       for (int k = 0; k < N / 2 - 1; ++k)
-        if (k != i) add_root(others[i], power(root_of(N, k), 2)), value *= u - power(root_of(N, k), 2);
+        if (k != i)
+          add_root(others[i], power(root_of(N, k), 2)), value *= u - power(root_of(N, k), 2);
       scales[i] = 1 / value;
     }
   }
@@ -57,7 +59,9 @@ struct TileAxis {
 
   Index outputs() const { return points + 1 - taps; }
   Index count() const { return size / reach() * gap + std::min(gap, size % reach()); }
-  Index start(Index tile) const { return gap == 1 ? tile * outputs() : tile / gap * reach() + tile % gap; }
+  Index start(Index tile) const {
+    return gap == 1 ? tile * outputs() : tile / gap * reach() + tile % gap;
+  }
   Index outputs_from(Index start) const {
     return start + reach() <= size ? outputs() : divide_up(size - start, gap);
   }
@@ -84,18 +88,20 @@ class Tiles : public Direction {
                                      Vectors vectors, Index threads) {
     for (int a = 0; a < 3; ++a)
       if (g.stride[a] > 1 || g.pool[a] > 2 || (g.pool[a] > 1 && g.dilation[a] > 1)) return {};
-    if (g.filter[0] > kMostPoints || (g.filter[0] > 1 && g.dilation[0] > 1)) return {};
-    Tiles tiles(g, lines, result);
+    std::vector<Tiles> ways{Tiles(g, lines, result)};
+    if (g.input[0] == 1 && g.output[0] == 1 && g.filter[0] == 1 && g.filter[1] > 1)
+      ways.push_back(by_lines(g, lines, result));
     // An example's own output must not depend on their number.
     const Index examples = result == Result::kOutput ? 16 : g.examples;
-    double least = tiles.cycles_of_sweep(vectors);
+    double least = ways[0].cycles_of_sweep(vectors);
     std::optional<Tiles> best;
-    for (Index high : {1, 4, 6, 8})
-      for (Index wide : {1, 4, 6, 8}) {
-        tiles.down.points = high, tiles.across.points = wide, tiles.points = high * wide;
-        if (!tiles.is_valid() || tiles.cycles(vectors, examples) >= least) continue;
-        least = tiles.cycles(vectors, examples), best = tiles;
-      }
+    for (Tiles& tiles : ways)
+      for (Index high : {1, 4, 6, 8})
+        for (Index wide : {1, 4, 6, 8}) {
+          tiles.down.points = high, tiles.across.points = wide, tiles.points = high * wide;
+          if (!tiles.is_valid() || tiles.cycles(vectors, examples) >= least) continue;
+          least = tiles.cycles(vectors, examples), best = tiles;
+        }
     if (best) best->share_out(vectors, threads, result == Result::kFilterGradient);
     return best;
   }
@@ -105,13 +111,15 @@ class Tiles : public Direction {
 
   Share share(Index index) const {
     const Index part = index % parts, first = index / parts % bands * band;
-    return {index / parts / bands,          part,  stacks() * part / parts,
+    return {index / parts / bands,         part,  stacks() * part / parts,
             stacks() * (part + 1) / parts, first, std::min(first + band, out)};
   }
 
   // A stack's example, and its number along each axis.
   using Cursor = std::array<Index, 4>;
-  Cursor counts() const { return {g.examples, divide_up(deep, stack), down.count(), across.count()}; }
+  Cursor counts() const {
+    return {g.examples, divide_up(deep, stack), down.count(), across.count()};
+  }
 
  private:
   // The floats of a block's points, and of a band's weights, that the second cache should hold.
@@ -124,39 +132,53 @@ class Tiles : public Direction {
         deep(size_of(0)),
         terms(g.filter[0] * in) {}
 
+  // An image as a volume of single lines, whose height then keeps its plain sums. With few channels
+  // the second transform would cost more than it saves.
+  static Tiles by_lines(Geometry g, Lines lines, Result result) {
+    std::swap(lines[0], lines[1]);
+    for (Triple* each : {&g.filter, &g.dilation, &g.pool, &g.windows, &g.x.axis, &g.y.axis})
+      std::swap((*each)[0], (*each)[1]);
+    return Tiles(g, lines, result);
+  }
+
   Index size_of(int a) const { return std::min(kept(a), lines[a].count); }
 
   bool is_valid() const {
     auto suits = [](const TileAxis& axis, Index pool) {
       return (axis.taps == 1 ? axis.points == 1 : axis.outputs() > 1) && axis.outputs() % pool == 0;
     };
-    return 1 < points && points <= kMostInPlane && suits(down, g.pool[1]) && suits(across, g.pool[2]);
+    if (g.filter[0] > kMostPoints || (g.filter[0] > 1 && g.dilation[0] > 1)) return false;
+    return 1 < points && points <= kMostInPlane && suits(down, g.pool[1]) &&
+           suits(across, g.pool[2]);
   }
 
-  // Both are for one example. A product of vectors takes half a cycle, or 0.7 with nothing beside it.
+  // Both are for one example. A product of vectors takes a little over half a cycle.
   double cycles_of_sweep(Vectors vectors) const {
     const double outputs = 1.0 * deep * down.size * across.size * out / vectors.lanes;
     return outputs * (0.55 * terms * down.taps * across.taps + 6);
   }
 
   double cycles(Vectors vectors, Index examples) const {
-    const double columns = divide_up(out, vectors.lanes), rows = 1.0 * deep * down.count() * across.count();
-    const double transforms = 3.5 * (columns + divide_up(in, vectors.lanes)) + 2;
+    const double columns = divide_up(out, vectors.lanes),
+                 rows = 1.0 * deep * down.count() * across.count();
+    const double transforms = 4 * (columns + divide_up(in, vectors.lanes)) + 2;
     const double weights = 4 * columns * terms / std::max<Index>(examples, 1);
-    return points * (rows * ((columns > 1 ? 0.55 : 0.7) * columns * terms + transforms) + weights);
+    return rows * (points * (0.55 * columns * terms + transforms) + 120) + points * weights;
   }
 
   // Each part transforms the weights for itself, and each band the source.
   void share_out(Vectors vectors, Index threads, bool sums_rows) {
     const Index panel = vectors.lanes * vectors.per_panel, matrices = g.kernels * g.groups;
-    const Index rows = std::clamp<Index>(kBlockFloats / (points * in), sums_rows ? 48 : 24, 48) / kAtOnce * kAtOnce;
+    const Index rows = std::clamp<Index>(kBlockFloats / (points * in), sums_rows ? 48 : 24, 48) /
+                       kAtOnce * kAtOnce;
     stack = whole_vectors(divide_up(deep, divide_up(deep, rows)), g.pool[0]);
     slices = stack + g.filter[0] - 1, block = std::max<Index>(rows / stack, 1);
     const Index all_rows = matrices * stacks() * stack;
     bands = divide_up(out, std::max<Index>(kBandFloats / (points * terms), 64));
     if (all_rows < 48 * threads) bands = std::max(bands, divide_up(threads, matrices));
     band = whole_vectors(divide_up(out, bands), panel), bands = divide_up(out, band);
-    const Index each = threads > 1 ? std::clamp<Index>(all_rows * bands / (192 * threads), 1, 4) : 1;
+    const Index each =
+        threads > 1 ? std::clamp<Index>(all_rows * bands / (192 * threads), 1, 4) : 1;
     parts = std::min(divide_up(each * threads, matrices * bands), stacks());
   }
 };

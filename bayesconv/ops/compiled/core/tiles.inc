@@ -13,16 +13,19 @@ TARGET void finish_tiles(const Tiles& s, const TilePlace* places, Index count, c
                          Index apart, Index first, Index filled, Ending ending, float* target) {
   if constexpr (V > 1)
     if (filled <= (V - 1) * kLanes)
-      return finish_tiles<IsPooled, V - 1>(s, places, count, sums, apart, first, filled, ending, target);
+      return finish_tiles<IsPooled, V - 1>(s, places, count, sums, apart, first, filled, ending,
+                                           target);
   const Triple pool = IsPooled ? s.g.pool : Triple{1, 1, 1};
   const Index line = s.across.outputs() * apart;
   const Index down = s.down.gap * s.target.axis[1], along = s.across.gap * s.target.axis[2];
   Affine affine[V];
 #pragma GCC unroll 4
-  for (int v = 0; v < V; ++v) affine[v] = Affine::of(ending, first + v * kLanes, filled - v * kLanes);
+  for (int v = 0; v < V; ++v)
+    affine[v] = Affine::of(ending, first + v * kLanes, filled - v * kLanes);
   for (Index row = 0; row < count; row += pool[0]) {
     const TilePlace tile = places[row];
-    for (Index h = 0, start = tile.target; tile.deep > 0 && h < tile.high; h += pool[1], start += down)
+    for (Index h = 0, start = tile.target; tile.deep > 0 && h < tile.high;
+         h += pool[1], start += down)
       for (Index w = 0, place = start; w < tile.wide; w += pool[2], place += along) {
         const float* from = sums + row * V * kLanes + h * line + w * apart;
         // Where a window lacks a neighbour, the output itself stands in.
@@ -76,7 +79,9 @@ class TileBlock {
   static Index odd_lines(Index floats) { return (divide_up(floats, 16) | 1) * 16; }
 
   // The floats of a row of the panel that begins at this column.
-  Index width_at(Index column) const { return std::min(kWidth, whole_vectors(s.out - column, kLanes)); }
+  Index width_at(Index column) const {
+    return std::min(kWidth, whole_vectors(s.out - column, kLanes));
+  }
 
   template <template <int, int> class Kind>
   PlaneTransform of_taps() const {
@@ -100,12 +105,15 @@ class TileBlock {
         for (Index w = 0; w < s.across.taps; ++w) {
           const Index tap = s.place_of(s.lines[0].taps[d], s.lines[1].taps[h], s.lines[2].taps[w]);
           for (Index c = 0; c < s.in; ++c)
-            visit((h * s.across.taps + w) * apart + (d * s.in + c - (c & (depth - 1))) * width + (c & (depth - 1)), first + tap + c * s.in_step);
+            visit((h * s.across.taps + w) * apart + (d * s.in + c - (c & (depth - 1))) * width +
+                      (c & (depth - 1)),
+                  first + tap + c * s.in_step);
         }
   }
 
   // Transforms the source of the block that begins at this stack, and lists its rows.
-  void load(const Share& share, Index first, const float* source, const float* target, const float* addend = nullptr) {
+  void load(const Share& share, Index first, const float* source, const float* target,
+            const float* addend = nullptr) {
     const Index kernel = share.matrix / s.g.groups, group = share.matrix % s.g.groups;
     const Tiles::Cursor counts = s.counts();
     Tiles::Cursor cursor;
@@ -115,7 +123,8 @@ class TileBlock {
       const Index example = cursor[0];
       const Triple at{cursor[1] * s.stack, s.down.start(cursor[2]), s.across.start(cursor[3])};
       for (int a = 3; ++cursor[a] == counts[a] && a > 0; --a) cursor[a] = 0;
-      const float* own = source + kernel * s.source.kernel + example * s.source.example + group * s.in;
+      const float* own =
+          source + kernel * s.source.kernel + example * s.source.example + group * s.in;
       load_stack(own, at, source_points.get() + i * s.slices * s.in);
       const Index start = kernel * s.target.kernel + example * s.target.example + group * s.out;
       const Index high = s.down.outputs_from(at[1]), wide = s.across.outputs_from(at[2]);
@@ -126,10 +135,13 @@ class TileBlock {
         places.push_back({start + place_in(s.target, pooled), std::int32_t(s.deep - at[0] - d),
                           std::int32_t(high), std::int32_t(wide)});
         for (const float* tensor : {target, addend})
-          if (tensor && !s.g.is_pooled()) fetch(tensor + share.first_column, places.back(), s.target, share.end_column - share.first_column);
+          if (tensor && !s.g.is_pooled())
+            fetch(tensor + share.first_column, places.back(), s.target,
+                  share.end_column - share.first_column);
       }
       // The source of the next line of tiles, or of a signal's tiles a little further on.
-      const Triple later{0, s.down.points > 1 ? s.down.reach() + s.down.gap : 0, s.down.points > 1 ? 0 : 6 * s.across.reach()};
+      const Triple later{0, s.down.points > 1 ? s.down.reach() + s.down.gap : 0,
+                         s.down.points > 1 ? 0 : 6 * s.across.reach()};
       for (Index d = 0; d < s.stack; ++d) {
         const Index place = place_in(s.source, {at[0] + d, at[1] + later[1], at[2] + later[2]});
         fetch(own, {place, 1, std::int32_t(s.down.outputs()), std::int32_t(wide)}, s.source, s.in);
@@ -144,7 +156,8 @@ class TileBlock {
   // Tiles are read and written in jumps, which the processor cannot foresee.
   void fetch(const float* tensor, TilePlace tile, const Layout& layout, Index channels) const {
     const Index down = s.down.gap * layout.axis[1], along = s.across.gap * layout.axis[2];
-    const Index runs = along == channels ? 1 : tile.wide, run = along == channels ? tile.wide * along : channels;
+    const Index runs = along == channels ? 1 : tile.wide,
+                run = along == channels ? tile.wide * along : channels;
     for (Index h = 0; h < tile.high; ++h)
       for (Index w = 0; w < runs; ++w) prefetch(tensor, tile.target + h * down + w * along, run);
   }
@@ -190,14 +203,18 @@ class TileSums : TileBlock {
       for (Index column = share.first_column; column < share.end_column; column += kWidth) {
         const Index width = width_at(column), count = places.size();
         for (Index point = 0; point < s.points; ++point, panel += apart_)
-          (depth_ > 1 ? products<2> : products<1>)(width * depth_, source_points.get() + point * source_apart, rows.data(), count, steps,
-                      panel, panel_points.get() + point * panel_apart, width);
+          (depth_ > 1 ? products<2> : products<1>)(width * depth_,
+                                                   source_points.get() + point * source_apart,
+                                                   rows.data(), count, steps, panel,
+                                                   panel_points.get() + point * panel_apart, width);
         Ending own = ending;
         own.addend = moved(ending.addend, column);
         for (Index row = 0; row < count; row += kAtOnce) {
-          summation_(panel_points.get() + row * width, panel_apart, kAtOnce * width, sums_.get(), kSumsApart);
+          summation_(panel_points.get() + row * width, panel_apart, kAtOnce * width, sums_.get(),
+                     kSumsApart);
           finish_(s, &places[row], std::min<Index>(kAtOnce, count - row), sums_.get(), kSumsApart,
-                  share.matrix * s.out + column, std::min(kWidth, s.out - column), own, target + column);
+                  share.matrix * s.out + column, std::min(kWidth, s.out - column), own,
+                  target + column);
         }
       }
     }
@@ -208,16 +225,19 @@ class TileSums : TileBlock {
   // As in a `Sweep`, a step takes two terms where the columns fill only one vector.
   const Index depth_ = s.out <= kLanes && s.in % 2 == 0 ? 2 : 1;
   const Index apart_ = odd_lines(s.terms * width_at(0));
-  const Floats plain_{{s.down.taps * s.across.taps, apart_}}, packed_{{s.band / kWidth, s.points, apart_}};
+  const Floats plain_{{s.down.taps * s.across.taps, apart_}},
+      packed_{{s.band / kWidth, s.points, apart_}};
   const Floats sums_{{s.points, kSumsApart}};
   std::pair<Index, Index> packed_for_{-1, -1};
   PlaneTransform evaluation_ = of_taps<Evaluation>(), summation_ = of_outputs<Summation>();
-  decltype(&finish_tiles<true>) finish_ = s.g.is_pooled() ? finish_tiles<true> : finish_tiles<false>;
+  decltype(&finish_tiles<true>) finish_ =
+      s.g.is_pooled() ? finish_tiles<true> : finish_tiles<false>;
 
   TARGET void pack(const Share& share, const float* kernel) {
     float *const plain = plain_.get(), *panel = packed_.get();
     for (Index column = share.first_column; column < share.end_column; column += kWidth) {
-      const Index width = width_at(column), filled = std::min(width, s.out - column), step = s.out_step, depth = depth_;
+      const Index width = width_at(column), filled = std::min(width, s.out - column),
+                  step = s.out_step, depth = depth_;
       if (filled < width) clear(plain, s.down.taps * s.across.taps * apart_);
       weights(share.matrix, column, apart_, depth_, [&](Index to, Index from) TARGET {
         if (step == 1 && depth == 1) return copy(plain + to, kernel + from, filled);
@@ -246,21 +266,23 @@ class TileProducts : TileBlock {
         load_gradient(dy + column, width, std::min(width, s.out - column));
         for (Index point = 0; point < s.points; ++point, totals += apart_)
           add_products<1>(width, source_points.get() + point * source_apart, steps, rows.data(),
-                              places.size(), panel_points.get() + point * panel_apart, totals, [] {});
+                          places.size(), panel_points.get() + point * panel_apart, totals, [] {});
       }
     }
     const float *totals = totals_.get(), *plain = plain_.get();
     for (Index column = share.first_column; column < share.end_column; column += kWidth) {
       const Index filled = std::min(kWidth, s.out - column);
       summation_(totals, apart_, s.terms * width_at(column), plain_.get(), apart_);
-      weights(share.matrix, column, apart_, 1, [&](Index from, Index to) TARGET { copy(dw + to, plain + from, filled); });
+      weights(share.matrix, column, apart_, 1,
+              [&](Index from, Index to) TARGET { copy(dw + to, plain + from, filled); });
       totals += s.points * apart_;
     }
   }
 
  private:
   const Index apart_ = odd_lines(whole_vectors(s.terms, kAtOnce) * width_at(0));
-  const Floats plain_{{s.down.taps * s.across.taps, apart_}}, totals_{{s.band / kWidth, s.points, apart_}};
+  const Floats plain_{{s.down.taps * s.across.taps, apart_}},
+      totals_{{s.band / kWidth, s.points, apart_}};
   PlaneTransform evaluation_ = of_outputs<Evaluation>(), summation_ = of_taps<Summation>();
 
   void load_gradient(const float* dy, Index width, Index filled) {
@@ -285,7 +307,8 @@ inline void tile_sums(const Tiles& s, Tasks tasks, const float* source, const fl
 }
 
 // Each of the `parts` has a whole gradient of its own.
-inline void tile_products(const Tiles& s, Tasks tasks, const float* x, const float* dy, float* const* parts) {
+inline void tile_products(const Tiles& s, Tasks tasks, const float* x, const float* dy,
+                          float* const* parts) {
   TileProducts pass(s);
   for (Index task; tasks.next(task);) pass.run(s.share(task), x, dy, parts[s.share(task).part]);
 }

@@ -87,13 +87,16 @@ TARGET inline T clipped(T values, Range range) {
 
 template <typename T>
 TARGET inline T ended(T values, T addend, const Ending& ending) {
-  return ending.adds_last ? clipped(values, ending.range) + addend : clipped(values + addend, ending.range);
+  return ending.adds_last ? clipped(values, ending.range) + addend
+                          : clipped(values + addend, ending.range);
 }
 
 // Clips the first `count` of the values, adds any addend, and stores them at `place`.
-TARGET __attribute__((always_inline)) inline void store_ended(Vector values, const Ending& ending, Index place,
-                                                              Index count, float* target) {
-  values = ending.addend ? ended(values, up_to(ending.addend + place, count), ending) : clipped(values, ending.range);
+TARGET __attribute__((always_inline)) inline void store_ended(Vector values, const Ending& ending,
+                                                              Index place, Index count,
+                                                              float* target) {
+  values = ending.addend ? ended(values, up_to(ending.addend + place, count), ending)
+                         : clipped(values, ending.range);
   if (__builtin_expect(count >= kLanes, true)) return put(target + place, values);
   store_some(target + place, values, count);
 }
@@ -104,7 +107,8 @@ struct Affine {
 
   // That of `count` channels from `first` on.
   TARGET static Affine of(const Ending& ending, Index first, Index count = kLanes) {
-    const Vector one = 1 - Vector{}, factor = ending.factor ? up_to(ending.factor + first, count) : one;
+    const Vector one = 1 - Vector{},
+                 factor = ending.factor ? up_to(ending.factor + first, count) : one;
     const Vector sign = ending.pools_first ? one : factor < 0 ? -one : one;
     return {sign, sign * factor, ending.bias ? up_to(ending.bias + first, count) : Vector{}};
   }
@@ -127,7 +131,8 @@ TARGET __attribute__((always_inline)) inline void put_ended(const Vector (&sums)
     if (r >= count) break;
 #pragma GCC unroll 4
     for (int v = 0; v < V; ++v)
-      store_ended(sums[r][v] * affine[v].factor + affine[v].bias, ending, place + columns[v], kLanes, target);
+      store_ended(sums[r][v] * affine[v].factor + affine[v].bias, ending, place + columns[v],
+                  kLanes, target);
   }
 }
 
@@ -196,8 +201,8 @@ TARGET void products(Index width, const float* buffer, const std::int32_t* sourc
 // those.
 template <int D, int V = kPanel, typename Meanwhile>
 TARGET void add_products(Index width, const float* buffer, const std::vector<std::int32_t>& steps,
-                         const std::int32_t* sources, Index count, const float* panel, float* totals,
-                         Meanwhile meanwhile) {
+                         const std::int32_t* sources, Index count, const float* panel,
+                         float* totals, Meanwhile meanwhile) {
   if constexpr (V > 1)
     if (width < V * kLanes)
       return add_products<D, V - 1>(width, buffer, steps, sources, count, panel, totals, meanwhile);

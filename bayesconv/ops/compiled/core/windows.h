@@ -60,7 +60,8 @@ class Windows {
 
   template <typename Visit>
   void runs_of(Index piece, Visit visit) const {
-    const Index in_line = divide_up(coarse[2], kPiece), line = piece / in_line, plane = line / coarse[1];
+    const Index in_line = divide_up(coarse[2], kPiece), line = piece / in_line,
+                plane = line / coarse[1];
     const Index end = std::min((piece % in_line + 1) * kPiece, coarse[2]);
     const Index whole = (fine[2] + pad[2]) / window[2];
     for (Index first = piece % in_line * kPiece; first < end;) {

@@ -1,7 +1,7 @@
 // Winograd's three transforms, along one axis and over a plane. See `tiles.h`.
 //
-// `N` points are 0, then pairs `z` and `-z`, then infinity. A pair shares the sums over the even and
-// the odd powers of `z`, which halves the work.
+// `N` points are 0, then pairs `z` and `-z`, then infinity. A pair shares the sums over the even
+// and the odd powers of `z`, which halves the work.
 
 // From the `K` coefficients of a polynomial to its values. The one at infinity is the last of them.
 template <int N, int K>
@@ -66,8 +66,8 @@ struct Interpolated {
 template <int N, int>
 using Interpolation = Interpolated<N>;
 
-// Transforms `count` sets of runs of `floats`, whose places `from` lists. A set's results go `apart`,
-// and the next set's follow `next` floats on. Each is stored in whole vectors.
+// Transforms `count` sets of runs of `floats`, whose places `from` lists. A set's results go
+// `apart`, and the next set's follow `next` floats on. Each is stored in whole vectors.
 template <typename Kind>
 TARGET void transform(const float* const* from, Index count, Index floats, float* to, Index apart,
                       Index next) {
@@ -128,7 +128,8 @@ struct AxisTransform {
 template <template <int, int> class Kind, int N = kMostPoints, int K = N - 1>
 AxisTransform axis_transform(Index points, Index count = 2) {
   if constexpr (N > 1)
-    if (points < N) return axis_transform<Kind, N == 4 ? 1 : N - 2, N == 4 ? 1 : N - 3>(points, count);
+    if (points < N)
+      return axis_transform<Kind, N == 4 ? 1 : N - 2, N == 4 ? 1 : N - 3>(points, count);
   if constexpr (K > 2)
     if (count < K) return axis_transform<Kind, N, K - 1>(points, count);
   AxisTransform axis{transform<Kind<N, K>>, nullptr, Kind<N, K>::kIn, Kind<N, K>::kOut};
@@ -145,14 +146,16 @@ class PlaneTransform {
 
   // `from` lists the runs column by column, and is moved along. The results go line by line.
   void operator()(const float** from, Index floats, float* to, Index apart) {
-    if (down_.square && down_.square == across_.square) return down_.square(from, floats, to, apart);
+    if (down_.square && down_.square == across_.square)
+      return down_.square(from, floats, to, apart);
     for (;; floats -= kRun, to += kRun) {
       const Index own = std::min(floats, kRun);
       if (down_.in == 1) {
         across_.run(from, 1, own, to, apart, 0);
       } else {
         down_.run(from, across_.in, own, between_, across_.in * kPitch, kPitch);
-        across_.run(halfway_, down_.out, whole_vectors(own, kLanes), to, apart, across_.out * apart);
+        across_.run(halfway_, down_.out, whole_vectors(own, kLanes), to, apart,
+                    across_.out * apart);
       }
       if (floats <= kRun) return;
       for (Index i = 0; i < down_.in * across_.in; ++i) from[i] += kRun;
@@ -163,7 +166,8 @@ class PlaneTransform {
   void operator()(const float* first, Index step, Index floats, float* to, Index apart) {
     const float* from[kMostInPlane];
     for (Index w = 0; w < across_.in; ++w)
-      for (Index h = 0; h < down_.in; ++h) from[w * down_.in + h] = first + (h * across_.in + w) * step;
+      for (Index h = 0; h < down_.in; ++h)
+        from[w * down_.in + h] = first + (h * across_.in + w) * step;
     (*this)(from, floats, to, apart);
   }
 
