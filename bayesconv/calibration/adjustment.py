@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import keras
 import tensorflow as tf
 
-from bayesconv.engine.runner import Piece, Portable, Runner, mean_over_draws
+from bayesconv.engine.runner import Piece, Portable, Runner, Style, mean_over_draws
 from bayesconv.layers.base import fold, unfold
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.utils import checks, data
@@ -110,10 +110,10 @@ class Adjustments(NamedTuple):
 
         return lambda part, bar: (adjusted(*piece) for piece in run(part, bar))
 
-    def portable(self, runner: Runner, unrolls: bool) -> Portable:
+    def portable(self, runner: Runner, style: Style) -> Portable:
         """`runner.portable`, with its outputs adjusted."""
         plain = runner.plain if any(one.about_plain for one in self.each) else None
-        parts = [each.portable(unrolls) for each in filter(None, [runner, plain])]
+        parts = [each.portable(style) for each in filter(None, [runner, plain])]
 
         def function(x: Tensors, flat: list[tf.Tensor]) -> Tensors:
             rest = iter(flat)

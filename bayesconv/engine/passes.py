@@ -4,11 +4,13 @@
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import keras
 import tensorflow as tf
 
 from bayesconv.engine.scope import Substitution
+from bayesconv.interop.internals import with_row
 from bayesconv.layers.base import fold, unfold
 from bayesconv.ops.axes import Size
 from bayesconv.ops.native import map_serially
@@ -78,6 +80,21 @@ def looped(function: Callable[[tf.Tensor], Tensors], draws: Size, specs: Tensors
     dtypes = [spec.dtype for spec in keras.tree.flatten(specs)]
     outputs = map_serially(lambda i: keras.tree.flatten(function(i)), tf.range(draws), dtypes)
     return keras.tree.pack_sequence_as(specs, outputs)
+
+
+def filled(function: Callable[[tf.Tensor], Tensors], draws: int) -> Tensors:
+    """`looped` for TFLite, whose loops hold neither lists nor tensors that grow.
+
+    The first draw runs outside the loop, and tells the shapes.
+    """
+
+    def step(i: tf.Tensor, held: Tensors) -> tuple[tf.Tensor, Tensors]:
+        return i + 1, keras.tree.map_structure(partial(with_row, i), function(i), held)
+
+    first = keras.tree.map_structure(
+        lambda y: tf.tile(y[None], [draws, *[1] * y.shape.rank]), function(tf.constant(0))
+    )
+    return tf.while_loop(lambda i, _: i < draws, step, (1, first), parallel_iterations=1)[1]
 
 
 def unrolled(

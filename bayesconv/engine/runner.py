@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
@@ -20,6 +20,8 @@ from bayesconv.utils.types import Arrays, Data, Network, Tensors
 
 # For an export: all the numbers that a run needs, and the run as a function of inputs and those.
 Portable = tuple[list[tf.Tensor], Callable[[Tensors, list[tf.Tensor]], Tensors]]
+# How an export goes through the draws: a branch for each, a loop, or a loop that TFLite can run.
+Style = Literal["branches", "loop", "plain loop"]
 
 # Bounds a batch of a network so small that its activations would allow any size.
 _MAX_BATCH = 1024
@@ -70,8 +72,8 @@ class Runner:
         """How many positions along this axis of `x` are out of some draw's sight."""
         return 0
 
-    def portable(self, unrolls: bool) -> Portable:
-        """The draws as a graph to export: with a branch for each if it `unrolls`, else a loop."""
+    def portable(self, style: Style) -> Portable:
+        """The draws as a graph to export."""
         raise NotImplementedError
 
     def masks(self, x: Arrays) -> Arrays | None:
@@ -175,7 +177,7 @@ class OneCall(Runner):
 
         return run
 
-    def portable(self, unrolls: bool) -> Portable:
+    def portable(self, style: Style) -> Portable:
         return [], lambda x, _: fusion.guarded(lambda: self._forward(x))
 
 

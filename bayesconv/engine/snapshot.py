@@ -14,7 +14,7 @@ import tensorflow as tf
 from bayesconv.engine import passes, tracing
 from bayesconv.engine.executor import Chunk, Executor, State
 from bayesconv.engine.program import Program
-from bayesconv.engine.runner import Piece, Portable, Runner
+from bayesconv.engine.runner import Piece, Portable, Runner, Style
 from bayesconv.engine.scope import Substitution
 from bayesconv.engine.weight_source import DEFAULT_BUDGET, WeightSource
 from bayesconv.network import stateful, table
@@ -31,6 +31,8 @@ _LEAST_ROOM, _MAX_BATCH = 2**20, 4096
 _OUTPUT_SHARE = 128
 # An export keeps the draws apart past so many bytes, since an ONNX tensor must be under 2 GiB.
 _MOST_STACKED = 2**30
+# TFLite accelerates only constant weights, so up to so many draws get a branch each there.
+_MOST_BRANCHES = 10
 
 
 @dataclass(frozen=True)
@@ -149,14 +151,16 @@ class Snapshot(Runner):
             stateful.refuse(self.program.net, "tiles and rollouts")
         return partial(self.executor, self.state, self._chunk(start, count), own_inputs)
 
-    def portable(self, unrolls: bool) -> Portable:
-        numbers, of_draws = self.portable_draws(unrolls)
+    def portable(self, style: Style) -> Portable:
+        numbers, of_draws = self.portable_draws(style)
         return numbers, partial(of_draws, range(self.size))
 
-    def portable_draws(self, unrolls: bool) -> tuple[list[tf.Tensor], Callable[..., Tensors]]:
+    def portable_draws(self, style: Style) -> tuple[list[tf.Tensor], Callable[..., Tensors]]:
         """`portable` for any range of the draws."""
         stateful.refuse(self.program.net, "an export")
-        unrolls |= self.size == 1 or self.size * self.source.bytes_per_draw > _MOST_STACKED
+        most = _MOST_BRANCHES if style == "plain loop" else 1
+        is_huge = self.size * self.source.bytes_per_draw > _MOST_STACKED
+        unrolls = style == "branches" or self.size <= most or is_huge
         draws = list(map(self._draw, range(self.size))) if unrolls else self._chunk(0, self.size)
         numbers = (self.state, draws)
 
@@ -169,6 +173,8 @@ class Snapshot(Runner):
             def step(i: tf.Tensor) -> Tensors:
                 return one(keras.tree.map_structure(partial(_row, wanted[0] + i), held))
 
+            if style == "plain loop":
+                return passes.filled(step, len(wanted))
             return passes.looped(step, len(wanted), self.trace(x).outputs)
 
         return keras.tree.flatten(numbers), function

@@ -71,6 +71,7 @@ class Options(NamedTuple):
     standardize: bool | None = None
     augment: augmentation.Augment = None
     methods: Any = None
+    thin: bool = True
     checkpoint: FilePath | None = None
     deadline: float = math.inf
     verbose: bool = False

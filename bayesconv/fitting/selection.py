@@ -6,7 +6,7 @@ import warnings
 from typing import Any, NamedTuple, cast
 
 from bayesconv.calibration.by_example import standard_error
-from bayesconv.fitting import views
+from bayesconv.fitting import thinning, views
 from bayesconv.fitting.chains import Chains
 from bayesconv.fitting.checkpoint import Checkpoint
 from bayesconv.fitting.dropout import Dropout
@@ -65,7 +65,7 @@ class Selection:
         self._first, self._task, self._scorer = first, first.method.task, first.scorer
         self._methods, self._deadline = options.methods, options.deadline
         self._verbose, self._checkpoint = options.verbose, checkpoint
-        self._entries = list[Entry]()
+        self._thins, self._entries = options.thin, list[Entry]()
 
     def _ranked(self) -> list[Entry]:
         scored = (entry for entry in self._entries if entry.score)
@@ -202,7 +202,10 @@ class Selection:
         if "views" in wanted and views.groups_for(task):
             self._add(self._views())
         winner = self._ranked()[0]
-        draws = self._scorer.draws(winner.sample, winner.score)
+        kept = winner.sample
+        if self._thins and self._time_left(len(kept.states)) > 0:
+            kept = thinning.fewest(task, self._scorer, kept, winner.score)
+        draws = self._scorer.draws(kept, winner.score)
         draws.held_out = winner.result.held_out
         rows = [_row(entry, winner.result) for entry in self._entries]
         fitted = {name: value for name, value in draws.diagnostics.items() if "spread" not in name}

@@ -83,3 +83,12 @@ def flex_ops(model: bytes) -> list[str]:
     root = schema.Model.GetRootAs(model)
     codes = (root.OperatorCodes(i).CustomCode() for i in range(root.OperatorCodesLength()))
     return sorted(code.decode().removeprefix("Flex") for code in codes if code)
+
+
+def with_row(index: tf.Tensor, row: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """`values` with `row` at `index`, by an op that only XLA and TFLite run, and can in place."""
+    from tensorflow.compiler.tf2xla.python import xla
+
+    updated = xla.dynamic_update_slice(values, row[None], tf.pad([index], [[0, row.shape.rank]]))
+    updated.set_shape(values.shape)
+    return updated

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.engine.runner import Style
 from bayesconv.ops import execution
 from bayesconv.utils.types import Arrays, Tensors
 
@@ -30,13 +31,14 @@ class Format:
 
     Attributes:
         name: As `export` takes it.
-        unrolls: Whether each draw needs a branch of its own, in the place of one loop.
+        style: How it goes through the draws.
         needs_float32: Whether it lacks the ops of mixed precision.
         typical: Real inputs, whose range sets the scales of 8-bit numbers; or None.
     """
 
     name: str
-    unrolls = needs_float32 = False
+    style: Style = "loop"
+    needs_float32 = False
     typical: Arrays | None = None
 
     def write(self, endpoint: Endpoint, schema: str, path: str) -> Served:

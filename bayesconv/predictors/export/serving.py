@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from bayesconv.calibration.adjustment import Adjustments
 from bayesconv.engine import fusion
-from bayesconv.engine.runner import Runner
+from bayesconv.engine.runner import Runner, Style
 from bayesconv.interop.internals import attributes
 from bayesconv.network import structure
 from bayesconv.novelty.novelty import Novelty, served
@@ -71,7 +71,7 @@ def default_signature(nets: list[Network], schema: Schema) -> Tensors:
 
 
 def _endpoint(
-    unrolls: bool,
+    style: Style,
     runner: Runner,
     adjustments: Adjustments,
     sampling: Sampling,
@@ -89,7 +89,7 @@ def _endpoint(
     else:
         pad = padding.needed(runner, signature, axis, TraceCache())
     outputs.check(runner.trace(pad.blank() if pad else signature).heads)
-    numbers, run = adjustments.portable(runner, unrolls)
+    numbers, run = adjustments.portable(runner, style)
 
     def answer(x: Tensors, weights: Tensors) -> dict[str, tf.Tensor]:
         raw, x = x, structure.with_channel(net, frame(x) if frame else x)
@@ -137,7 +137,7 @@ def export(
     )
     runner = runner.in_float32() if kind.needs_float32 else runner
     endpoint = _endpoint(
-        kind.unrolls, runner, adjustments, sampling, signature, novelty, schema.frame
+        kind.style, runner, adjustments, sampling, signature, novelty, schema.frame
     )
     x, expected = check.answers(predict, net, signature, kind.typical if real is None else real)
     with files.replacing(path, parents=True) as draft:

@@ -53,14 +53,15 @@ def _converter(folder: str) -> Any:
 
 
 class TFLite(Format):
-    """TFLite quantises and accelerates only constant weights, so each draw gets a branch."""
+    """TFLite quantises only constant weights, so in 8 bits each draw gets a branch."""
 
-    name, unrolls, needs_float32 = "tflite", True, True
+    name, needs_float32 = "tflite", True
 
     def __init__(self, int8: Data | None) -> None:
         if not hasattr(tf, "lite"):
             raise ImportError("`format='tflite'` needs a TensorFlow that still has `tf.lite`.")
         self.typical = None if int8 is None else _typical(int8)
+        self.style = "plain loop" if int8 is None else "branches"
 
     def write(self, endpoint: Endpoint, schema: str, path: str) -> Served:
         with tempfile.TemporaryDirectory() as folder:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from bayesconv.calibration.adjustment import Adjustments
 from bayesconv.engine import tracing
-from bayesconv.engine.runner import Portable, Runner, joined
+from bayesconv.engine.runner import Portable, Runner, Style, joined
 from bayesconv.network import structure
 from bayesconv.ops import execution
 from bayesconv.utils import data
@@ -98,8 +98,8 @@ class Mixed(Runner):
         parts = [part._replace(runner=part.runner.in_float32()) for part in self.parts]
         return replace(self, parts=parts)
 
-    def portable(self, unrolls: bool) -> Portable:
-        each = (part.adjustments.portable(part.runner, unrolls) for part in self.parts)
+    def portable(self, style: Style) -> Portable:
+        each = (part.adjustments.portable(part.runner, style) for part in self.parts)
         numbers, runs = zip(*each, strict=True)
 
         def function(x: Tensors, flat: list[tf.Tensor]) -> Tensors:

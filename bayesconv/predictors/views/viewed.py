@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bayesconv.engine.runner import Portable
+from bayesconv.engine.runner import Portable, Style
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.layers.base import fold, unfold
 from bayesconv.layers.scaling import FromRawUnits
@@ -172,8 +172,8 @@ class Viewed(Snapshot):
                 shares.append(sum(not line.any() for line in seen) / len(seen))
         return round(max(shares) * shapes.sizes[axis - shapes.first])
 
-    def portable(self, unrolls: bool) -> Portable:
-        numbers, of_draws = self.unviewed.portable_draws(unrolls)
+    def portable(self, style: Style) -> Portable:
+        numbers, of_draws = self.unviewed.portable_draws(style)
 
         def function(x: Tensors, flat: list[tf.Tensor]) -> Tensors:
             spans = (range(start, start + size) for _, start, size in self._turns)
