@@ -1,26 +1,26 @@
 """Times the jobs around a prediction, each beside what it should be measured against.
 
-python -m benchmarks.waits [summaries] [export] [mobilenet] [start] [members]
+python -m benchmarks.waits [summaries] [export] [mobilenet] [start] [members] [tracing]
 """
 
 import argparse
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import bayesconv as bc
-from bayesconv.fitting import job, rules, trainer
-from bayesconv.fitting.gradients import Gradients
-from bayesconv.fitting.task import Setup
-from bayesconv.inference import reader
+from bayesconv.fitting.rules import AdamRule
 from benchmarks import networks, rivals, tasks, timing
 from benchmarks.contenders import DRAWS
+from benchmarks.members import trainer_of
 
 
 def summaries():
@@ -95,11 +95,9 @@ def start():
 def _members_and_plain(task, x, y, steps):
     """So many steps of `fit`'s ensemble of five, and of one plain network."""
     net = networks.KerasKit(keras).model(task.build, x.shape[1:])
-    options = job.Options(0, task.ordered, rivals.MEMBERS, task.batch_size)
-    given = reader.read(x, y)
-    ready = job.Job(net, given, task.likelihood, options).task(Setup(False, (True,)))
-    ensemble = trainer.Trainer(rules.AdamRule(ready), gradients := Gradients(ready), is_first=True)
-    state = ensemble.start(trainer.first_draws(gradients))
+    ensemble, state = trainer_of(
+        net, x, y, task.batch_size, AdamRule, task.likelihood, ordered=task.ordered
+    )
     labels = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     loss = labels if task.likelihood == "categorical" else "mse"
     net.compile("adam", loss, steps_per_execution=steps)
@@ -130,8 +128,29 @@ def members():
             timing.print_row(name if task.load else "a table", plain, ours, plain / ours)
 
 
+def tracing():
+    """`fit` on 100 examples, and how much of that goes to tracing graphs."""
+    from tensorflow.python.framework import func_graph
+
+    trace, spans = func_graph.func_graph_from_py_func, []
+
+    def timed(*args, **kwargs):
+        is_outermost, began = tf.executing_eagerly(), time.perf_counter()
+        graph = trace(*args, **kwargs)
+        spans.append(is_outermost * (time.perf_counter() - began))
+        return graph
+
+    timing.print_header("An example's shape", "`fit`, s", "Of which tracing")
+    for shape in [(8,), (100, 1), (12, 12, 1)]:
+        x = np.random.default_rng(0).normal(size=(100, *shape))
+        spans.clear()
+        with mock.patch.object(func_graph, "func_graph_from_py_func", timed):
+            result = bc.fit(None, x, x.reshape(100, -1)[:, :4].sum(1) > 0, seed=0, verbose=False)
+        timing.print_row(shape, seconds := result.diagnostics["seconds"], sum(spans) / seconds)
+
+
 def main():
-    jobs = {each.__name__: each for each in (summaries, export, mobilenet, start, members)}
+    jobs = {each.__name__: each for each in (summaries, export, mobilenet, start, members, tracing)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(jobs), help=f"of {list(jobs)}")
     chosen = parser.parse_args().jobs

@@ -13,6 +13,7 @@ from bayesconv.engine.program import Program
 from bayesconv.engine.snapshot import Snapshot
 from bayesconv.engine.weight_source import WeightSource
 from bayesconv.network import table
+from bayesconv.ops import execution
 from bayesconv.utils import data
 from bayesconv.utils.types import Arrays, Params
 
@@ -29,6 +30,7 @@ def beside_means(program: Program, weights: Params) -> Snapshot:
     return Snapshot.take(program, WeightSource.holding(others | given))
 
 
+@execution.full_precision
 def is_linear(program: Program, keys: Collection[str], x: Arrays) -> bool:
     """Whether the outputs `f` are affine in the weights `keys`: `f(3a - 2b) = 3f(a) - 2f(b)`."""
     entries, random, points = program.table_for(keys), np.random.default_rng(0), {}

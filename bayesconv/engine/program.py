@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import keras
@@ -100,16 +100,13 @@ class Program(Shared):
         return self._safe and splitting.split(self._safe.graph)
 
     @property
-    def chained(self) -> passes.Callee | None:
+    def chained(self) -> splitting.Split | None:
         """The network with its steps joined, for a graph of ours; None where that is not proven."""
         steps = self._safe.steps if self._safe else []
         # Keras collects these penalties only within a call of the whole model.
         is_penalised = any(getattr(step.operation, "activity_regularizer", None) for step in steps)
-        return (
-            None
-            if is_penalised or tf.executing_eagerly() or not execution.may_use_kernel()
-            else self.split
-        )
+        gains = execution.may_use_kernel() or execution.current().groups_draws
+        return self.split if gains and not (is_penalised or tf.executing_eagerly()) else None
 
     def recorder(self, weights: Table | None = None) -> Recorder:
         """The recorder of the network under a draw of `weights`; by default of its own table."""
@@ -155,13 +152,28 @@ class Program(Shared):
         programs share the graph if `identity` is given: that of a trace which fixes all its ops.
         """
 
-        def make() -> Callable[..., T]:
-            traced = execution.current().traced(function, kernel=None)
+        def make(xla: bool) -> Callable[..., T]:
+            traced = here.traced(function, kernel=None, xla=xla)
             specs = tracing.specs_of(x, leading), *others()
             return fusion.locked(traced.get_concrete_function(*specs))
 
-        use = tracing.signature(x), *leading, execution.may_use_kernel(), fusion.exporting.get()
-        return (self._graphs if identity else self._own_graphs).get((identity, key, use), make)
+        # Nothing could fall back from a gradient that XLA lacks, and tensors may get one.
+        may_compile = self._safe is not None or not tf.is_tensor(keras.tree.flatten(x)[0])
+        here = execution.current()
+        # XLA fixes the precision when it compiles.
+        where = (
+            here.device,
+            here.compiles and (may_compile, execution.has_tf32(), tf.executing_eagerly()),
+        )
+        use = (
+            tracing.signature(x),
+            *leading,
+            *where,
+            execution.may_use_kernel(),
+            fusion.exporting.get(),
+        )
+        made = partial(here.compiled, make) if may_compile else partial(make, False)
+        return (self._graphs if identity else self._own_graphs).get((identity, key, use), made)
 
     def call(self, function: Callable[..., T], *each: Arrays) -> T:
         """`function(*each)`, where all hold examples, through one graph for each shape."""

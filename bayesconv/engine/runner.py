@@ -169,6 +169,7 @@ class OneCall(Runner):
         return 1, batch_size or max(fitting, least)
 
     def under(self, start: int, count: int) -> Callable[[Arrays], Tensors]:
+        @execution.full_precision
         def run(x: Arrays) -> Tensors:
             # With its size known, one example's graph has no shapes to work out.
             is_single = keras.tree.flatten(x)[0].shape[0] == 1

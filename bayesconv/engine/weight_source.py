@@ -34,6 +34,8 @@ class WeightSource:
     @classmethod
     def holding(cls, weights: Params) -> "WeightSource":
         size = next(iter(weights.values())).shape[0]
+        # Without an op, values that came from a file would stay in the host's memory.
+        weights = {key: tf.identity(value) for key, value in weights.items()}
 
         def take(start: int, count: int) -> Params:
             if count == size:

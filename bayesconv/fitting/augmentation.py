@@ -79,10 +79,11 @@ class WholeBatches(ArraySource):
 
     def steps(self, run: str, start: int, stop: int) -> Tensors:
         held, rows = self._examples, super().steps(run, start, stop).numpy()
-        batches = (
-            Batch(data.to_tensors(data.take(held.x, own)), *held.targets(own))
-            for own in rows.reshape(len(rows), -1)
-        )
+
+        def inputs(own: np.ndarray) -> Tensors:
+            return data.to_tensors(data.take(held.x, own)) if held.skips_trunk else held.inputs(own)
+
+        batches = (Batch(inputs(own), *held.targets(own)) for own in rows.reshape(len(rows), -1))
         return self._stacked(self._ready(run, start, batches))
 
     def _fed(self, feed: Feed, run: str, start: int, stop: int) -> Iterator[Batch]:

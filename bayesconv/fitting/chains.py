@@ -9,6 +9,7 @@ from bayesconv.fitting.task import Task
 from bayesconv.inference.mcmc.chains import State, stepper
 from bayesconv.inference.mcmc.learned_priors import Coordinates, usual_scale
 from bayesconv.inference.mcmc.microcanonical import Microcanonical
+from bayesconv.ops import execution
 from bayesconv.utils import data
 
 # The variance of the energy's error at which a chain's step aims: far moves, with some bias.
@@ -40,6 +41,7 @@ class Chains(Method):
             return "the network has batch normalisation"
         return None if self.most_steps >= self.least_steps else "too large a network or data"
 
+    @execution.full_precision
     def start(self, sample: MemberDraws) -> State:
         task, target = self.task, self.task.target
         sampler = Microcanonical(

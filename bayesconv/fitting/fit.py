@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from bayesconv import likelihoods
 from bayesconv.fitting import augmentation
 from bayesconv.fitting.checkpoint import saved_call
-from bayesconv.fitting.job import Options, seconds_of_pass
+from bayesconv.fitting.job import Options, seconds_of_pass, work_of_pass
 from bayesconv.fitting.portfolio import Portfolio
 from bayesconv.fitting.recipe import Recipe, warn_of_compiled
 from bayesconv.fitting.rules import Rule
@@ -23,6 +23,7 @@ from bayesconv.inference.framing import Needs
 from bayesconv.inference.streaming.reading import Reading
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import structure
+from bayesconv.ops import execution
 from bayesconv.predictors.draws import Draws
 from bayesconv.predictors.gaussian_process import GaussianProcess
 from bayesconv.predictors.mixture.predictor import Mixture
@@ -226,7 +227,13 @@ def fit(
     )
     given = reader.read(x, y, sample_weight, validation_data, how)
     team.require_same(given.batch)
-    result = Portfolio(given, likelihood, options).fitted(network)
+
+    def work() -> float:
+        each = (work_of_pass(one, given.batch.x) for one in networks or [None])
+        return max(each) if team.is_alone else math.inf
+
+    with execution.current().placing(work):
+        result = Portfolio(given, likelihood, options).fitted(network)
     result.diagnostics["seconds"] = time.monotonic() - began
     if verbose:
         print(result.diagnostics)

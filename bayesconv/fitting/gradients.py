@@ -1,5 +1,7 @@
 """The gradients of all the members, each on a batch of its own, from one call."""
 
+import functools
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -14,6 +16,12 @@ from bayesconv.ops import execution
 from bayesconv.utils import data
 from bayesconv.utils.types import Params, Tensors
 from bayesconv.weights.current_pass import Pass
+
+# Each member's state, its statistics, its batch, and the seed of its network's randomness.
+_Own = tuple[tf.Tensor, Params, data.Batch, tf.Tensor]
+# In float16 small gradients would vanish. So the loss is scaled, until the sizes of its gradient by
+# the outputs sum to this, which leaves a factor of 64 before a weight's could overflow.
+_HALF_PRECISION_SUM = 1024.0
 
 
 class Gradients:
@@ -45,7 +53,10 @@ class Gradients:
         is_small = task.members * self._bytes <= execution.current().training_fold_bytes
         self._batches_members = is_small and program.can_fold(self._table, training=True)
         self._added = None if task.recipe.loss is None else AddedLoss(task.recipe.loss, outputs)
-        self._traced = execution.current().traced(self._of_all, kernel=True)
+        self._is_half = any(x.compute_dtype == "float16" for x in structure.walk(program.net))
+        self._traced = functools.cache(
+            lambda xla: execution.current().traced(self._of_all, kernel=True, xla=xla)
+        )
 
     def _statistics(self) -> Params:
         program, free = self._data.program, self._data.free
@@ -88,20 +99,17 @@ class Gradients:
             / size
         )
 
-    def _of_some(
-        self, own: tuple[tf.Tensor, Params, tf.Tensor, tf.Tensor], shared: tf.Tensor
-    ) -> list:
+    def _of_some(self, own: _Own, shared: tf.Tensor) -> list:
         """The gradients of the members that run in one forward pass.
 
         A network that cannot be batched runs one member at a time.
         """
-        (states, statistics, examples, seeds), target = own, self.task.target
+        (states, statistics, (x, *targets), seeds), target = own, self.task.target
         program, count = self._data.program, states.shape[0]
-        x, *targets = self.task.source.batch(examples)
         net = program.chained or program.net
         if self._data.skips_trunk and program.split:
             net = program.split.rest
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
+        with tf.GradientTape(self._is_half, watch_accessed_variables=False) as tape:
             tape.watch([states, shared])
             weights = target.unflatten(states) | statistics
             current = Pass(passes.by_weight(self._table, weights), count)
@@ -123,39 +131,45 @@ class Gradients:
                     for i in range(count)
                 ]
             loss = nll + self.task.targets * sum(tf.cast(each, nll.dtype) for each in added)
-        gradient, of_shared = tape.gradient(loss, [states, shared], unconnected_gradients="zero")
+        scale = _loss_scale(tape.gradient(loss, params), loss) if self._is_half else None
+        both = tape.gradient(loss, [states, shared], scale, unconnected_gradients="zero")
+        gradient, of_shared = both if scale is None else (each / scale for each in both)
         moved = {k: current.written.get(self._table[k], old) for k, old in statistics.items()}
         moved = {
             k: tf.reshape(tf.cast(moved[k], old.dtype), old.shape) for k, old in statistics.items()
         }
         return [gradient, moved, of_shared[None]]
 
-    def _of_all(
-        self, own: tuple[tf.Tensor, Params, tf.Tensor, tf.Tensor], shared: tf.Tensor
-    ) -> list:
+    def _of_all(self, own: _Own, shared: tf.Tensor) -> list:
         if self._batches_members:
             return self._of_some(own, shared)
 
-        def one(each: tuple) -> list:
-            return data.take(self._of_some(data.take(each, None), shared), 0)
+        def one(member: tf.Tensor) -> list:
+            return data.take(self._of_some(data.gather(own, member[None]), shared), 0)
 
         here = execution.current()
-        return here.mapped(one, own, here.batch_bytes // self._bytes)
+        return here.mapped(one, tf.range(own[0].shape[0]), here.batch_bytes // self._bytes)
 
     def __call__(
         self,
         states: tf.Tensor,
         statistics: Params,
         shared: tf.Tensor,
-        examples: Tensors,
+        batch: data.Batch,
         seed: list,
+        xla: bool = False,
     ) -> tuple[tf.Tensor, Params, tf.Tensor]:
         """The gradient by the states, the new statistics, and the gradient by what is shared.
 
-        `examples` are one step of the task's source. The two int64s of `seed` fix the
+        `batch` is one step of the task's source. The two int64s of `seed` fix the
         network's own randomness.
         """
         seeds = tf.random.stateless_uniform([states.shape[0], 2], seed, 0, 2**62, tf.int64)
-        own = states, statistics, examples, seeds
-        *by_member, of_shared = self.task.team.shared_out(self._traced, own, shared)
+        own = states, statistics, batch, seeds
+        *by_member, of_shared = self.task.team.shared_out(self._traced(xla), own, shared)
         return *data.take(by_member, slice(states.shape[0])), tf.reduce_sum(of_shared, 0)
+
+
+def _loss_scale(by_output: list[tf.Tensor], loss: tf.Tensor) -> tf.Tensor:
+    total = tf.add_n([tf.cast(tf.reduce_sum(tf.abs(each)), loss.dtype) for each in by_output])
+    return _HALF_PRECISION_SUM / tf.maximum(total, 1e-6)

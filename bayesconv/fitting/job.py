@@ -42,7 +42,7 @@ _MOST_MOMENTUM = 0.9
 # Examples with a wild value are not scored, unless they are so large a share that more will come.
 _MOST_WILD = 0.02
 # The multiply-adds of one core in a second. For each number of an input, about those of a default
-# network, and those that take as long as measuring its scale.
+# convnet, and those that take as long as measuring its scale.
 _WORK_A_SECOND, _DEFAULT_WORK, _LEAST_WORK = 1.5e10, 5000, 500
 
 
@@ -94,15 +94,22 @@ def ordinary(network: Network, x: Any) -> Network:
     return convert.built(network)
 
 
-def seconds_of_pass(network: Network | None, x: Any) -> float:
-    """A rough guess for one example like those of `x`, from before anything has been timed."""
-    work: float = data.numbers(x) * (_DEFAULT_WORK if network is None else _LEAST_WORK)
+def work_of_pass(network: Network | None, x: Any) -> float:
+    """About the multiply-adds of one example like those of `x`."""
+    is_table = all(a.ndim <= 2 for a in keras.tree.flatten(x))
+    is_convnet = network is None and not is_table
+    work: float = data.numbers(x) * (_DEFAULT_WORK if is_convnet else _LEAST_WORK)
     # Inputs that it refuses may yet be brought to its size. Else they are refused later.
     with contextlib.suppress(ValueError):
         if network is not None:
             net = ordinary(network, x)
             work = max(work, multiply_adds(Program(net), examples.as_declared(x, net)))
-    return work / (_WORK_A_SECOND * execution.threads())
+    return work
+
+
+def seconds_of_pass(network: Network | None, x: Any) -> float:
+    """A rough guess for one example, from before anything has been timed."""
+    return work_of_pass(network, x) / (_WORK_A_SECOND * execution.threads())
 
 
 def _batch_size(target: LogPosterior, examples: int, targets: float) -> int:

@@ -1,12 +1,15 @@
 """Random changes of an example that may leave its answer alone."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from bayesconv.ops import execution
 from bayesconv.utils.arrays import widen
+from bayesconv.utils.types import Array
 
 # The largest shift, as a share of an axis: the usual 4 of CIFAR's 32 pixels (He et al. 2016) hide
 # too much of a centred object. And the largest factor of a zoom or a change of contrast.
@@ -76,23 +79,36 @@ class Changes(NamedTuple):
 
     def of_inputs(self, x: tf.Tensor, first: int) -> tf.Tensor:
         """`[n, ...]`, whose spatial axes begin at `first`, by linear interpolation."""
-        x = widen(x) if x.dtype.is_floating else tf.cast(x, tf.float32)
-        for axis, places in enumerate(self.places, first):
-            below, shape = np.floor(places), np.ones(x.shape.rank, int)
-            shape[[0, axis]] = places.shape
-            low = _read(x, below, axis)
-            if (share := places - below).any():
-                low += share.reshape(shape) * (_read(x, np.ceil(places), axis) - low)
-            x = low
-        mean = tf.reduce_mean(x, range(first, first + len(self.places)), keepdims=True)
-        return x + (self.gains - 1).reshape(-1, *[1] * (x.shape.rank - 1)) * (x - mean)
+        shares = [np.float32(places % 1) if (places % 1).any() else None for places in self.places]
+        below = [np.floor(places).astype("int32") for places in self.places]
+        return _traced(execution.current())(x, first, below, shares, np.float32(self.gains))
 
     def of_masks(self, y: tf.Tensor, first: int) -> tf.Tensor:
         """Targets or weights at the inputs' positions, each from the nearest one."""
         for axis, places in enumerate(self.places, first):
-            y = _read(y, np.round(places), axis)
+            y = _read(y, np.round(places).astype("int32"), axis)
         return y
 
 
-def _read(a: tf.Tensor, places: np.ndarray, axis: int) -> tf.Tensor:
-    return tf.gather(a, places.astype("int32"), axis=axis, batch_dims=1)
+def _read(a: tf.Tensor, places: Array, axis: int) -> tf.Tensor:
+    return tf.gather(a, places, axis=axis, batch_dims=1)
+
+
+def _changed(x: tf.Tensor, first: int, below: list, shares: list, gains: tf.Tensor) -> tf.Tensor:
+    """Along each axis a place lies its share of the way from the position `below` to the next."""
+    x = widen(x) if x.dtype.is_floating else tf.cast(x, tf.float32)
+    for axis, (places, share) in enumerate(zip(below, shares, strict=True), first):
+        low, shape = _read(x, places, axis), np.ones(x.shape.rank, int)
+        if share is not None:
+            shape[[0, axis]] = places.shape
+            high = _read(x, places + tf.cast(share > 0, tf.int32), axis)
+            low += tf.reshape(tf.cast(share, x.dtype), shape) * (high - low)
+        x = low
+    mean = tf.reduce_mean(x, range(first, first + len(below)), keepdims=True)
+    return x + tf.reshape(tf.cast(gains - 1, x.dtype), [-1, *[1] * (x.shape.rank - 1)]) * (x - mean)
+
+
+@functools.cache
+def _traced(here: execution.Execution) -> Callable[..., tf.Tensor]:
+    """One call, in the place of dozens of eager ops for every step."""
+    return here.graph(_changed, here.compiles)

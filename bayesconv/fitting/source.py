@@ -37,7 +37,7 @@ class Source:
         yield self.steps(run, start, stop)
 
     def batch(self, step: Tensors) -> Batch:
-        """Gathers the examples `[members, batch, ...]` of one step, for some or all members."""
+        """Gathers the examples `[members, batch, ...]` of one step."""
         raise NotImplementedError
 
 

@@ -27,6 +27,7 @@ class Team:
         if self._strategy is not None and tf.distribute.has_strategy():
             rule = "be passed from outside its `scope()`, since `fit` places its own variables"
             raise checks.refuse("strategy", rule, "a call inside the scope")
+        self.is_alone = self._strategy is None
         self.is_chief = self._strategy is None or 0 in sharding.own_replicas(self._strategy)
 
     def agreed(self, value: T) -> T:
@@ -64,10 +65,7 @@ class Team:
             return data.gather(own, rows)
 
         # A replica runs in a thread of its own, which is no place to trace.
-        shapes = [tf.TensorSpec.from_tensor(a) for a in keras.tree.flatten(share(0))]
-        concrete = traced.get_concrete_function(
-            keras.tree.pack_sequence_as(own, shapes), tf.TensorSpec.from_tensor(common)
-        )
+        concrete = traced.get_concrete_function(share(0), common)
 
         def on_replica() -> Any:
             replica = tf.distribute.get_replica_context().replica_id_in_sync_group

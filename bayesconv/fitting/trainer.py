@@ -4,6 +4,8 @@ The learning rate is constant, and a member answers with a running average of it
 and Juditsky 1992). That does what a decaying rate would, for a run that may be stopped at any step.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -86,7 +88,7 @@ class Trainer(Method):
         self._seed = tf.constant(task.seed ^ hash_name(self.name), tf.int64)
         is_fused, here = task.members * task.target.size >= _FUSED_NUMBERS, execution.current()
         self._traced_update = here.traced(self._update, xla=is_fused and not rule.is_users)
-        self._traced_steps = here.traced(self._steps)
+        self._run = here.compiled(self._runner)
 
     def reason_to_skip(self) -> str | None:
         return self._rule.reason_to_skip()
@@ -125,29 +127,41 @@ class Trainer(Method):
                 weights[key] = tf.stack(list(map(constraint, tf.unstack(weights[key]))))
         return tf.concat([*target.split(target.flatten(weights))[:-1], target.split(flat)[-1]], 1)
 
-    def _step(self, state: TrainerState, step: tf.Tensor, examples: Tensors) -> TrainerState:
+    def _step(
+        self, xla: bool, state: TrainerState, step: tf.Tensor, batch: data.Batch
+    ) -> TrainerState:
         noise = self._noise("step", step)
         point = self._rule.sample(state.weights, state.of_rule, noise)
-        arguments = state.statistics, state.shared.values, examples, [self._seed, step]
+        arguments = state.statistics, state.shared.values, batch, [self._seed, step], xla
         gradient, statistics, of_shared = self.gradients(point, *arguments)
         state = self._traced_update(state._replace(statistics=statistics), gradient, noise, step)
         if self.gradients.shared and self.is_first:
             state = state._replace(shared=state.shared.stepped(of_shared, LIKELIHOOD_RATE, step))
         return state._replace(weights=self._constrained(state.weights))
 
-    def _steps(
-        self, state: TrainerState, start: tf.Tensor, stop: tf.Tensor, examples: Tensors
-    ) -> TrainerState:
-        def body(step: tf.Tensor, state: TrainerState) -> tuple[tf.Tensor, TrainerState]:
-            return step + 1, self._step(state, step, data.take(examples, step - start))
+    def _runner(self, xla: bool) -> Callable[..., TrainerState]:
+        """Many steps in one call. Under XLA each is one program, once its batch is gathered."""
+        here, one = execution.current(), partial(self._step, xla)
+        if xla and self.task.team.is_alone:
+            one = here.traced(one, xla=True)
 
-        return tf.while_loop(lambda i, _: i < stop, body, (start, state), parallel_iterations=1)[1]
+        @here.traced
+        def steps(state: TrainerState, start: tf.Tensor, stop: tf.Tensor, examples: Tensors) -> Any:
+            def body(step: tf.Tensor, state: TrainerState) -> tuple[tf.Tensor, TrainerState]:
+                return step + 1, one(
+                    state, step, self._source.batch(data.take(examples, step - start))
+                )
+
+            return tf.while_loop(
+                lambda i, _: i < stop, body, (start, state), parallel_iterations=1
+            )[1]
+
+        return lambda *given: steps.get_concrete_function(*given[:3], specs_of(given[3]))(*given)
 
     def advance(self, state: TrainerState, start: int, stop: int) -> TrainerState:
         for examples in self._source.blocks(self.name, start, stop):
             ends = tf.constant([start, start := start + data.count(examples)], tf.int64)
-            run = self._traced_steps.get_concrete_function(state, *ends, specs_of(examples))
-            state = run(state, *ends, examples)
+            state = self._run(state, *ends, examples)
         return state
 
     def revived(self, state: TrainerState, dead: np.ndarray, step: int) -> TrainerState:
@@ -183,7 +197,10 @@ class Trainer(Method):
         momenta, count = self.gradients.momenta, int(np.clip(step, 1, _BATCHES))
         examples = self._source.steps("statistics", 0, count)
         zeros = state.statistics | {key: 0 * state.statistics[key] for key in momenta}
-        shared, batches = state.shared.values, (data.take(examples, i) for i in range(count))
+        shared, batches = (
+            state.shared.values,
+            (self._source.batch(data.take(examples, i)) for i in range(count)),
+        )
         each = [
             self.gradients(weights, zeros, shared, b, [step, i])[1] for i, b in enumerate(batches)
         ]

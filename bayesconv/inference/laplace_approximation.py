@@ -21,6 +21,7 @@ from bayesconv.inference.gaussian import gaussian_draws
 from bayesconv.inference.subjects import Subject
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.network import stateful, structure, table
+from bayesconv.ops import execution
 from bayesconv.prediction.sampling import Sampling
 from bayesconv.predictors.draws import Draws, sampled_as
 from bayesconv.predictors.predictor import adjusted, with_schema
@@ -36,6 +37,7 @@ _SMALL = 1024
 _ROUNDS = 5
 
 
+@execution.full_precision
 def laplace(
     model: Network,
     x: Data,

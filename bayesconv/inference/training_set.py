@@ -19,8 +19,6 @@ from bayesconv.weights.current_pass import Pass
 
 # The most examples in one pass, which bounds its memory where the largest activation is small.
 _MAX_BATCH = 4096
-# Inputs of more bytes stay NumPy arrays, as memory maps do, since tensors of them would be a copy.
-_MOST_COPIED = 2**28
 
 
 class TrainingSet:
@@ -90,7 +88,7 @@ class TrainingSet:
             used = used or self.size * sum(map(arrays.example_bytes, parts[0]))
             # A trunk that only scales the inputs is not worth a large copy of them.
             is_copy = data.numbers(parts[0]) == data.numbers(self.x)
-            if used > (_MOST_COPIED / 4 if is_copy else DEFAULT_BUDGET):
+            if used > (execution.current().resident_bytes / 4 if is_copy else DEFAULT_BUDGET):
                 return None
         return data.concatenate(parts)
 
@@ -150,13 +148,19 @@ class TrainingSet:
         return tf.reshape(self.log_likelihood(params, tf.reshape(rows, [-1])), shape_of(rows))
 
 
+def _on_device(a: Any) -> tf.Tensor:
+    """Without an op, a tensor stays in the host's memory, and is copied for every call."""
+    return tf.identity(arrays.to_tensor(a))
+
+
 def _tensors(values: Any) -> Any:
-    return None if values is None else arrays.map_arrays(arrays.to_tensor, values)
+    return None if values is None else arrays.map_arrays(_on_device, values)
 
 
 def _held(a: Any) -> Any:
-    is_large = arrays.is_mapped(a) or getattr(a, "nbytes", 0) > _MOST_COPIED
-    return a if is_large and a.dtype.kind in "biuf" else arrays.to_tensor(a)
+    """Large inputs stay NumPy arrays, as memory maps do, since tensors of them would be a copy."""
+    is_large = arrays.is_mapped(a) or getattr(a, "nbytes", 0) > execution.current().resident_bytes
+    return a if is_large and a.dtype.kind in "biuf" else _on_device(a)
 
 
 def _taken(values: Any, rows: Array | None) -> Any:

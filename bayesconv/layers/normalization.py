@@ -121,6 +121,18 @@ class BatchNormalization(RandomLayer):
             self.move_statistics(current, statistics, x)
         return tf.cast(y, self.compute_dtype)
 
+    def abreast(self, x: tf.Tensor, current: Pass, training: bool) -> tf.Tensor:
+        """The layer on `[n, ..., draws, channels]`."""
+        weights = self.weights_in(current)
+        y = tf.cast(x, weights["moving_mean"].dtype)
+        if training and self.trainable:
+            statistics = tf.nn.moments(y, list(range(x.shape.rank - 2)))
+            self.move_statistics(current, statistics, x)
+            weights |= zip(STATISTICS, statistics, strict=True)
+        mean, variance, beta, gamma = map(weights.get, (*STATISTICS, "beta", "gamma"))
+        y = tf.nn.batch_normalization(y, mean, variance, beta, gamma, self.epsilon)
+        return tf.cast(y, self.compute_dtype)
+
     def _can_fuse(self, x: tf.Tensor) -> bool:
         last = self.axis in (-1, x.shape.rank - 1)
         return last and x.dtype in (tf.float32, tf.bfloat16) and self.epsilon > _FUSED_EPSILON

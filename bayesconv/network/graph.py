@@ -1,5 +1,6 @@
 """The steps of a Sequential or Functional model, as data."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -103,8 +104,18 @@ def read(net: Network) -> Graph:
     return Graph(rewrite(net, record), steps)
 
 
-def replay(steps: list[Step], inputs: list[Any], outputs: Any, given: Any, **flags: Any) -> Any:
-    """The values of `outputs` where `inputs` have the values `given`. All but ops get the flags."""
+def replay(
+    steps: list[Step],
+    inputs: list[Any],
+    outputs: Any,
+    given: Any,
+    call: Callable[..., Any] = operator.call,
+    **flags: Any,
+) -> Any:
+    """The values of `outputs` where `inputs` have the values `given`.
+
+    Each step is run by `call(operation, ...)`. All but the ops of `keras.ops` get the flags.
+    """
     values = dict(zip(map(id, inputs), keras.tree.flatten(given), strict=True))
 
     def value(leaf: Any) -> Any:
@@ -116,7 +127,7 @@ def replay(steps: list[Step], inputs: list[Any], outputs: Any, given: Any, **fla
             step.operation, keras.Operation
         ):
             kwargs |= flags
-        results = keras.tree.flatten(step.operation(*args, **kwargs))
+        results = keras.tree.flatten(call(step.operation, *args, **kwargs))
         values.update(zip(map(id, step.outputs), results, strict=True))
     return keras.tree.map_structure(value, outputs)
 

@@ -94,6 +94,7 @@ class Novelty:
         # The sorted distances of held-out examples; after a prediction, its `epistemic` and both.
         self._held_out: list[np.ndarray] = []
 
+    @execution.full_precision
     def _fit(self, blocks: Iterator[data.Batch], has_classes: bool) -> None:
         wholes: dict[int, CloudFit] = collections.defaultdict(CloudFit)
         places: dict[int, CloudFit] = collections.defaultdict(CloudFit)
@@ -132,6 +133,7 @@ class Novelty:
             logs.append(log_distance(cloud, features) * (1 if mask is None else mask[..., 0]))
         return logs
 
+    @execution.full_precision
     def _run(self, method: Callable[..., Tensors], x: Arrays) -> list[np.ndarray]:
         """`method` on one batch, through a graph that is traced once."""
         leading = [self._recorder.trace(x).batch_size]

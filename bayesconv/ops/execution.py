@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import math
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
@@ -12,6 +13,8 @@ from bayesconv.ops import native, support
 from bayesconv.ops.compiled import graphs, library
 from bayesconv.ops.compiled import normal as compiled_normal
 from bayesconv.utils.context import setting
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +29,11 @@ class Execution:
             CPU gains only where a loop's overhead would outweigh its work.
         training_fold_bytes: Members share a pass in training while its largest activation, over
             all their batches, is no larger.
+        resident_bytes: Training inputs up to this size are kept on the device as one tensor.
+        compiles: Whether whole steps and predictions go through XLA.
+        groups_draws: Whether folded draws stand beside the channels, as a convolution's groups.
+        least_work: A network of fewer multiply-adds for an example is trained on the CPU. On a GPU
+            it would only wait for its kernels to start.
         gradient_bytes: The largest activation of a pass that is differentiated.
         cache_bytes: An activation that stays in the cache, for work that reads it many times.
         output_bytes: The outputs of all the draws that are held at once, before they are summed.
@@ -35,6 +43,10 @@ class Execution:
     batch_bytes: int
     fold_bytes: float
     training_fold_bytes: int
+    resident_bytes: int = 2**28
+    compiles: bool = False
+    groups_draws: bool = False
+    least_work: float = 0
     gradient_bytes: int = 2**24
     cache_bytes: int = 2**22
     output_bytes: int = 2**26
@@ -54,14 +66,41 @@ class Execution:
         """`function` as a `tf.function`, whose other `options` it takes.
 
         Args:
-            kernel: Whether the graph may hold the C++ kernel, and so is never exported or compiled
-                by XLA. None hands on what holds in the graph that is being traced now.
-            xla: Compile it, if this TensorFlow can.
+            kernel: Whether the graph may hold the C++ kernel, and so is never exported. None
+                hands on what holds in the graph that is being traced now.
+            xla: Compile it, if this TensorFlow can. It then holds no kernel.
         """
-        if kernel is None or kernel:
+        if not xla and kernel is not False:
             function = (graphs.privately if kernel else graphs.handing_on)(function)
         compiles = xla and tf.test.is_built_with_xla()
         return tf.function(function, autograph=False, jit_compile=compiles, **options)
+
+    def compiled(self, make: Callable[[bool], Callable[..., T]]) -> Callable[..., T]:
+        """`make(xla)`, under XLA where this device gains by it and XLA has all the ops.
+
+        Only a call can tell the latter, which is then made again. So it must have no other effect.
+        """
+        if not (self.compiles and tf.executing_eagerly()):
+            return make(False)
+        chosen = [first := make(True)]
+
+        def call(*arguments: Any) -> T:
+            try:
+                return chosen[0](*arguments)
+            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+                if chosen[0] is not first:
+                    raise
+            # If the arguments were at fault, this fails too, and XLA stays.
+            result = (plain := make(False))(*arguments)
+            chosen[0] = plain
+            return result
+
+        return call
+
+    def placing(self, work: Callable[[], float]) -> contextlib.AbstractContextManager[Any]:
+        """A block that runs on the CPU if an example's `work()` is too little for this device."""
+        is_small = self.least_work and work() < self.least_work
+        return tf.device("CPU") if is_small else contextlib.nullcontext()
 
     def mapped(self, function: Callable[[Any], Any], elements: Any, most: int) -> Any:
         """`function` of each of the `elements`, stacked, in a loop that is traced once.
@@ -85,13 +124,52 @@ class Execution:
 
 BY_DEVICE = {
     "CPU": Execution("CPU", batch_bytes=2**25, fold_bytes=2**10, training_fold_bytes=2**21),
-    "GPU": Execution("GPU", batch_bytes=2**27, fold_bytes=math.inf, training_fold_bytes=2**28),
+    "GPU": Execution(
+        "GPU",
+        batch_bytes=2**27,
+        fold_bytes=math.inf,
+        training_fold_bytes=2**28,
+        resident_bytes=2**31,
+        compiles=True,
+        groups_draws=True,
+        least_work=1e5,
+        gradient_bytes=2**27,
+        cache_bytes=2**25,
+    ),
 }
 
 
 def current() -> Execution:
-    """The settings for the device on which TensorFlow runs ops by default."""
-    return BY_DEVICE[support.default_device()]
+    """The settings for the device on which TensorFlow runs ops now."""
+    return BY_DEVICE[support.present_device()]
+
+
+class _FullPrecision(contextlib.ContextDecorator):
+    """Turns TF32 off for the whole process, while any thread is inside the block or function.
+
+    A GPU's TF32 rounds a product's operands to ten bits. Training bears that, but not a sampler's
+    energy, a curvature, or a variance that is the difference of two large numbers.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._was_on = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._was_on = has_tf32()
+                tf.config.experimental.enable_tensor_float_32_execution(False)
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                tf.config.experimental.enable_tensor_float_32_execution(self._was_on)
+
+
+full_precision = _FullPrecision()
+has_tf32 = tf.config.experimental.tensor_float_32_execution_enabled
 
 
 def without_kernel() -> contextlib.AbstractContextManager[None]:

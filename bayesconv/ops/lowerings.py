@@ -107,12 +107,13 @@ def choose(p: Problem) -> str:
     """The name of the lowering that should be fastest. `benchmarks/ops.py` checks the choice."""
     if p.known(p.paired + p.shared) == 1:
         return "wide"
-    if (p.paired or p.known(["g"]) != 1) and p.known(p.filter) == 1 and p.known(["i"]) != 1:
+    beside_channels = p.data_format == "NHWBC"
+    on_cpu = support.device_of(p.like) == "CPU"
+    is_product = p.known(p.filter) == 1 and p.known(["i"]) != 1
+    if (p.paired or p.known(["g"]) != 1) and is_product and (on_cpu or not beside_channels):
         return "matmul"
     names = [*p.data, *p.output, *p.filter, "g", "i", "o"]
     work = math.prod(p.known([name]) or TYPICAL_SIZE for name in names)
-    beside_channels = p.data_format == "NHWBC"
-    on_cpu = support.device_of(p.like) == "CPU"
     if not p.paired:
         transpose_is_cheap = beside_channels or work < 4 * _SMALL_WORK or not on_cpu
         return "wide" if transpose_is_cheap else "loop"

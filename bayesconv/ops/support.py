@@ -15,13 +15,25 @@ def default_device() -> str:
     return "GPU" if tf.config.list_logical_devices("GPU") else "CPU"
 
 
+def _in_scope() -> str:
+    """The name in any `tf.device` around this code, or around the call of its `tf.function`."""
+    return tf.__internal__.eager_context.get_device_name()
+
+
+def present_device() -> str:
+    """The kind of device on which ops run now, unless a graph says otherwise."""
+    is_on_cpu = (
+        default_device() == "CPU" or tf.DeviceSpec.from_string(_in_scope()).device_type == "CPU"
+    )
+    return "CPU" if is_on_cpu else "GPU"
+
+
 def device_of(x: tf.Tensor) -> str:
     """The kind of device on which an op on `x` will run."""
     # An eager tensor's own place says nothing: ops follow the device scope, as a new op shows.
     if default_device() == "CPU":
         return "CPU"
-    # A graph's ops do not show a `tf.device` that stands around the call of their `tf.function`.
-    name = tf.identity(x).device or tf.__internal__.eager_context.get_device_name()
+    name = tf.identity(x).device or _in_scope()
     return tf.DeviceSpec.from_string(name).device_type or "GPU"
 
 

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from bayesconv.engine.runner import Runner
+from bayesconv.ops import execution
 from bayesconv.predictors.sizes import STRIDES, Shapes, Sizes, replaced, rounded_up
 from bayesconv.utils import checks
 from bayesconv.utils.types import Arrays
@@ -172,6 +173,7 @@ def _axis(runner: Runner, shapes: Shapes, valid: Sizes, thin: Sizes, axis: int) 
     return Axis(next(close, valid[axis]), math.inf, fixed, ratios, lost)
 
 
+@execution.full_precision
 def measure(runner: Runner, shapes: Shapes, tile: Sizes) -> list[Axis]:
     """Each spatial axis of the network, under the runner's first draw."""
     valid = thin = shapes.nearest(runner, tile)

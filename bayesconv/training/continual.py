@@ -169,6 +169,7 @@ class Update:
                 new = np.divide(totals[0], totals[1], old.copy(), where=totals[1] > 0)
                 one.set_scale(np.sqrt((1 - share) * old + share * new))
 
+    @execution.full_precision
     def learn(self, new: list[Batch], replayed: list[Batch], known: int) -> int:
         """Returns how many examples were new.
 

@@ -70,7 +70,7 @@ def joined(before: Any, step: Any, inputs: int, rank: int) -> Chain | None:
         chain = begun(step, rank)
         can_pad = chain and chain.conv and step.padding == "valid" and _has_channels_last(before)
         return Chain(step, pad=before) if can_pad and _agree(before, step) else None
-    if not isinstance(before, Chain) or not _agree(step, before.steps[0]):
+    if not isinstance(before, Chain) or not _agree(step, before.in_order[0]):
         return None
     if _is_normalization(step, rank):
         is_next = not (before.norm or before.add or before.is_rectified)

@@ -48,9 +48,11 @@ class Chain(NamedTuple):
     adds_last: bool = False
 
     @property
-    def steps(self) -> list[Any]:
-        each = self.pad, self.conv, self.norm, self.add, self.relu, self.pool
-        return [step for step in each if step is not None]
+    def in_order(self) -> list[Any]:
+        """Its steps, in an order that gives their result."""
+        last = [self.norm, *((self.relu, self.add) if self.adds_last else (self.add, self.relu))]
+        last.insert(0 if self.pools_first else len(last), self.pool)
+        return [step for step in (self.pad, self.conv, *last) if step is not None]
 
     @property
     def is_rectified(self) -> bool:
@@ -77,7 +79,7 @@ class Chain(NamedTuple):
 
     @property
     def _is_float32(self) -> bool:
-        own = (step for step in self.steps if isinstance(step, keras.Layer))
+        own = (step for step in self.in_order if isinstance(step, keras.Layer))
         return all(layer.dtype_policy.name == "float32" for layer in own)
 
     @property

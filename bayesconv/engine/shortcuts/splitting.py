@@ -2,12 +2,13 @@
 
 import collections
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 
-from bayesconv.engine.shortcuts import absorption
+from bayesconv.engine.shortcuts import abreast, absorption
 from bayesconv.engine.shortcuts.chains import Chain
 from bayesconv.network import graph, structure, table
 from bayesconv.network.graph import Graph, Step, entrance, replay
@@ -16,7 +17,8 @@ from bayesconv.utils.types import Tensors
 Part = Callable[..., Tensors]
 
 
-class Split(NamedTuple):
+@dataclass(frozen=True)
+class Split:
     """The network in two parts, with its steps joined into chains. Call it to run both."""
 
     trunk: Part
@@ -59,9 +61,9 @@ def _chained(steps: list[Step], outputs: list[Any]) -> list[Step]:
             ):
                 inputs = [*merged.pop(id(source)).inputs, *(t for t in inputs if t is not source)]
                 break
-        if chain := chain or (
-            is_free and len(inputs) == 1 and absorption.begun(step.operation, rank)
-        ):
+        if chain is None and is_free and len(inputs) == 1:
+            chain = absorption.begun(step.operation, rank)
+        if chain:
             step = Step(chain, (tuple(inputs), {}), step.outputs)
         merged[id(step.outputs[0])] = step
     return list(merged.values())
@@ -82,10 +84,14 @@ def split(flow: Graph) -> Split | None:
     border = list({id(t): t for t in read if id(t) not in varying}.values())
     plan = _chained(steps, model.outputs)
     chains = (step.operation for step in plan if isinstance(step.operation, Chain))
-    if not fixed and all(chain.steps == [chain.conv] for chain in chains):
+    if not fixed and all(chain.in_order == [chain.conv] for chain in chains):
         return None
     enter = entrance(model)
     trunk = partial(replay, _chained(fixed, border), model.inputs, border)
-    rest = partial(replay, plan, border, model.output)
+    rest = partial(replay, plan, border, model.output, call=abreast.call)
     is_one_step = sum(step.operation is not _handed_on for step in steps) == 1
-    return Split(lambda x, **flags: trunk(enter(x), **flags), rest, is_one_step)
+    return Split(
+        lambda x, **flags: trunk(enter(x), **flags),
+        lambda x, **flags: abreast.folded(rest(x, **flags)),
+        is_one_step,
+    )

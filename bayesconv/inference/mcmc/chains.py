@@ -1,9 +1,8 @@
 """The loop that runs any sampler: it warms up, thins, shows progress and diagnoses."""
 
-import contextlib
 import logging
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,17 +59,6 @@ class Sampler:
         return {}
 
 
-@contextlib.contextmanager
-def _in_full_precision() -> Iterator[None]:
-    """A GPU's TF32 rounds a product's operands to ten bits, which a chain's energy cannot bear."""
-    before = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    try:
-        yield
-    finally:
-        tf.config.experimental.enable_tensor_float_32_execution(before)
-
-
 def stepper(
     target: LogPosterior, sampler: Sampler, seed: tf.Tensor
 ) -> Callable[[State, int, int], State]:
@@ -82,11 +70,11 @@ def stepper(
 
         return tf.while_loop(lambda index, _: index < stop, step, (start, state))[1]
 
-    run = _in_full_precision()(execution.current().graph(advance, sampler.jit_compile))
+    run = execution.full_precision(execution.current().graph(advance, sampler.jit_compile))
     return lambda state, *ends: run(state, *tf.constant(ends, tf.int64))
 
 
-@_in_full_precision()
+@execution.full_precision
 def run_chains(
     target: LogPosterior,
     sampler: Sampler,

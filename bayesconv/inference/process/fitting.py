@@ -34,6 +34,7 @@ from bayesconv.inference.streaming.held import Held, joined
 from bayesconv.inference.streaming.reading import Reading
 from bayesconv.likelihoods import Likelihood, LikelihoodArgument
 from bayesconv.network import stateful
+from bayesconv.ops import execution
 from bayesconv.prediction.accumulator import Accumulator
 from bayesconv.prediction.prediction import Prediction, reused
 from bayesconv.predictors import points
@@ -163,6 +164,7 @@ def _prediction(likelihood: Likelihood, moments: tf.Tensor) -> Prediction:
     return Prediction(likelihood, len(outputs), *sums.finish(), is_joint=False)
 
 
+@execution.full_precision
 def fitted(
     model: Network | None, read: Examples, likelihood: Any, request: Request
 ) -> tuple[GaussianProcess, Held]:

@@ -14,6 +14,7 @@ from bayesconv.interop.copying import Copier
 from bayesconv.likelihoods import LikelihoodArgument
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.network import stateful, structure, table
+from bayesconv.ops import execution
 from bayesconv.predictors.draws import Draws
 from bayesconv.predictors.moments.plan import Plan
 from bayesconv.predictors.moments.predictor import MomentPredictor
@@ -32,6 +33,7 @@ _EXAMPLES, _ACTIVATION_BYTES, _LEAST_EXAMPLES = 256, 2**24, 4
 _BUDGET = 2**26
 
 
+@execution.full_precision
 def moments(
     model: Network,
     x: Data,

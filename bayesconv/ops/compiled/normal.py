@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from bayesconv.ops import support
 from bayesconv.ops.axes import Size
-from bayesconv.ops.compiled import calls, graphs, library
+from bayesconv.ops.compiled import graphs, library
 
 
 def is_usable(like: tf.Tensor) -> bool:
@@ -33,10 +33,10 @@ def draw(
         mean: Of `shape`, with or without the count.
         scale: Likewise.
     """
-    operands = (calls.nothing() if each is None else each for each in (mean, scale))
-    settings = {"threads": library.threads(), "lanes": library.lanes()}
-    ops: Any = library.loaded().ops
-    return ops.bayesconv_normal(seed, stream, shape, *operands, **settings)
+    operands = (library.nothing() if each is None else each for each in (mean, scale))
+    return library.loaded().ops.bayesconv_normal(
+        seed, stream, shape, *operands, **library.resources()
+    )
 
 
 @tf.RegisterGradient("BayesconvNormal")

@@ -14,6 +14,7 @@ from bayesconv.engine.runner import Runner, Style
 from bayesconv.interop.internals import attributes
 from bayesconv.network import structure
 from bayesconv.novelty.novelty import Novelty, served
+from bayesconv.ops import execution
 from bayesconv.ops.axes import shape_of
 from bayesconv.prediction.in_graph import summarized
 from bayesconv.prediction.sampling import Sampling
@@ -114,6 +115,7 @@ def _endpoint(
     return Endpoint(serve, given, numbers, tables)
 
 
+@execution.full_precision
 def export(
     path: FilePath,
     kind: Format,
