@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from bayesconv import metrics
 from bayesconv.conversion import pruning
+from bayesconv.metrics import by_class
 from bayesconv.metrics.scores import BINS, KINDS, uncertainty
 from bayesconv.network import table
 from bayesconv.prediction.prediction import Prediction, present
@@ -30,6 +31,9 @@ __all__ = [
     "uncertainty_map",
 ]
 
+# So many tell a bin's rate to about a third.
+_POSITIVES_IN_A_BIN = 10
+
 
 def _axes(ax: Axes | None) -> Axes:
     if ax is not None:
@@ -39,6 +43,12 @@ def _axes(ax: Axes | None) -> Axes:
     except ImportError as error:
         raise ImportError("Plots need matplotlib: install bayesconv's `plots` extra.") from error
     return pyplot.subplots(figsize=(5, 3.8), layout="constrained")[1]
+
+
+def _legend(ax: Axes, *entries: Any, **options: Any) -> None:
+    """Matplotlib would read a user's text between two dollar signs as a formula."""
+    for text in ax.legend(*entries, **options).get_texts():
+        text.set_parse_math(False)
 
 
 def _label(p: Prediction, kind: str) -> str:
@@ -52,6 +62,7 @@ def reliability_diagram(
     *,
     mask: ArrayLike | None = None,
     label: str = "model",
+    per_class: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
     """Plots accuracy against confidence, with each bin's standard error.
@@ -62,6 +73,8 @@ def reliability_diagram(
         bins: How many bins of equal width divide the probabilities.
         mask: A weight for each example or each element. Zero leaves a target out.
         label: The curve's name in the legend.
+        per_class: Plot each class's or label's own rate against its probability. The axes are then
+            logarithmic, and each bin holds about as many of its positives, so a rare one shows.
         ax: The Matplotlib axes to draw on; by default those of a new figure.
 
     Returns:
@@ -77,6 +90,10 @@ def reliability_diagram(
         >>> p = bc.Prediction.from_outputs(logits, "categorical")
         >>> bc.plots.reliability_diagram(p, [0, 1, 1]).figure.savefig("reliability.png")
     """
+    if per_class:
+        return _reliability_by_class(
+            list(by_class.labels(p, y, mask)), checks.integer(bins, "bins"), ax
+        )
     confidence, accuracy, counts = metrics.reliability(p, y, bins, mask=mask)
     ax = _axes(ax)
     if not ax.lines:
@@ -87,7 +104,26 @@ def reliability_diagram(
     name = f"{label}, ECE {metrics.ece(p, y, bins, mask=mask):.3f}"
     ax.errorbar(confidence, accuracy, error, marker="o", markersize=4, capsize=2, label=name)
     ax.set(xlabel="Confidence", ylabel="Accuracy", xlim=(0, 1.02), ylim=(0, 1.02))
-    ax.legend(loc="upper left")
+    _legend(ax, loc="upper left")
+    return ax
+
+
+def _reliability_by_class(labels: list[by_class.Label], most: int, ax: Axes | None) -> Axes:
+    ax, curves, names, lowest = _axes(ax), [], [], 0.1
+    for label in (each for each in labels if each.positives.any()):
+        bins = np.clip(label.positives.sum() // _POSITIVES_IN_A_BIN, 1, most)
+        own = label.logs[label.positives > 0]
+        edges = np.quantile(own, np.arange(1, bins) / bins)
+        weights, expected, found = label.binned(np.searchsorted(edges, label.logs))
+        weights, expected, found = (a[found > 0] for a in (weights, expected, found))
+        rates, probs, scores = found / weights, expected / weights, label.scores()
+        error = np.sqrt(rates * np.maximum(1 - rates, 0) / weights)
+        curves.append(ax.errorbar(probs, rates, error, marker="o", markersize=4, capsize=2))
+        names.append(f"{label.name}: {scores['count']:.0f}, AUROC {scores['auroc']:.2f}")
+        lowest = max(min(lowest, rates.min() / 2, probs.min() / 2), 1e-9)
+    ax.plot([lowest, 1], [lowest, 1], ":", color="gray")
+    ax.set(xscale="log", yscale="log", xlabel="Probability", ylabel="Rate")
+    _legend(ax, curves, names, fontsize="small")
     return ax
 
 
@@ -164,7 +200,7 @@ def risk_coverage(
     name = "Error rate" if p.is_classification else "Mean squared error"
     ax.set(xlabel="Share kept, surest first", ylabel=name, xlim=(0, 1))
     if label:
-        ax.legend()
+        _legend(ax)
     return ax
 
 

@@ -7,10 +7,11 @@ from typing import Any, Self, cast
 import keras
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.multiclass import check_classification_targets, is_multilabel
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bayesconv import likelihoods
@@ -144,7 +145,7 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
     """A classifier over `bayesconv.fit`, for tables, signals, images and volumes.
 
     Attributes:
-        classes_: The labels, in the order of the probabilities.
+        classes_: The labels, in the order of the probabilities. For several labels, their indices.
         draws_: The result of `bayesconv.fit`, with its `diagnostics` and `held_out`.
 
     Examples:
@@ -157,6 +158,24 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
         ['high']
     """
 
+    # The type of the 0 and 1 of several labels; None for one class of several.
+    _flag_type: Any
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def _fit_labels(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Self:
+        x, flags = self._checked(X, y.toarray() if sparse.issparse(y) else y, multi_output=True)
+        if not np.isin(flags, (0, 1)).all():
+            raise checks.refuse("y", "hold only 0 and 1 for several labels", np.unique(flags))
+        options = {"sample_weight": _weights(sample_weight, len(x)), "groups": groups}
+        network = self._network(x.shape[1:], flags.shape[1])
+        self._fit(network, _as_given(x, X), _as_given(flags, y), "bernoulli", **options)
+        self.classes_, self._flag_type = np.arange(flags.shape[1]), flags.dtype
+        return self
+
     def fit(
         self,
         X: ArrayLike,
@@ -168,7 +187,7 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
 
         Args:
             X: A table or signals `[n, columns]`, or an array `[n, ..., channels]`, in raw units.
-            y: Labels of any type, `[n]`.
+            y: Labels of any type, `[n]`; or for several at once, 0 or 1 in `[n, labels]`.
             sample_weight: A weight for each example, `[n]`. Only their ratios count.
             groups: Each example's group, such as its patient, `[n]`. A group is held out as a
                 whole.
@@ -179,6 +198,8 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
         Raises:
             ValueError: For values that are not finite, one class, or fewer than 10 examples.
         """
+        if is_multilabel(y):
+            return self._fit_labels(X, y, sample_weight, groups)
         x, labels = self._checked(X, y)
         check_classification_targets(labels)
         classes, numbers = np.unique(labels, return_inverse=True)
@@ -197,7 +218,7 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
         likelihood = kind(classes=classes.tolist() if classes.dtype.kind in "OU" else None)
         options = {"sample_weight": weights, "groups": groups}
         self._fit(network, _as_given(x, X), self._columns[numbers], likelihood, **options)
-        self.classes_, fitted = classes, cast(Any, self.draws_)
+        self.classes_, self._flag_type, fitted = classes, None, cast(Any, self.draws_)
         if classes.dtype.kind in "iuf" and (classes != self._columns).any():
             # From here on, scores and calibrators read the user's numbers, and not indices.
             fitted.likelihood.labels = fitted.held_out.likelihood.labels = classes
@@ -211,9 +232,11 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
             X: Inputs with the columns, or the shape of an example, that `fit` was given.
 
         Returns:
-            `[n, classes]`, in the order of `classes_`.
+            `[n, classes]`, in the order of `classes_`. For several labels, each one's own.
         """
         logs = self.predict_distribution(X).class_log_probs
+        if self._flag_type is not None:
+            return softmax(logs.astype(float), -1)[..., 1]
         return softmax(logs.reshape(len(logs), -1)[:, self._columns].astype(float), 1)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
@@ -223,10 +246,12 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
             X: Inputs with the columns, or the shape of an example, that `fit` was given.
 
         Returns:
-            `[n]`, of the type that `fit` was given.
+            `[n]` or `[n, labels]`, of the type that `fit` was given.
         """
-        numbers = self.predict_proba(X).argmax(1)
-        return self.classes_[numbers]
+        probs = self.predict_proba(X)
+        if self._flag_type is not None:
+            return (probs > 0.5).astype(self._flag_type)
+        return self.classes_[probs.argmax(1)]
 
 
 class BayesianRegressor(RegressorMixin, _Estimator):

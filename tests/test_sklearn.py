@@ -186,3 +186,16 @@ def test_a_builder_gets_a_tables_shape_and_the_draws_its_columns():
     draws = BayesianRegressor(build, **SMALL).fit(frame, frame.c3).draws_
     assert shapes == [(64,)]
     assert_same(draws(frame.iloc[:, ::-1]), draws(frame.values))
+
+
+@pytest.mark.slow
+def test_several_labels_at_once():
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    y = pd.DataFrame({"first": x[:, 0] > 0, "rare": x[:, 1] > 1}, dtype="int8")
+    model = BayesianClassifier(methods=[], members=3, random_state=0).fit(x[:150], y[:150])
+    flags, probs = model.predict(x[150:]), model.predict_proba(x[150:])
+    assert (flags.dtype, probs.shape, model.classes_.tolist()) == ("int8", (50, 2), [0, 1])
+    assert np.array_equal(flags, probs > 0.5)
+    assert model.score(x[150:], y[150:]) > 0.85
+    report = bc.metrics.report(model.draws_.held_out, y[:150], per_class=True)
+    assert list(report["per_class"]) == ["first", "rare"]

@@ -1,4 +1,4 @@
-"""Corrections fitted on held-out data: a temperature, and conformal sets, intervals and masks.
+"""Corrections fitted on held-out data: a temperature, and sets, intervals, masks and thresholds.
 
 A split conformal guarantee needs the held-out and the new examples to be exchangeable. It does not
 survive a shift in the data; along a series that drifts, use `AdaptiveIntervals`. It holds on
@@ -7,13 +7,17 @@ another, so per-pixel sets and intervals are approximate; `ConformalMasks` count
 """
 
 from bayesconv.calibration.adaptive_intervals import AdaptiveIntervals
-from bayesconv.calibration.conformal import ConformalIntervals, ConformalMasks, ConformalSets
 from bayesconv.calibration.fitting import fit_temperature
+from bayesconv.calibration.intervals import ConformalIntervals
+from bayesconv.calibration.masks import ConformalMasks
+from bayesconv.calibration.sets import ConformalSets
+from bayesconv.calibration.thresholds import Thresholds
 
 __all__ = [
     "AdaptiveIntervals",
     "ConformalIntervals",
     "ConformalMasks",
     "ConformalSets",
+    "Thresholds",
     "fit_temperature",
 ]

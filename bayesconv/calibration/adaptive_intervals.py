@@ -4,9 +4,10 @@ import math
 from typing import Self
 
 import numpy as np
+import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from bayesconv.calibration import conformal
+from bayesconv.calibration import conformal, intervals
 from bayesconv.metrics.scores import require, scored
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.storage import container
@@ -16,6 +17,12 @@ from bayesconv.utils.types import FilePath
 # The updates aim at this share of the allowed misses, to pay back the misses of a recent change.
 _AIM = 0.95
 _KIND = "AdaptiveIntervals"
+
+
+def _ends(p: Prediction, threshold: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    mean, variance = (tf.constant(a, tf.float64) for a in (p.mean, p.variance))
+    low, high = intervals.ends(mean, variance, threshold, *intervals.support_of(p))
+    return low.numpy(), high.numpy()
 
 
 class AdaptiveIntervals:
@@ -72,7 +79,7 @@ class AdaptiveIntervals:
         # For each element a ring of scores, how many it has been given, and its present level.
         self._scores = np.full((window, p.mean[0].size), np.inf)
         self._seen, self._levels = np.zeros(p.mean[0].size, int), np.full(p.mean[0].size, level)
-        for scores, known in zip(conformal.deviations(p, values), counted, strict=True):
+        for scores, known in zip(intervals.deviations(p, values), counted, strict=True):
             self._remember(scores.ravel(), known.ravel())
 
     def _remember(self, scores: np.ndarray, known: np.ndarray) -> None:
@@ -104,7 +111,7 @@ class AdaptiveIntervals:
             The lower and the upper ends, each shaped as `p.mean`.
         """
         self._require_like(p)
-        return conformal.ends(p, self.threshold)
+        return _ends(p, self.threshold)
 
     def update(
         self, p: Prediction, y: ArrayLike, *, mask: ArrayLike | None = None
@@ -122,14 +129,14 @@ class AdaptiveIntervals:
         self._require_like(p)
         values, weights, _ = p.observe(y, mask)
         used = np.empty(p.mean.shape)
-        for step, scores in enumerate(conformal.deviations(p, values)):
+        for step, scores in enumerate(intervals.deviations(p, values)):
             used[step], known = self.threshold, np.ravel(weights[step] > 0)
             is_missed = np.ravel(scores > used[step])
             step_size = self.rate * np.ravel(weights[step]) / self._unit
             # Gibbs and Candès's `α += γ (α* - missed)`, for the level `1 - α`.
             self._levels += step_size * (is_missed - _AIM * (1 - self.level))
             self._remember(scores.ravel(), known)
-        return conformal.ends(p, used)
+        return _ends(p, used)
 
     def save(self, path: FilePath) -> None:
         """Writes one HDF5 file. An existing file is replaced only once the new one is whole.

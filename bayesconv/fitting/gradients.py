@@ -155,14 +155,24 @@ class Gradients:
         states: tf.Tensor,
         statistics: Params,
         shared: tf.Tensor,
+        examples: Tensors,
+        seed: list,
+    ) -> tuple[tf.Tensor, Params, tf.Tensor]:
+        """`of_batch`, for `examples` that are one step of the task's source."""
+        return self.of_batch(states, statistics, shared, self.task.source.batch(examples), seed)
+
+    def of_batch(
+        self,
+        states: tf.Tensor,
+        statistics: Params,
+        shared: tf.Tensor,
         batch: data.Batch,
         seed: list,
         xla: bool = False,
     ) -> tuple[tf.Tensor, Params, tf.Tensor]:
         """The gradient by the states, the new statistics, and the gradient by what is shared.
 
-        `batch` is one step of the task's source. The two int64s of `seed` fix the
-        network's own randomness.
+        The two int64s of `seed` fix the network's own randomness.
         """
         seeds = tf.random.stateless_uniform([states.shape[0], 2], seed, 0, 2**62, tf.int64)
         own = states, statistics, batch, seeds

@@ -133,7 +133,7 @@ class Trainer(Method):
         noise = self._noise("step", step)
         point = self._rule.sample(state.weights, state.of_rule, noise)
         arguments = state.statistics, state.shared.values, batch, [self._seed, step], xla
-        gradient, statistics, of_shared = self.gradients(point, *arguments)
+        gradient, statistics, of_shared = self.gradients.of_batch(point, *arguments)
         state = self._traced_update(state._replace(statistics=statistics), gradient, noise, step)
         if self.gradients.shared and self.is_first:
             state = state._replace(shared=state.shared.stepped(of_shared, LIKELIHOOD_RATE, step))
@@ -199,7 +199,7 @@ class Trainer(Method):
         zeros = state.statistics | {key: 0 * state.statistics[key] for key in momenta}
         shared, batches = (
             state.shared.values,
-            (self._source.batch(data.take(examples, i)) for i in range(count)),
+            (data.take(examples, i) for i in range(count)),
         )
         each = [
             self.gradients(weights, zeros, shared, b, [step, i])[1] for i, b in enumerate(batches)

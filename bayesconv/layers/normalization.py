@@ -118,16 +118,16 @@ class BatchNormalization(RandomLayer):
             count = 1 if current.draws is None else current.draws
             y, statistics = self._per_draw(x, weights, count, training, mask)
         if training:
-            self.move_statistics(current, statistics, x)
+            self._move_statistics(current, statistics, x)
         return tf.cast(y, self.compute_dtype)
 
-    def abreast(self, x: tf.Tensor, current: Pass, training: bool) -> tf.Tensor:
+    def _abreast(self, x: tf.Tensor, current: Pass, training: bool) -> tf.Tensor:
         """The layer on `[n, ..., draws, channels]`."""
         weights = self.weights_in(current)
         y = tf.cast(x, weights["moving_mean"].dtype)
         if training and self.trainable:
             statistics = tf.nn.moments(y, list(range(x.shape.rank - 2)))
-            self.move_statistics(current, statistics, x)
+            self._move_statistics(current, statistics, x)
             weights |= zip(STATISTICS, statistics, strict=True)
         mean, variance, beta, gamma = map(weights.get, (*STATISTICS, "beta", "gamma"))
         y = tf.nn.batch_normalization(y, mean, variance, beta, gamma, self.epsilon)
@@ -172,7 +172,7 @@ class BatchNormalization(RandomLayer):
         y = tf.nn.batch_normalization(y, mean, variance, beta, gamma, self.epsilon)
         return fold(y), (tf.squeeze(mean, axes), tf.squeeze(variance, axes))
 
-    def move_statistics(self, current: Pass, statistics: Statistics, x: tf.Tensor) -> None:
+    def _move_statistics(self, current: Pass, statistics: Statistics, x: tf.Tensor) -> None:
         """Takes in those of the batch `x`. A replica's may be empty, and changes nothing."""
         is_known = x.shape.is_fully_defined()
         has_examples = x.shape.num_elements() > 0 if is_known else tf.size(x) > 0

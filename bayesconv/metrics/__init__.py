@@ -17,7 +17,13 @@ from bayesconv.metrics.scores import (
     risk_coverage,
     rmse,
 )
-from bayesconv.metrics.segmentation import dice, dice_disagreement, foreground_ece, iou
+from bayesconv.metrics.segmentation import (
+    dice,
+    dice_disagreement,
+    expected_dice,
+    foreground_ece,
+    iou,
+)
 from bayesconv.metrics.tally import report
 
 __all__ = [
@@ -29,6 +35,7 @@ __all__ = [
     "dice",
     "dice_disagreement",
     "ece",
+    "expected_dice",
     "foreground_ece",
     "iou",
     "nll",

@@ -160,12 +160,59 @@ def foreground_ece(
     return gap_score(*gaps(p, *scored(p, y, mask, classes=True), checks.integer(bins, "bins")))
 
 
+def _counted(p: Prediction, mask: ArrayLike | None, *each: np.ndarray) -> list[np.ndarray]:
+    """`_foreground` of arrays shaped as `p.mean`, with zeros at any padding."""
+    is_counted = present(p) if mask is None else p.observe(p.labels, mask).weights > 0
+    counted = channels.of_classes(
+        p, np.broadcast_to(is_counted[..., None], p.class_log_probs.shape)
+    )
+    return [_foreground(p, values * counted) for values in each]
+
+
+def expected_dice(p: Prediction, *, mask: ArrayLike | None = None) -> np.ndarray:
+    """Estimates each example's `dice` from its prediction alone. Review the lowest first.
+
+    For a class's probabilities `p` and its predicted mask `m`, it is `2 Σ p m / (Σ p + Σ m)`.
+    An empty mask is right unless there is an object, whose chance is taken to be that of its most
+    probable pixel. So a rightly empty image scores near 1, however large it is.
+
+    Args:
+        p: A prediction with a class at each position.
+        mask: Zero or False at any padding.
+
+    Returns:
+        `[n]`, from 0 to 1.
+
+    Raises:
+        ValueError: If `p` is a regression's, or has no positions.
+
+    Examples:
+        >>> import numpy as np
+        >>> import bayesconv as bc
+        >>> logits = np.reshape([[6.0, 6, -6], [0.5, 0.5, -0.5], [-6, -6, -6]], (1, 3, 3, 1))
+        >>> p = bc.Prediction.from_outputs(logits, "bernoulli")  # Sure, unsure, and surely empty.
+        >>> bc.metrics.expected_dice(p).round(2).tolist()
+        [1.0, 0.69, 1.0]
+    """
+    require(p, classes=True)
+    if p.mean.ndim < 3:
+        raise checks.refuse("p", "have a class at each position", p)
+    predicted = p.labels[..., None] == np.arange(p.class_log_probs.shape[-1])
+    probs, masks = _counted(p, mask, p.mean, channels.of_classes(p, predicted))
+    sizes, expected, both = (a.sum(1, dtype=float) for a in (masks, probs, probs * masks))
+    scores = 2 * both / np.maximum(sizes + expected, 1)
+    # As in `dice`, a class counts only if either mask holds it.
+    chances = np.where(sizes > 0, 1, probs.max(1))
+    return np.where(sizes.any(1), scores.sum(1) / np.maximum(chances.sum(1), 1), 1 - chances.max(1))
+
+
 def dice_disagreement(p: Prediction, *, mask: ArrayLike | None = None) -> np.ndarray:
-    """Scores how much the draws' masks disagree, to rank examples for review. It needs no labels.
+    """Scores how much the draws' masks disagree. It needs no labels.
 
     For the probabilities `a` and `b` of two draws, the soft Dice falls short of 1 by
     `Σ(a - b)² / Σ(a² + b²)`. Both sums follow from the draws' mean and variance. Unlike the mean of
-    `epistemic` over the pixels, the score does not grow with the object.
+    `epistemic` over the pixels, the score does not grow with the object. To rank examples for
+    review, take `expected_dice`, which also sees the doubt that the draws share.
 
     Args:
         p: A prediction with a class at each position.
@@ -187,9 +234,7 @@ def dice_disagreement(p: Prediction, *, mask: ArrayLike | None = None) -> np.nda
         1
     """
     require(p, classes=True)
-    is_counted = present(p) if mask is None else p.observe(p.labels, mask).weights > 0
-    counted = channels.of_classes(p, is_counted[..., None] * np.ones(p.class_log_probs.shape))
-    mean, variance = (_foreground(p, each * counted) for each in (p.mean, p.epistemic_variance))
+    mean, variance = _counted(p, mask, p.mean, p.epistemic_variance)
     spread = variance.sum((1, 2))
     # One pixel more, so that draws which all find nothing agree.
     return spread / (spread + np.square(mean).sum((1, 2)) + 1)

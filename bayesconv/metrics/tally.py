@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bayesconv.metrics import scores, segmentation
+from bayesconv.metrics import by_class, scores, segmentation
 from bayesconv.prediction.prediction import Prediction
 from bayesconv.utils import checks
 
@@ -68,6 +68,7 @@ def report(
     y: ArrayLike | Mapping[str, ArrayLike],
     *,
     mask: ArrayLike | Mapping[str, ArrayLike] | None = None,
+    per_class: bool = False,
     verbose: bool = True,
 ) -> dict[str, Any]:
     """Computes the usual scores together.
@@ -76,6 +77,9 @@ def report(
         p: A prediction, or a dict of them for several outputs.
         y: The targets; for a dict of predictions, a dict with the same keys.
         mask: A weight for each example or each element. Zero leaves a target out.
+        per_class: Add the entry `per_class`, which `pandas.DataFrame` takes. By the name of each
+            class or label it holds its `count`, its `rate` beside its `mean_probability`, and its
+            `ece`, `auroc` and `nll`. A score that its examples cannot give is NaN.
         verbose: Show a progress bar on long runs.
 
     Returns:
@@ -98,9 +102,18 @@ def report(
         if not isinstance(y, Mapping):
             raise checks.refuse("y", f"be a dict with the keys of `p`, {list(p)}", type(y))
         masks = mask if isinstance(mask, Mapping) else dict.fromkeys(p, mask)
-        return {name: report(p[name], y[name], mask=masks.get(name), verbose=verbose) for name in p}
+        wanted = {name: per_class and getattr(p[name], "is_classification", False) for name in p}
+        return {
+            name: report(
+                one, y[name], mask=masks.get(name), per_class=wanted[name], verbose=verbose
+            )
+            for name, one in p.items()
+        }
     if isinstance(y, Mapping) or isinstance(mask, Mapping):
         raise checks.refuse("p", "be a dict of predictions where `y` or `mask` is a dict", p)
     scores.require(p)
     (tally := Tally(verbose)).add(p, y, mask)
-    return tally.result()
+    if not per_class:
+        return tally.result()
+    each = {label.name: label.scores() for label in by_class.labels(p, y, mask)}
+    return tally.result() | {"per_class": each}

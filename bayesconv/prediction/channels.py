@@ -18,6 +18,14 @@ def count(p: Summaries) -> int:
     return p.mean.shape[p.likelihood.axis] if p.mean.ndim > 1 else 1
 
 
+def names(p: Summaries) -> list[Any]:
+    """What the user calls each channel of `p.mean`: its class, its column, or else its index."""
+    known = p.likelihood.columns if are_elements(p) else p.likelihood.class_names
+    if not known and are_elements(p) and count(p) == 1:
+        known = (p.likelihood.class_names or [])[1:]
+    return list(known or range(count(p)))
+
+
 def last(p: Summaries, values: np.ndarray) -> np.ndarray:
     """An array shaped as `p.mean`, as `[n, positions, channels]`."""
     values = np.moveaxis(values, p.likelihood.axis, -1) if values.ndim > 1 else values

@@ -29,3 +29,12 @@ def summarized(
     parts = {"total": total, "aleatoric": aleatoric, "epistemic": epistemic}
     mean = likelihood.in_output_layout(tf.reduce_mean(values, 0))
     return {"mean": mean} | {name: tf.reshape(part, elements) for name, part in parts.items()}
+
+
+def class_log_probs(likelihood: Likelihood, outputs: tf.Tensor) -> tf.Tensor:
+    """`Prediction.class_log_probs`, as `[all the elements, classes]`."""
+    draws = shape_of(outputs)[0]
+    logs = likelihood.class_log_probs(likelihood.read_outputs(outputs))
+    logs = tf.reshape(logs, [draws, -1, logs.shape[-1]])
+    largest = tf.reduce_max(logs, 0)
+    return largest + tf.math.log(tf.reduce_mean(tf.exp(logs - largest), 0))

@@ -26,7 +26,7 @@ from bayesconv.prediction.sampling import Sampling
 from bayesconv.prediction.unequal import joined
 from bayesconv.predictors import sharding, tiling
 from bayesconv.predictors.diagnostics import Diagnostics
-from bayesconv.predictors.export import serving
+from bayesconv.predictors.export import decisions, serving
 from bayesconv.predictors.padding import Framed, Padded, cropped
 from bayesconv.predictors.sizes import Shapes
 from bayesconv.storage import container
@@ -398,6 +398,8 @@ class Predictor:
         *,
         format: str | None = None,
         temperature: float = 1.0,
+        sets: Any = None,
+        intervals: Any = None,
         novelty: Novelty | None = None,
         int8: Data | None = None,
         check: Data | None = None,
@@ -406,7 +408,8 @@ class Predictor:
 
         It returns `mean`, `total`, `aleatoric` and `epistemic`, as in a `Prediction`. A SavedModel
         does so from its function `serve(x)`, which is also its default signature. The file holds
-        the `schema`. Before it takes its name, it is run, and must answer as this predictor does.
+        the `schema`, with the names of any classes. Before it takes its name, it is run, and must
+        answer as this predictor does.
 
         Args:
             path: The directory of a SavedModel, or the file of another format.
@@ -415,6 +418,9 @@ class Predictor:
                 needs the extra `bayesconv[onnx]`. By default the suffix `.tflite` or `.onnx` picks
                 its format, and any other path is a SavedModel.
             temperature: As for `predict_distribution`.
+            sets: A `ConformalSets`, `ConformalMasks` or `Thresholds`, whose booleans become the
+                output `set`. For several outputs, a dict of them, or a list with None for the rest.
+            intervals: Likewise a `ConformalIntervals`, for the outputs `low` and `high`.
             novelty: Adds its score as `novelty`, and once it is calibrated, `p_value`. If it was
                 calibrated beside a prediction, both are joined with this predictor's `epistemic`.
             int8: For TFLite, some typical inputs. The convolutions and dense layers then run in
@@ -428,7 +434,10 @@ class Predictor:
         """
         adjustments, outputs, schema = self._adjustments.at(temperature), self._outputs, self.schema
         kind = serving.format_for(format, path, None if int8 is None else self._arranged(int8))
-        signature = input_signature
+        signature, decided = (
+            input_signature,
+            decisions.checked(outputs, sets=sets, intervals=intervals),
+        )
         if signature is None:
             signature = serving.default_signature(self._runner.networks, schema)
         real = None if check is None else next(data.blocks(self._arranged(check)))
@@ -439,7 +448,7 @@ class Predictor:
             return outputs.named([{"": p} for p in outputs.unpack(predictions)])
 
         parts = self._runner, adjustments, self._sampling, schema
-        serving.export(path, kind, *parts, signature, novelty, predict, real)
+        serving.export(path, kind, *parts, signature, novelty, decided, predict, real)
 
 
 def adjusted(predictor: P, each: list[Adjustment]) -> P:

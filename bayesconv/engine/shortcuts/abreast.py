@@ -86,7 +86,7 @@ def _chained(chain: Chain, current: Any, training: bool, x: Any, addend: Any = N
                 step.activation(step.pre_activation(values, step.weights_in(current), "NHWBC"))
             )
         elif step is chain.norm:
-            y = Abreast(step.abreast(y.values, current, training))
+            y = Abreast(step._abreast(y.values, current, training))
         elif step is chain.add:
             y = Abreast(
                 y.values + tf.cast(Abreast.of(addend, current.draws).values, y.values.dtype)

@@ -209,7 +209,7 @@ def _pooled(layer: Any, x: tf.Tensor) -> tf.Tensor:
 
 def _move_statistics(norm: Any, batch: tuple[tf.Tensor, tf.Tensor], y: tf.Tensor) -> None:
     if isinstance(norm, RandomLayer):
-        norm.move_statistics(_current(), batch, y)  # type: ignore[attr-defined]
+        norm._move_statistics(_current(), batch, y)  # type: ignore[attr-defined]
         return
     for name, values in zip(STATISTICS, batch, strict=True):
         variable = getattr(norm, name)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from bayesconv.layers.scaling import FromRawUnits
 from bayesconv.network import graph, structure
-from bayesconv.prediction.prediction import Prediction
+from bayesconv.prediction.prediction import Prediction, has_whole_values
 from bayesconv.predictors.export.formats import Served
 from bayesconv.utils import data
 from bayesconv.utils.types import Arrays, Network, Tensors
@@ -23,6 +23,9 @@ _MOST_EXAMPLES, _MOST_NUMBERS = 64, 2**20
 # have 8 or 16 bits. Sound files in 8 bits are near 0.01, and broken ones over 0.2.
 _EXACT, _COARSE = 2e-3, 0.05
 _SUMMARIES = ("mean", "total", "aleatoric", "epistemic")
+_ENDS = ("low", "high")
+# The share of a file's sets or whole-numbered ends that may differ, as `_EXACT` is for the rest.
+_TIPPED = 0.01
 
 # From inputs to the predictions of each output, by the prefix of their names in the file.
 Predict = Callable[[Arrays], dict[str, Prediction]]
@@ -81,32 +84,42 @@ def answers(
     ) from cause
 
 
-def _errors(p: Prediction, name: str, actual: np.ndarray) -> np.ndarray:
+def _errors(p: Prediction, name: str, expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """A file's errors: for classes in probabilities or nats, else relative to the spread."""
-    expected, unit = np.asarray(getattr(p, name), float), 1.0
+    unit = 1.0
     if actual.shape != expected.shape:
         return np.array([np.inf])
+    if name == "set" or (name in _ENDS and has_whole_values(p)):
+        # Rounding can tip an answer that lies at its threshold, so one may always differ.
+        return np.array([max(np.sum(actual != expected) - 1, 0) / actual.size * _EXACT / _TIPPED])
     if not p.is_classification:
         # With this term, an error of 100 roundings of a large mean stays within `_EXACT`.
         rounding = 100 * np.finfo(actual.dtype).eps * np.abs(p.mean) / _EXACT
         unit = np.sqrt(p.total, dtype=float) + p.mean.std(0, float) + rounding
-    errors = np.abs(actual - expected) / unit ** (1 if name == "mean" else 2)
+    errors = np.abs(np.where(actual == expected, 0, np.subtract(actual, expected, dtype=float)))
+    errors /= unit ** (1 if name in ("mean", *_ENDS) else 2)
     is_by_class = name == "mean" and p.is_classification and p.likelihood.joins_channels
     return np.nan_to_num(errors.max(p.likelihood.axis) if is_by_class else errors, nan=np.inf)
 
 
 def disagreement(
-    served: Served, x: Arrays, expected: dict[str, Prediction], is_coarse: bool
+    served: Served,
+    x: Arrays,
+    expected: dict[str, Prediction],
+    verdicts: list[dict[str, np.ndarray]],
+    is_coarse: bool,
 ) -> str | None:
-    """How the file's answers differ from the expected ones; None if they agree."""
+    """How the file's answers differ from these predictions and their `verdicts`, if they do."""
     try:
         outputs = served(x)
     except Exception as error:  # Each runtime has errors of its own, with no common base.
         return f"it cannot be run: {str(error)[:500]}"
-    for prefix, p in expected.items():
+    for (prefix, p), decided in zip(expected.items(), verdicts, strict=True):
         # In 8 bits an entropy errs as much as the probabilities do, which then tell enough.
-        for name in ("mean",) if is_coarse and p.is_classification else _SUMMARIES:
-            errors = _errors(p, name, outputs[prefix + name])
+        names = ("mean",) if is_coarse and p.is_classification else _SUMMARIES
+        for name, values in ({name: getattr(p, name) for name in names} | decided).items():
+            with np.errstate(invalid="ignore"):  # An interval may be endless.
+                errors = _errors(p, name, values, outputs[prefix + name])
             size, limit = (errors.mean(), _COARSE) if is_coarse else (errors.max(), _EXACT)
             if size > limit:
                 return f"its `{prefix}{name}` is off by {size:.2g}, where {limit} is allowed"

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from bayesconv.calibration.adjustment import Adjustments
+from bayesconv.calibration.decision import Decision
 from bayesconv.engine import fusion
 from bayesconv.engine.runner import Runner, Style
 from bayesconv.interop.internals import attributes
@@ -19,7 +20,7 @@ from bayesconv.ops.axes import shape_of
 from bayesconv.prediction.in_graph import summarized
 from bayesconv.prediction.sampling import Sampling
 from bayesconv.predictors import padding
-from bayesconv.predictors.export import check
+from bayesconv.predictors.export import check, decisions
 from bayesconv.predictors.export.formats import Endpoint, Format, SavedModel
 from bayesconv.predictors.export.onnx_format import ONNX
 from bayesconv.predictors.export.tflite import TFLite
@@ -78,9 +79,10 @@ def _endpoint(
     sampling: Sampling,
     given: Tensors,
     novelty: Novelty | None,
+    decided: list[Decision | None],
     frame: Frame | None,
 ) -> Endpoint:
-    """From inputs of the `given` signature to the summaries of each output, and any novelty."""
+    """From inputs of the `given` signature to the summaries of each output, and what is added."""
     outputs, net = adjustments.outputs, runner.program.net
     framed = tf.TensorSpec(frame.shape(given.shape), given.dtype) if frame else given
     signature = structure.with_channel(net, framed)
@@ -99,6 +101,7 @@ def _endpoint(
         y = pad.cropped(y, added) if pad else y
         y = keras.tree.map_structure(lambda a: frame.cropped(a, raw), y) if frame else y
         each = map(partial(summarized, sampling), outputs.likelihoods, outputs.flat(y))
+        each = map(decisions.served, decided, outputs.likelihoods, outputs.flat(y), each)
         results = outputs.named(list(each))
         return results | (served(novelty, x, results.get("epistemic")) if novelty else {})
 
@@ -125,6 +128,7 @@ def export(
     schema: Schema,
     signature: Tensors,
     novelty: Novelty | None,
+    decided: list[Decision | None],
     predict: check.Predict,
     real: Arrays | None,
 ) -> None:
@@ -138,14 +142,16 @@ def export(
         "16" in x.compute_dtype for each in runner.networks for x in structure.walk(each)
     )
     runner = runner.in_float32() if kind.needs_float32 else runner
-    endpoint = _endpoint(
-        kind.style, runner, adjustments, sampling, signature, novelty, schema.frame
-    )
     x, expected = check.answers(predict, net, signature, kind.typical if real is None else real)
+    pairs = zip(decided, expected.values(), strict=True)
+    verdicts = [one._answers(p) if one else {} for one, p in pairs]
+    endpoint = _endpoint(
+        kind.style, runner, adjustments, sampling, signature, novelty, decided, schema.frame
+    )
     with files.replacing(path, parents=True) as draft:
         with TRACING, setting(fusion.exporting, True):
             written = kind.write(endpoint, json.dumps(schema.get_config()), draft)
-        if fault := check.disagreement(written, x, expected, is_coarse):
+        if fault := check.disagreement(written, x, expected, verdicts, is_coarse):
             remedy = "Try another `format`"
             if kind.typical is not None:
                 remedy = "Export without `int8`, or a student from `inference.distill`"

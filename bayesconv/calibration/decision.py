@@ -1,0 +1,147 @@
+"""What sets, intervals, masks and thresholds have in common: they are saved, and served."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import tensorflow as tf
+
+from bayesconv.likelihoods import Likelihood
+from bayesconv.metrics.scores import require
+from bayesconv.ops.axes import product, shape_of
+from bayesconv.prediction import channels
+from bayesconv.prediction.prediction import Prediction, present
+from bayesconv.storage import container
+from bayesconv.utils import checks
+from bayesconv.utils.types import FilePath
+
+
+class Summary(NamedTuple):
+    """What a decision reads of a prediction, as tensors, here or inside an export.
+
+    Attributes:
+        total: The uncertainty of each element; for a regression, its variance.
+        logs: For classes, their log-probabilities as `[all the elements, classes]`.
+    """
+
+    likelihood: Likelihood
+    mean: tf.Tensor
+    total: tf.Tensor
+    logs: tf.Tensor | None
+
+    @classmethod
+    def of(cls, p: Prediction) -> Self:
+        logs = p.class_log_probs if p.is_classification else None
+        flat = None if logs is None else tf.constant(logs.reshape(-1, logs.shape[-1]))
+        return cls(p.likelihood, tf.constant(p.mean), tf.constant(p.total), flat)
+
+    def by_channel(self, values: tf.Tensor, channels: int, classes: int = 1) -> tf.Tensor:
+        """Values in the order of `mean`, each with any classes, as `[_, channels, _, classes]`.
+
+        TFLite broadcasts over at most four axes.
+        """
+        if channels == 1 or self.likelihood.axis == -1:
+            return tf.reshape(values, [-1, channels, 1, classes])
+        examples, _, *positions = shape_of(self.mean)
+        return tf.reshape(values, [examples, channels, product(positions), classes])
+
+
+class Decision:
+    """Fitted on a held-out prediction, and then applied to new ones from the same predictor.
+
+    Attributes:
+        classes: The names of the classes, if the held-out prediction had any.
+    """
+
+    # The attributes that a file holds, beside `classes` and `_channels`.
+    _saved: tuple[str, ...]
+    _has_classes = True
+
+    def __init__(self, p: Prediction) -> None:
+        self.classes: Any = p.likelihood.class_names and np.array(p.likelihood.class_names)
+        self._channels: int | None = channels.count(p)
+
+    def _require_like(self, p: Prediction) -> None:
+        require(p, self._has_classes)
+        if self._channels not in (None, channels.count(p)):
+            raise checks.refuse("p", f"have the held-out prediction's {self._channels} channels", p)
+        names = p.likelihood.class_names
+        if names and self.classes is not None and names != self.classes.tolist():
+            raise checks.refuse("p", f"have the held-out classes, {self.classes.tolist()}", names)
+
+    def _decided(self, summary: Summary) -> dict[str, tf.Tensor]:
+        """The outputs of an export, by name, in ops that every format has."""
+        raise NotImplementedError
+
+    def _answers(self, p: Prediction) -> dict[str, np.ndarray]:
+        self._require_like(p)
+        return {name: a.numpy() for name, a in self._decided(Summary.of(p)).items()}
+
+    def save(self, path: FilePath) -> None:
+        """Writes one HDF5 file. An existing file is replaced only once the new one is whole.
+
+        Args:
+            path: Where to write, such as `"sets.h5"`.
+        """
+        names = "classes", "_channels", *self._saved
+        settings = {name.lstrip("_"): np.asarray(getattr(self, name)).tolist() for name in names}
+        with container.writing(path, type(self).__name__) as file:
+            file.json("settings", settings)
+
+    @classmethod
+    def load(cls, path: FilePath) -> Self:
+        """Reads a file that `save` wrote, in this release or an earlier one.
+
+        Args:
+            path: The file.
+
+        Returns:
+            An object that decides exactly as the saved one did.
+
+        Raises:
+            ValueError: If the file is damaged, of another class, or from a later release.
+        """
+        file, new = container.Reader(path, cls.__name__), cls.__new__(cls)
+        with file.reading():
+            settings = file.json("settings")
+            for name in ("classes", "_channels", *cls._saved):
+                value = settings[name.lstrip("_")]
+                setattr(new, name, np.array(value) if isinstance(value, list) else value)
+        return new
+
+
+class ByClass(Decision):
+    """Says yes to each channel of `p.mean` whose probability reaches that channel's `threshold`."""
+
+    # Minus the logarithm of each threshold, which keeps the digits of a probability near 0 or 1.
+    _limit: np.ndarray
+
+    @property
+    def threshold(self) -> np.ndarray:
+        """For each channel, the least probability that gets a yes."""
+        return np.exp(-self._limit)
+
+    def _logs(self, summary: Summary) -> tf.Tensor:
+        """The logarithm of `mean`, in its order but not in its shape."""
+        logs, likelihood = summary.logs, summary.likelihood
+        if not likelihood.joins_channels:
+            logs = logs[:, 1]  # type: ignore[index]
+        elif likelihood.axis == 1:
+            examples, *positions = shape_of(summary.total)
+            shape = [examples, product(positions), self._channels]
+            logs = tf.transpose(tf.reshape(logs, shape), [0, 2, 1])
+        return logs
+
+    def _margins(self, logs: tf.Tensor, summary: Summary) -> tf.Tensor:
+        """At least 0 where the answer is yes."""
+        return summary.by_channel(logs, len(self._limit)) + self._limit[:, None, None]
+
+    def _decided(self, summary: Summary) -> dict[str, tf.Tensor]:
+        is_in = self._margins(self._logs(summary), summary) >= 0
+        return {"set": tf.reshape(is_in, shape_of(summary.mean))}
+
+    def _flags(self, p: Prediction) -> np.ndarray:
+        """Padding gets no yes."""
+        flags, inside = self._answers(p)["set"], present(p)
+        return flags & (
+            inside if channels.are_elements(p) else np.expand_dims(inside, p.likelihood.axis)
+        )

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from scipy.special import logit
+
+import bayesconv as bc
+from bayesconv.calibration import ConformalMasks, ConformalSets, Thresholds
+from tests.fixtures import make_decisions
+
+
+def findings(seed, count, rates=(0.03, 0.4)):
+    """A rare and a common label, whose scores are too high for their rates."""
+    rng = np.random.default_rng(seed)
+    y = rng.random((count, len(rates))) < rates
+    return bc.Prediction.from_outputs((2 * y + rng.normal(size=y.shape))[None], "bernoulli"), y
+
+
+def test_thresholds_hold_their_sensitivity_over_100_seeds():
+    p, y = findings(100, 100_000)
+    found = [Thresholds(*findings(seed, 1200))(p).T[y.T] for seed in range(100)]
+    rare = np.array([each[: y[:, 0].sum()].mean() for each in found])
+    common = np.array([each[y[:, 0].sum() :].mean() for each in found])
+    # A rank of `n` scores can exceed its level by `1 / (n + 1)`, for about 36 and 480 positives.
+    for shares, excess in ((rare, 1 / 30), (common, 1 / 400)):
+        error = 3 * np.hypot(shares.std() / 10, np.sqrt(0.05 / len(found[0]) * 14))
+        assert 0.95 - error < shares.mean() < 0.95 + excess + error
+
+
+def test_a_threshold_is_the_score_of_its_rank_and_reports_its_specificity():
+    probs = np.arange(1, 50) / 50
+    p = bc.Prediction.from_outputs(logit(probs)[None, :, None], "bernoulli")
+    flags = Thresholds(p, probs > 0.21, sensitivity=0.9)  # Of 39 positives, the 36th from the top.
+    assert flags.threshold == pytest.approx([0.28], 1e-4)
+    assert flags(p)[:, 0].tolist() == (probs > 0.27).tolist()
+    assert flags.specificity.tolist() == [1]
+
+
+def test_too_few_positives_are_named_and_counted():
+    pets = bc.likelihoods.Categorical(classes=["cat", "dog"])
+    p, y = bc.Prediction.from_outputs(np.zeros((1, 40, 2)), pets), ["cat"] * 33 + ["dog"] * 7
+    with pytest.raises(ValueError, match=r"at least 19 held-out positives.* 7 of the label 'dog'"):
+        Thresholds(p, y)
+    assert Thresholds(p, y, [0.95, 0.8])(p).all()
+    for bad in (1, [0.9] * 3, "high"):
+        with pytest.raises(ValueError, match="`sensitivity` must"):
+            Thresholds(p, y, bad)
+
+
+def slices(seed, count):
+    """Half are empty. A small object's probabilities are hardly above the background's."""
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(1, 30, count) * (np.arange(count) % 2)
+    y = np.arange(100) < sizes[:, None]
+    logits = rng.normal(-7, 1, y.shape) + y * rng.uniform(0, 10, y.shape)
+    return bc.Prediction.from_outputs(logits[None, ..., None], "bernoulli"), y
+
+
+def test_masks_leave_empty_images_alone_and_still_hold_their_level():
+    p, y = slices(100, 4000)
+    has_object, held, marked, ungated = y.any(1), [], [], []
+    for seed in range(20):
+        masks = ConformalMasks(*slices(seed, 300), level=0.8)
+        found = masks(p)[..., 0]
+        held.append(np.mean((found & y)[has_object].sum(1) / y[has_object].sum(1)))
+        marked.append(found[~has_object].any(1).mean())
+        ungated.append((p.mean[~has_object] >= masks.threshold).any(1).mean())
+    assert np.mean(held) > 0.8 - 3 * np.std(held) / 20**0.5
+    assert np.mean(marked) < 0.05 < 0.5 < np.mean(ungated)
+
+
+@pytest.mark.parametrize("name", make_decisions.KINDS)
+def test_decisions_save_and_load(name, tmp_path):
+    made, p = make_decisions.made(name)
+    made.save(path := tmp_path / "decision.h5")
+    loaded = type(made).load(path)
+    np.testing.assert_array_equal(loaded(p), made(p), strict=True)
+    np.testing.assert_array_equal(loaded.threshold, made.threshold)
+    with pytest.raises(ValueError, match="be a whole file"):
+        (Thresholds if type(made) is ConformalSets else ConformalSets).load(path)
