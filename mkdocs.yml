@@ -12,11 +12,12 @@ nav:
       - images.md
       - trained.md
       - volumes.md
+      - tables.md
+      - serving.md
       - forecasts.md
       - large.md
       - uncertainty.md
       - calibration.md
-      - saving.md
       - layers.md
       - training.md
       - migrating.md
@@ -32,10 +33,8 @@ nav:
       - fit.md
       - methods.md
       - variational.md
-      - The batched convolution:
-          - shapes.md
-          - gradients.md
-          - kernel.md
+      - shapes.md
+      - kernel.md
       - performance.md
       - architecture.md
   - Reference:

@@ -1,7 +1,6 @@
 """Each library's way to train and predict. A kind of work maps to the set-ups worth trying."""
 
 import functools
-import os
 
 import numpy as np
 
@@ -64,11 +63,6 @@ def shortcuts(task, estimators):
         "last layer only, held": [lambda: held.predict_distribution(x, verbose=False)],
         "last layer only": [lambda: head.predict_distribution(x, DRAWS, verbose=False)],
     }
-
-
-def without_kernel(task, estimators):
-    os.environ["BAYESCONV_KERNEL"] = "off"
-    return bayesconv(task, estimators)
 
 
 def keras_network(library, estimator, task, seed=0):
@@ -173,7 +167,6 @@ def bayesian_torch(task, estimators):
 LIBRARIES = {
     "bayesconv": bayesconv,
     "its shortcuts": shortcuts,
-    "without the kernel": without_kernel,
     **{name: functools.partial(with_keras, name) for name in (PLAIN, "tfp.layers", "keras-proba")},
     "bayesian-torch": bayesian_torch,
 }

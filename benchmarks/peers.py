@@ -19,7 +19,7 @@ from benchmarks import timing
 from benchmarks.contenders import DRAWS, LIBRARIES, PASSES, PLAIN
 from benchmarks.networks import TASKS
 
-PEERS = list(LIBRARIES)[4:]
+PEERS = list(LIBRARIES)[3:]
 
 
 def seconds(function):

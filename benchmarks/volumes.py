@@ -14,7 +14,6 @@ from pathlib import Path
 import nibabel
 import numpy as np
 from matplotlib.figure import Figure
-from scipy.stats import spearmanr
 
 import bayesconv as bc
 
@@ -51,7 +50,7 @@ def save_picture(path, x, y, p, review, dice):
     left.set(title="Traced (white), predicted (red)", xticks=[], yticks=[])
     bc.plots.uncertainty_map(p, 0, plane=plane, image=x[None, ..., None], ax=middle)
     right.plot(review, dice, ".")
-    right.set(xlabel="dice_disagreement", ylabel="Dice")
+    right.set(xlabel="Expected Dice", ylabel="Dice")
     figure.savefig(path, dpi=90)
 
 
@@ -70,17 +69,16 @@ def main():
     rows = test if options.split == "test" else train
     p = draws.predict_distribution(x[test]) if rows is test else draws.held_out
     dice = bc.metrics.dice(p, y[rows], per_example=True)
-    review = bc.metrics.dice_disagreement(p)
+    review = bc.metrics.expected_dice(p)
     traced = np.array(list(map(np.count_nonzero, y))) * cubic_mm
     held_out = volumes(draws.held_out, x[train], cubic_mm[train])
     intervals = bc.calibration.ConformalIntervals(held_out, traced[train])
     low, high = np.squeeze(intervals(volumes(p, x[rows], cubic_mm[rows])))
     print(f"Mean Dice {dice.mean():.3f}")
-    print(f"Rank correlation of the disagreement and 1 - Dice {spearmanr(review, -dice)[0]:.2f}")
     covered = np.mean((low <= traced[rows]) & (traced[rows] <= high))
     print(f"90% intervals of the volume cover {covered:.1%}, {np.mean(high - low):.0f} mm³ wide")
-    print("To review first:", *names[rows][np.argsort(-review)[:5]])
-    scan, mask = x[rows][review.argmax()], y[rows][review.argmax()]
+    print("To review first:", *names[rows][np.argsort(review)[:5]])
+    scan, mask = x[rows][review.argmin()], y[rows][review.argmin()]
     first = draws.predict_distribution([scan])
     save_picture(options.folder / "volumes.png", scan, mask, first, review, dice)
 

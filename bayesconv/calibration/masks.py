@@ -21,8 +21,8 @@ class ConformalMasks(ByClass):
     exchangeable, not their pixels. Each channel of `p.mean` is an object of its own, and is judged
     on the images that hold it. Fit on held-out `p` and `y`, then call on new predictions.
 
-    Where some held-out images lack the object, a mask is left empty unless its most probable pixel
-    reaches `presence`. That may take half of the misses that `level` allows.
+    Where as many held-out images lack the object as the level needs to hold it, a mask is left
+    empty unless some pixel reaches `presence`. That may take half of the misses that are allowed.
 
     Args:
         p: The held-out prediction, with a class at each position.
@@ -78,9 +78,11 @@ class ConformalMasks(ByClass):
 
     def _presence_of(self, peaks: np.ndarray, counts: np.ndarray, is_empty: np.ndarray) -> float:
         """The limit on the score of an image's most probable pixel, for one channel."""
+        if is_empty.sum() < conformal.least_count(self.level):
+            return np.inf
         allowed = Scores(peaks, counts).threshold((1 + self.level) / 2, False)
         # To be stricter than the empty images ask would only lose objects.
-        return max(allowed, peaks[is_empty].min(initial=np.inf) - 2 * ROUNDING)
+        return max(allowed, peaks[is_empty].min() - 2 * ROUNDING)
 
     @property
     def presence(self) -> np.ndarray:

@@ -16,9 +16,9 @@ from bayesconv.prediction.prediction import Prediction, copies_if_reused
 from bayesconv.utils import checks
 from bayesconv.weights.noise import as_seed
 
-# How fast an example's log-probabilities turn its random share in APS: slowly enough that their
-# rounding changes few sets.
-_TURNS_PER_NAT = 16
+# How fast the log-probabilities of an example's two likeliest classes turn its random share in APS.
+# Both are slow enough that rounding changes few sets. A small probability rounds the more coarsely.
+_TURNS_PER_NAT = np.array([-1, 16])
 # New examples take so many uniform numbers in turn, which an export holds.
 _UNIFORMS = 4096
 
@@ -32,8 +32,8 @@ def _adaptive_scores(logs: tf.Tensor, uniforms: np.ndarray) -> tf.Tensor:
     count, classes = shape_of(logs)
     rows = tf.range(count)[:, None]
     share = tf.gather(tf.constant(uniforms, logs.dtype), rows % len(uniforms))
-    share += _TURNS_PER_NAT * tf.reduce_sum(logs, 1, keepdims=True)
     negated, order = tf.math.top_k(-logs, classes)
+    share += tf.reduce_sum(negated[:, -2:] * _TURNS_PER_NAT, 1, keepdims=True)
     rising = tf.exp(-negated)
     behind = tf.cumsum(rising, 1, exclusive=True) + rising * (1 - (share - tf.floor(share)))
     scores = -tf.math.log(tf.maximum(behind, np.finfo(logs.dtype.name).tiny))

@@ -8,6 +8,13 @@ from bayesconv.prediction import summaries
 from bayesconv.prediction.sampling import Sampling
 
 
+def _logs_of_draws(likelihood: Likelihood, params: tf.Tensor) -> tf.Tensor:
+    """`[draws, all the elements, classes]`. TFLite lacks some ops on more axes."""
+    return likelihood.class_log_probs(
+        tf.reshape(params, [shape_of(params)[0], -1, params.shape[-1]])
+    )
+
+
 def summarized(
     sampling: Sampling, likelihood: Likelihood, outputs: tf.Tensor
 ) -> dict[str, tf.Tensor]:
@@ -15,8 +22,7 @@ def summarized(
     draws, *elements, _ = shape_of(params := likelihood.read_outputs(outputs))
     values = likelihood.mean(params)
     if likelihood.has_classes:
-        logs = likelihood.class_log_probs(params)
-        logs = tf.transpose(tf.reshape(logs, [draws, -1, logs.shape[-1]]), [2, 0, 1])
+        logs = tf.transpose(_logs_of_draws(likelihood, params), [2, 0, 1])
         probs, noise = summaries.moments(*summaries.softmax(logs))
         log_mean = tf.math.log(tf.maximum(probs.mean, summaries.NEGLIGIBLE))
         share, sampled = likelihood.epistemic_share(outputs), draws if sampling.is_sample else 0
@@ -33,8 +39,6 @@ def summarized(
 
 def class_log_probs(likelihood: Likelihood, outputs: tf.Tensor) -> tf.Tensor:
     """`Prediction.class_log_probs`, as `[all the elements, classes]`."""
-    draws = shape_of(outputs)[0]
-    logs = likelihood.class_log_probs(likelihood.read_outputs(outputs))
-    logs = tf.reshape(logs, [draws, -1, logs.shape[-1]])
+    logs = _logs_of_draws(likelihood, likelihood.read_outputs(outputs))
     largest = tf.reduce_max(logs, 0)
     return largest + tf.math.log(tf.reduce_mean(tf.exp(logs - largest), 0))
