@@ -41,7 +41,7 @@ from bayesconv.training.model import BayesianModel
 from bayesconv.weights.noise import Noise
 from bayesconv.weights.spec import WeightSpec
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BayesianModel",

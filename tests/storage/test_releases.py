@@ -9,12 +9,14 @@ import pytest
 
 import bayesconv as bc
 from tests.fixtures import (
+    make_decisions,
     make_fit,
     make_frozen,
     make_methods,
     make_mixture,
     make_schema,
     make_serving,
+    make_stream,
 )
 from tests.helpers import ROOT, assert_same
 
@@ -108,3 +110,17 @@ def test_a_checkpoint_with_a_setup_and_its_held_out_prediction_open(tmp_path):
 def test_heads_and_mixtures_open(name):
     found = bc.Draws.load(FIXTURES / f"v7/mixture/{name}.h5")(make_mixture.X[name] / 2)
     assert_same(found, np.load(FIXTURES / "v7/mixture/expected.npz")[name], 1e-2)
+
+
+@pytest.mark.parametrize("name", make_decisions.KINDS)
+def test_decisions_open(name):
+    made, p = make_decisions.made(name)
+    loaded = type(made).load(FIXTURES / f"v7/decisions/{name}.h5")
+    assert_same(np.float32(loaded(p)), np.load(FIXTURES / "v7/decisions/expected.npz")[name])
+
+
+def test_a_streams_survey_and_a_frame_open(tmp_path):
+    folder = FIXTURES / "v7/stream"
+    resumed = make_stream.classifier(shutil.copytree(folder / "checkpoint", tmp_path / "copy"))
+    for draws in (resumed, bc.Draws.load(folder / "draws.h5")):
+        assert_same(draws(make_stream.X), np.load(folder / "expected.npy"), 1e-2)

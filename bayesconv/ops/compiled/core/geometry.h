@@ -20,9 +20,9 @@ using Triple = std::array<Index, 3>;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// The attributes of a convolution's op. `padding` is SAME, CAUSAL, or EXPLICIT with the `pads` before
-// and after each axis. `batch_axis` is where the input and the output have the kernels' axis, or -1
-// for a lone kernel. `lanes` counts the floats in a vector. The rest make the `Ending`.
+// The attributes of a convolution's op. `padding` is SAME, CAUSAL, or EXPLICIT with the `pads`
+// before and after each axis. `batch_axis` is where the input and the output have the kernels'
+// axis, or -1 for a lone kernel. `lanes` counts the floats in a vector. The rest make the `Ending`.
 struct Settings {
   Shape strides, dilations, pads, pool;
   std::string padding;
