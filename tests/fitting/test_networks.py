@@ -211,3 +211,15 @@ def test_the_network_of_the_result_is_its_first_member():
     (x, y), net = blobs(), bc.models.convnet((3, 1), 3, width=4)
     draws = fit(net, x := x[..., None], y, members=2)
     assert_same(draws.network(x) / draws.diagnostics["temperature"], draws(x)[0], 1e-4)
+
+
+def test_a_normalization_behind_frozen_layers_trains_on_its_batch():
+    stock, x = keras.layers, np.random.default_rng(0).normal(size=(40, 12, 2))
+    tuned = [stock.Conv1D(4, 3), stock.BatchNormalization(), stock.ReLU()]
+    head = [stock.GlobalAveragePooling1D(), stock.Dense(2)]
+    net = keras.Sequential(
+        [keras.Input((12, 2)), stock.Conv1D(4, 3, trainable=False), *tuned, *head]
+    )
+    draws = bc.fit(net, x, x[:, 5, 0] > 0, members=2, steps=12, methods=[], seed=0, verbose=False)
+    (variance,) = (w for key, w in draws.weights.items() if key.endswith("moving_variance"))
+    assert np.min(variance) > 0.01

@@ -36,7 +36,7 @@ def _handed_on(*values: Any, **_: Any) -> Any:
 def _flattened(steps: list[Step]) -> Iterator[Step]:
     """The steps, with those of any model among them in its place."""
     for step in steps:
-        if not structure.is_graph(step.operation):
+        if not structure.is_graph(step.operation) or step.operation.activity_regularizer:
             yield step
             continue
         inner = graph.read(step.operation)
