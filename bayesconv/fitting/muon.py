@@ -40,14 +40,16 @@ def orthogonalized(matrices: tf.Tensor) -> tf.Tensor:
 
     With `B = Aᵀ A`, a round `A (a + b B + c B²)` keeps the singular vectors, and takes each
     singular value `s` to `a s + b s³ + c s⁵`. The Frobenius norm first brings all of them under 1.
+    A round's factor `P` takes `B` to `P B P`, so only two products need the long side of `A`.
     """
     if matrices.shape[1] < matrices.shape[2]:
         return tf.linalg.matrix_transpose(orthogonalized(tf.linalg.matrix_transpose(matrices)))
     matrices, (a, b, c) = matrices / _norm(matrices), _POLYNOMIAL
+    gram, product = tf.matmul(matrices, matrices, transpose_a=True), None
     for _ in range(_ROUNDS):
-        gram = tf.matmul(matrices, matrices, transpose_a=True)
-        matrices = a * matrices + matrices @ (b * gram + c * gram @ gram)
-    return matrices
+        factor = a * tf.eye(gram.shape[-1], dtype=gram.dtype) + b * gram + c * gram @ gram
+        gram, product = factor @ gram @ factor, factor if product is None else product @ factor
+    return matrices @ product
 
 
 class Muon(AdamRule):
