@@ -44,10 +44,12 @@ def quality(left, right):
 
 
 def speed(left, right):
-    rows = [row for row in table("Beside the peers") if row["Work"] in ("Train", "Predict many")]
-    labels = [f"{row['Network']}: {row['Work'].lower()}" for row in rows]
-    gains = [float(row["Speed-up"]) for row in rows]
-    bars(left, labels, gains, 1, "Speed-up over the fastest Bayesian peer")
+    gains = {
+        f"{row['Batch']}: five members' step": row["Speed-up"] for row in table("Five members")
+    }
+    for row, work in itertools.product(table("Beside the peers"), ("Train", "Predict many")):
+        gains[f"{row['Network']}: {work.lower()}"] = row[work]
+    bars(left, list(gains), list(map(float, gains.values())), 1, "Speed-up over the fastest peer")
     rows = table("One batched convolution")
     gains = [float(row["Speed-up with gradients"]) for row in rows]
     title = "Speed-up over PyTorch, with gradients"
