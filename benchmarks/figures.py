@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-def table(heading):
-    """The first table under a heading, as a dict for each row."""
-    lines = (DOCS / "performance.md").read_text().partition(f"# {heading}\n")[2].splitlines()
-    lines = itertools.dropwhile(lambda line: not line.startswith("|"), lines)
+def table(corner):
+    """The table whose first cell is `corner`, as a dict for each row."""
+    lines = (DOCS / "performance.md").read_text().splitlines()
+    lines = itertools.dropwhile(lambda line: not line.startswith(f"| {corner} |"), lines)
     names, _, *rows = (
         [cell.strip().replace("−", "-") for cell in line.split("|")[1:-1]]
         for line in itertools.takewhile(bool, lines)
@@ -36,7 +36,7 @@ def bars(ax, labels, values, even, title):
 
 
 def quality(left, right):
-    rows = table("Against a careful ensemble")
+    rows = table("Task")
     gains = [float(row["Ensemble's NLL"]) - float(row["`fit`'s NLL"]) for row in rows]
     bars(left, [row["Task"] for row in rows], gains, 0, "The ensemble's NLL less fit's, in nats")
     costs = [1 / float(row["Time / the ensemble's"]) for row in rows]
@@ -44,16 +44,17 @@ def quality(left, right):
 
 
 def speed(left, right):
-    gains = {
-        f"{row['Batch']}: five members' step": row["Speed-up"] for row in table("Five members")
-    }
-    for row, work in itertools.product(table("Beside the peers"), ("Train", "Predict many")):
+    gains = {f"{row['Batch']}: five members' step": row["Speed-up"] for row in table("Batch")}
+    for row, work in itertools.product(table("Network"), ("Train", "Predict many")):
         gains[f"{row['Network']}: {work.lower()}"] = row[work]
     bars(left, list(gains), list(map(float, gains.values())), 1, "Speed-up over the fastest peer")
-    rows = table("One batched convolution")
-    gains = [float(row["Speed-up with gradients"]) for row in rows]
-    title = "Speed-up over PyTorch, with gradients"
-    bars(right, [row["Workload"] for row in rows], gains, 1, title)
+    gains = {
+        f"{kind.lower()} {name}": float(gain)
+        for kind in ("Dense", "Depthwise")
+        for name, gain in table(kind)[-1].items()
+        if name != kind
+    }
+    bars(right, list(gains), list(gains.values()), 1, "Over PyTorch, with gradients")
 
 
 def main():
