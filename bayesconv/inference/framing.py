@@ -25,6 +25,9 @@ _MOST_CHANNELS = 4
 _MOST_RATIO = 2
 # A patch has at most so many positions, as 64³ or 512² do. So does a frame of masks.
 PATCH = 2**18
+# Scans have gains of their own if their deviations vary so many times as much as their ratios of
+# mean to deviation do, on a logarithmic scale. Raw MRI passes that, and images of garments do not.
+_GAIN_OVER_CONTENT = 2
 # The values are measured on so many examples, at about so many positions of each.
 _MEASURED_EXAMPLES, _MEASURED_POSITIONS = 512, 2**16
 
@@ -127,6 +130,18 @@ def _moments(example: np.ndarray, axes: slice) -> np.ndarray:
     return np.stack([some.mean(over), some.std(over)]).reshape(2, -1)
 
 
+def _lack_a_unit(means: np.ndarray, deviations: np.ndarray) -> bool:
+    """Whether each scan has an offset or a gain of its own, by one channel's moments in each."""
+    if means.std() > np.median(deviations):
+        return True
+    is_used = (means != 0) & (deviations > 0)
+    if not is_used.any():
+        return False
+    # A gain moves the mean and the deviation together. What a scan shows moves their ratio too.
+    gains, ratios = np.log(deviations[is_used]), np.log(abs(means[is_used]) / deviations[is_used])
+    return gains.std() > _GAIN_OVER_CONTENT * ratios.std()
+
+
 def chosen(x: Sequence[np.ndarray], y: Any, needs: Needs, may_crop: bool = True) -> Frame:
     """The frame for these examples. Large masks are trained on in patches, if it `may_crop`."""
     unequal.check(x)
@@ -157,8 +172,7 @@ def chosen(x: Sequence[np.ndarray], y: Any, needs: Needs, may_crop: bool = True)
         size = _accepted(needs.network, size, x[0].shape[rank:] or (1,))
     rows = np.unique(np.linspace(0, len(x) - 1, _MEASURED_EXAMPLES, dtype=int))
     means, deviations = np.stack([_moments(x[row], axes) for row in rows], 1)
-    # Scans that differ more from one another than their own values do have no common unit.
-    is_own = rank and needs.may_standardize and np.all(means.std(0) > np.median(deviations, 0))
+    is_own = rank and needs.may_standardize and all(map(_lack_a_unit, means.T, deviations.T))
     fill = 0 * means[0] if is_own else np.median(means, 0)
     settings = bool(axes.start), bool(rank), bool(is_own), is_patch
     return Frame(tuple(size.tolist()), tuple(np.nan_to_num(fill).tolist()), *settings)

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import bayesconv as bc
+from bayesconv.inference import framing
 from tests.fitting.cases import fit
 from tests.helpers import normal
 
@@ -50,6 +51,17 @@ def of_scans():
 def test_signals_of_any_length_fit_and_predict(of_waves):
     for each in of_waves.parts.values():
         assert each.evaluate(*waves(40, seed=1, longest=70))["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("gains", "spots", "is_own"),
+    [((1, 1), (0, 9), False), ((1, 1), (4, 5), False), ((1, 1.5), (4, 5), True)],
+)
+def test_scans_get_units_of_their_own_for_a_gain_and_not_for_what_they_show(gains, spots, is_own):
+    random = np.random.default_rng(0)
+    y = [np.pad(np.ones((n, n), int), (0, 16 - n)) for n in random.integers(*spots, 30)]
+    x = [random.uniform(*gains) * (1 + 3 * mask + 0.5 * random.normal(size=(16, 16))) for mask in y]
+    assert framing.chosen(x, y, framing.Needs(may_standardize=True)).standardizes == is_own
 
 
 def test_padding_changes_no_answer(of_waves, tmp_path):
