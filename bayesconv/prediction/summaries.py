@@ -87,4 +87,6 @@ def entropies(
         # second order its entropy is too low by the sum of v / (2 p (S - 1)) (Miller 1955).
         ratios = probs.variance / math.maximum(probs.mean, NEGLIGIBLE)
         information += math.sum(ratios, 0)[None] / (2 * max(sampled - 1, 1))
+        # Where sure draws all disagree, that would exceed the whole of which it is a part.
+        information = math.minimum(information, total)
     return total, noise, information

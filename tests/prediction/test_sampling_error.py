@@ -50,3 +50,10 @@ def test_an_export_corrects_it_too_and_an_ensemble_needs_no_correction(tmp_path)
     )
     p = bc.BayesianModel(bc.inference.stack([line(3), line(3)])).predict_distribution(x)
     assert_same(p.epistemic, p.total - p.aleatoric)
+
+
+def test_sure_draws_that_all_disagree_have_no_more_information_than_entropy():
+    network = keras.Sequential([keras.Input((1,)), keras.layers.Dense(3, use_bias=False)])
+    draws = bc.Draws(network, {"0/kernel": 50 * np.eye(3, dtype="float32")[:, None]})
+    p = draws.predict_distribution(np.ones((1, 1)))
+    np.testing.assert_allclose([p.epistemic, p.total], np.log(3), rtol=1e-5)
