@@ -60,12 +60,17 @@ class Decision:
         self.classes: Any = p.likelihood.class_names and np.array(p.likelihood.class_names)
         self._channels: int | None = channels.count(p)
 
+    def __repr__(self) -> str:
+        shown = (f"{name}={getattr(self, name)}" for name in self._saved if name[0] != "_")
+        return f"<{type(self).__name__}: {', '.join(shown)}>"
+
     def _require_like(self, p: Prediction) -> None:
         require(p, self._has_classes)
         if self._channels not in (None, channels.count(p)):
             raise checks.refuse("p", f"have the held-out prediction's {self._channels} channels", p)
         names = p.likelihood.class_names
-        if names and self.classes is not None and names != self.classes.tolist():
+        unnamed = None, list(range(len(names or ())))
+        if names and np.asarray(self.classes).tolist() not in (names, *unnamed):
             raise checks.refuse("p", f"have the held-out classes, {self.classes.tolist()}", names)
 
     def _decided(self, summary: Summary) -> dict[str, tf.Tensor]:

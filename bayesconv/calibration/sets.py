@@ -46,8 +46,9 @@ class ConformalSets(Decision):
     """Sets of classes that hold the true one with probability at least `level`.
 
     Fit on a held-out prediction `p` and its labels `y`, then call on new predictions from the same
-    draws, at the same temperature. A set can be empty. It warns where the level holds on average,
-    but some class is badly covered.
+    draws, at the same temperature. A set is empty where no class is likely enough, which is common
+    if the accuracy exceeds `level`: treat that example as unsure, or raise the level. It warns
+    where the level holds on average, but some class is badly covered.
 
     Args:
         p: The held-out prediction.
@@ -63,7 +64,7 @@ class ConformalSets(Decision):
         seed: Fixes the random part of `"aps"`. The same prediction always gets the same sets.
 
     Attributes:
-        classes: The names of the classes, if `p` had any.
+        classes: The name of each class in a set, or else its number.
 
     Raises:
         ValueError: If there are too few labels for the level: 9 for 0.9.
@@ -104,6 +105,7 @@ class ConformalSets(Decision):
         scores = self._scores(Summary.of(p).logs, is_new=False).numpy().reshape(rows.shape)
         counts = rows * conformal.example_counts(p, weights)[..., None]
         classes = rows.shape[-1]
+        self.classes = np.array(p.likelihood.class_names or range(classes))
         names = [f"class {label}" for label in range(classes)]
         if (count := channels.count(p) if channels.are_elements(p) else 1) > 1:
             axis = p.likelihood.axis % p.mean.ndim

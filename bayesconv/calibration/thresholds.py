@@ -26,6 +26,7 @@ class Thresholds(ByClass):
 
     Attributes:
         sensitivity: That of each label.
+        threshold: For each label, the least probability that is flagged.
         specificity: For each label, the share of its held-out negatives that were not flagged.
         classes: The names of the classes, if `p` had any.
 
@@ -89,6 +90,6 @@ class Thresholds(ByClass):
             p: A prediction of new examples, from the same predictor.
 
         Returns:
-            Booleans `[n, labels]`.
+            Booleans `[n, labels]`. Each class has a column, so of two, `[:, 1]` flags the second.
         """
         return self._flags(p)

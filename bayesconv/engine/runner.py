@@ -108,7 +108,7 @@ class Runner:
     def bar(self, x: Data, verbose: bool) -> Bar:
         """A progress bar over draws × examples."""
         known = None if data.is_stream(x) else data.length(x)
-        return progress(known and known * self.size, "Predicting", verbose)
+        return progress(known and known * self.size, "Predicting draws × examples", verbose)
 
     def pieces(
         self, x: Arrays, batch_size: int | None = None, bar: Bar = SILENT

@@ -34,6 +34,8 @@ class Portfolio:
         self._given, self._likelihood, self._options = given, likelihood, options
         self._parts, self._rows = dict[str, Any](), list[dict[str, Any]]()
         self._held = dict[str, Held]()
+        # The members' rows are named for their methods. This has the row of each part's winner.
+        self._row_of = dict[str, str]()
 
     def _note(self, method: str, outcome: str, seconds: float = 0.0) -> None:
         scores = dict.fromkeys(["nll", "standard_error", "steps"])
@@ -57,7 +59,7 @@ class Portfolio:
             return None
         head, self._held[name] = made
         self._parts[name] = head
-        self._note(name, f"features: {head.diagnostics['features']}", time.monotonic() - began)
+        self._note(name, f"inputs read as {head.diagnostics['features']}", time.monotonic() - began)
         return head
 
     def _add_head_if_pretrained(self, name: str, network: Network) -> Any:
@@ -102,6 +104,7 @@ class Portfolio:
         self._parts[name] = draws
         prefix = "" if name == "networks" else f"{name}: "
         rows = draws.diagnostics["candidates"]
+        self._row_of[name] = prefix + draws.diagnostics["method"]
         self._rows += [row | {"method": prefix + row["method"]} for row in rows]
 
     def fitted(self, network: Network | Mapping[str, Network] | None) -> Any:
@@ -145,7 +148,11 @@ class Portfolio:
             self._note("mix", ", ".join(f"{w:.0%} {name}" for name, w in result.weights.items()))
             name = "mix"
         ranked = compare(self._parts | {name: result}, y, mask=mask)
-        scores = {row["name"]: {k: row[k] for k in ("nll", "standard_error")} for row in ranked}
-        rows = [row | scores.get(row["method"], {}) for row in self._rows]
+        errors = {self._row_of.get(r["name"], r["name"]): r["standard_error"] for r in ranked}
+        nlls = {row["name"]: {"nll": row["nll"]} for row in ranked}
+        rows = [row | nlls.get(row["method"], {}) for row in self._rows]
+        if name not in self._row_of:
+            # A method's own error is to the best of the members, which is not the best here.
+            rows = [row | {"standard_error": errors.get(row["method"])} for row in rows]
         result.diagnostics = Diagnostics(known | method | {"candidates": rows})
         return result

@@ -141,7 +141,7 @@ class Selection:
             and entry.score.nll - best.nll <= _MIXED_ERRORS * entry.score.error_beside(best)
         ]
         if len(parts) == 1:
-            return Entry("mixture", "not tried: no other method came close")
+            return Entry("mixture", "not tried: only one method did well")
         if self._time_left(sum(len(entry.sample.states) for entry in parts)) <= 0:
             return Entry("mixture", "not tried: out of time")
         noise = ([each.validators for each in entry.score.temperatures] for entry in parts)

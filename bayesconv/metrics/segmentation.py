@@ -178,7 +178,7 @@ def expected_dice(p: Prediction, *, mask: ArrayLike | None = None) -> np.ndarray
 
     Args:
         p: A prediction with a class at each position.
-        mask: Zero or False at any padding.
+        mask: Zero or False at any padding of your own. The prediction of a list knows its padding.
 
     Returns:
         `[n]`, from 0 to 1.

@@ -78,8 +78,8 @@ def report(
         y: The targets; for a dict of predictions, a dict with the same keys.
         mask: A weight for each example or each element. Zero leaves a target out.
         per_class: Add the entry `per_class`, which `pandas.DataFrame` takes. By the name of each
-            class or label it holds its `count`, its `rate` beside its `mean_probability`, and its
-            `ece`, `auroc` and `nll`. A score that its examples cannot give is NaN.
+            class or label it holds its `count`; its `rate`, or share of the targets, beside its
+            `mean_probability`; and its `ece`, `auroc` and `nll`. One that cannot be had is NaN.
         verbose: Show a progress bar on long runs.
 
     Returns:

@@ -255,7 +255,8 @@ class Predictor:
             **options: Those of `predict_distribution`, such as `tile`.
 
         Returns:
-            The scores of `metrics.report`; for several outputs, a dict of them for each.
+            The scores of `metrics.report`; for several outputs, a dict of them for each. For those
+            of each class, give a prediction to `metrics.report(p, y, per_class=True)`.
 
         Raises:
             ValueError: If there are no targets, or they do not fit the outputs.

@@ -76,3 +76,11 @@ def test_decisions_save_and_load(name, tmp_path):
     np.testing.assert_array_equal(loaded.threshold, made.threshold)
     with pytest.raises(ValueError, match="be a whole file"):
         (Thresholds if type(made) is ConformalSets else ConformalSets).load(path)
+
+
+def test_sets_of_unnamed_classes_number_them_and_serve_named_ones():
+    logits, y = np.log([[[0.6, 0.3, 0.1]] * 20]), [0] * 12 + [1] * 7 + [2]
+    sets = ConformalSets(bc.Prediction.from_outputs(logits, "categorical"), y)
+    named = bc.Prediction.from_outputs(logits, bc.likelihoods.Categorical(classes=list("abc")))
+    assert sets.classes[sets(named)[0]].tolist() == [0, 1]
+    assert repr(sets) == "<ConformalSets: level=0.9, score=probability>"
