@@ -57,7 +57,8 @@ def guarded(function: Callable[[], T]) -> T:
     if not operands:
         return outputs
     firsts = [tf.cast(tf.reshape(tensor, [-1])[:1], tf.float32) for tensor in operands]
-    zero = tf.reduce_sum(tf.minimum(tf.abs(tf.concat(firsts, 0)), 0))
+    # They are not concatenated: in 8 bits, TFLite would give all the operands the range of one.
+    zero = sum(tf.reduce_sum(tf.minimum(tf.abs(first), 0)) for first in firsts)
 
     def tied(output: tf.Tensor) -> tf.Tensor:
         floating = output is not None and output.dtype.is_floating

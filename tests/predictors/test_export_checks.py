@@ -50,6 +50,15 @@ def test_int8_answers_in_the_targets_units(tmp_path):
     assert np.abs(mean_of(path, x) - draws.predict_distribution(x).mean).mean() < 0.05 * y.std()
 
 
+def test_int8_gives_each_side_of_a_residual_sum_its_own_range(tmp_path):
+    skip = L.Conv2D(4, 1, activation="relu", kernel_initializer="ones")(x := keras.Input((4, 4, 1)))
+    branch = L.Conv2D(4, 1, kernel_initializer=keras.initializers.Constant(-2.0))(skip)
+    mean = L.GlobalAveragePooling2D()(L.Add()([branch, skip]))
+    draws = bc.BayesianModel(keras.Model(x, bc.layers.Dense(3)(mean))).draw(1, seed=0)
+    draws.export(path := tmp_path / "model.tflite", int8=(x := normal(100, 4, 4, 1)))
+    assert np.abs(mean_of(path, x) - draws.predict_distribution(x).mean).mean() < 0.01
+
+
 def test_a_file_that_disagrees_leaves_the_old_one(tmp_path):
     """The network has learned the columns' units, which 8 bits cannot hold."""
     x = normal(100, 2) * np.float32([1e4, 1])
