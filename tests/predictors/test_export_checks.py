@@ -51,11 +51,12 @@ def test_int8_answers_in_the_targets_units(tmp_path):
 
 
 def test_int8_gives_each_side_of_a_residual_sum_its_own_range(tmp_path):
-    skip = L.Conv2D(4, 1, activation="relu", kernel_initializer="ones")(x := keras.Input((4, 4, 1)))
-    branch = L.Conv2D(4, 1, kernel_initializer=keras.initializers.Constant(-2.0))(skip)
-    mean = L.GlobalAveragePooling2D()(L.Add()([branch, skip]))
-    draws = bc.BayesianModel(keras.Model(x, bc.layers.Dense(3)(mean))).draw(1, seed=0)
-    draws.export(path := tmp_path / "model.tflite", int8=(x := normal(100, 4, 4, 1)))
+    keras.utils.set_random_seed(0)
+    net = bc.models.convnet((8, 8, 1), 3)
+    *_, last = (each for each in net.layers if isinstance(each, L.BatchNormalization))
+    last.gamma.assign(8 * last.gamma)
+    draws = bc.BayesianModel(bc.convert(net, last=1)).draw(1, seed=0)
+    draws.export(path := tmp_path / "model.tflite", int8=(x := normal(100, 8, 8, 1)))
     assert np.abs(mean_of(path, x) - draws.predict_distribution(x).mean).mean() < 0.01
 
 
