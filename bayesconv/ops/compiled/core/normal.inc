@@ -52,7 +52,8 @@ TARGET inline void scaled(const float* noise, const float* scale, const float* m
   for (Index i = 0; i < count; i += kLanes) {
     const Index left = count - i;
     const Vector times = scale ? up_to(scale + i, left) : 1 - Vector{};
-    const Vector values = at(noise + i) * times + (mean ? up_to(mean + i, left) : Vector{});
+    const Vector values =
+        up_to(noise + i, left) * times + (mean ? up_to(mean + i, left) : Vector{});
     left < kLanes ? store_some(to + i, values, left) : put(to + i, values);
   }
 }
