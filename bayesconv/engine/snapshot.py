@@ -157,7 +157,6 @@ class Snapshot(Runner):
 
     def portable_draws(self, style: Style) -> tuple[list[tf.Tensor], Callable[..., Tensors]]:
         """`portable` for any range of the draws."""
-        stateful.refuse(self.program.net, "an export")
         most = _MOST_BRANCHES if style == "plain loop" else 1
         is_huge = self.size * self.source.bytes_per_draw > _MOST_STACKED
         unrolls = style == "branches" or self.size <= most or is_huge

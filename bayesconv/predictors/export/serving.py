@@ -13,7 +13,7 @@ from bayesconv.calibration.decision import Decision
 from bayesconv.engine import fusion
 from bayesconv.engine.runner import Runner, Style
 from bayesconv.interop.internals import attributes
-from bayesconv.network import structure
+from bayesconv.network import stateful, structure
 from bayesconv.novelty.novelty import Novelty, served
 from bayesconv.ops import execution
 from bayesconv.ops.axes import shape_of
@@ -135,6 +135,8 @@ def export(
     """See `Predictor.export`. The file must answer as `predict` does, on any `real` inputs."""
     if novelty is not None and not isinstance(novelty, Novelty):
         raise checks.refuse("novelty", "be None or a `bayesconv.Novelty`", novelty)
+    for each in runner.networks:
+        stateful.refuse(each, "an export")
     net = runner.program.net
     if not isinstance(signature, Mapping):
         kind.typical, real = (structure.by_position(net, x) for x in (kind.typical, real))
