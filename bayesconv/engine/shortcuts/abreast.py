@@ -19,6 +19,7 @@ from bayesconv.ops import execution
 from bayesconv.ops.axes import shape_of
 from bayesconv.weights.current_pass import Pass, current_pass
 
+_moveaxis = tf.experimental.numpy.moveaxis
 _BY_CHANNEL = {CropToMatch} | safety.ordinary(
     """Add ReLU MaxPooling{}D AveragePooling{}D GlobalMaxPooling{}D GlobalAveragePooling{}D
     ZeroPadding{}D Cropping{}D UpSampling{}D"""
@@ -33,22 +34,16 @@ class Abreast:
 
     @classmethod
     def of(cls, x: "Abreast | tf.Tensor", draws: int) -> "Abreast":
-        return x if isinstance(x, Abreast) else cls(_moved(unfold(x, draws), 0, -2))
+        return x if isinstance(x, Abreast) else cls(_moveaxis(unfold(x, draws), 0, -2))
 
     @cached_property
     def folded(self) -> tf.Tensor:
-        return fold(_moved(self.values, -2, 0))
+        return fold(_moveaxis(self.values, -2, 0))
 
     @property
     def merged(self) -> tf.Tensor:
         *rest, draws, channels = shape_of(self.values)
         return tf.reshape(self.values, [*rest, draws * channels])
-
-
-def _moved(x: tf.Tensor, source: int, target: int) -> tf.Tensor:
-    axes = list(range(rank := x.shape.rank))
-    axes.insert(target % rank, axes.pop(source))
-    return tf.transpose(x, axes)
 
 
 def folded(tree: Any) -> Any:
