@@ -94,13 +94,9 @@ class ConformalIntervals(Decision):
         super().__init__(p)
         self._is_whole, self._is_count = support_of(p)
         self.level = checks.fraction(level, "level")
-        both, is_reused = (
-            (deviations(p, values), conformal.example_counts(p, weights)),
-            bool(copies_if_reused(p)),
-        )
-        groups = conformal.by_channel(
-            channels.last(p, both[0]), channels.last(p, both[1]), "output"
-        )
+        scores, counts = deviations(p, values), conformal.example_counts(p, weights)
+        is_reused = bool(copies_if_reused(p))
+        groups = conformal.by_channel(channels.last(p, scores), channels.last(p, counts), "output")
         self.step_thresholds: np.ndarray | None = None
         if not per_output:
             self.threshold: Any = conformal.pooled(groups, level, is_reused, "per_output")
@@ -110,9 +106,8 @@ class ConformalIntervals(Decision):
         if p.mean.ndim == 3:
             self.step_thresholds = np.zeros(p.mean.shape[1:]) + channels.along(p, self.threshold)
             for step in np.ndindex(p.mean.shape[1:]):
-                if (own := Scores(*(a[:, *step] for a in both))).size >= conformal.least_count(
-                    level
-                ):
+                own = Scores(scores[:, *step], counts[:, *step])
+                if own.size >= conformal.least_count(level):
                     self.step_thresholds[step] = own.threshold(level, is_reused)
 
     def _thresholds(self, summary: Summary) -> tf.Tensor:

@@ -57,14 +57,11 @@ class ConformalMasks(ByClass):
             raise checks.refuse("p", "have a label at each position; else use `ConformalSets`", p)
         super().__init__(p)
         self.level = checks.fraction(level, "level")
-        parts = -p.class_log_probs, rows * (weights > 0)[..., None]
-        scores, inside = (channels.last(p, channels.of_classes(p, each)) for each in parts)
-        counts = channels.last(
-            p, channels.of_classes(p, rows * conformal.example_counts(p, weights)[..., None])
-        )
-        is_scored = (
-            channels.last(p, channels.of_classes(p, np.ones_like(rows) * (weights > 0)[..., None]))
-            > 0
+        is_counted = np.broadcast_to((weights > 0)[..., None], rows.shape)
+        shares = rows * conformal.example_counts(p, weights)[..., None]
+        parts = -p.class_log_probs, rows * is_counted, shares, is_counted
+        scores, inside, counts, is_scored = (
+            channels.last(p, channels.of_classes(p, each)) for each in parts
         )
         # An object's pixels share the weight of one image. Risk control lets `n` images lose
         # `(1 - level) (n + 1) - 1` of that weight, so they keep `(n + 1) level`: the usual rank.

@@ -435,10 +435,8 @@ class Predictor:
         """
         adjustments, outputs, schema = self._adjustments.at(temperature), self._outputs, self.schema
         kind = serving.format_for(format, path, None if int8 is None else self._arranged(int8))
-        signature, decided = (
-            input_signature,
-            decisions.checked(outputs, sets=sets, intervals=intervals),
-        )
+        decided = decisions.checked(outputs, sets=sets, intervals=intervals)
+        signature = input_signature
         if signature is None:
             signature = serving.default_signature(self._runner.networks, schema)
         real = None if check is None else next(data.blocks(self._arranged(check)))
