@@ -51,13 +51,11 @@ FILES = {"signals.md": write_leaves, "volumes.md": write_scans, "images.md": wri
 
 
 def hurried(*arguments, fit=bc.fit, **options):
-    """The guide to tables reads the mixture's parts, and a budget could leave the head alone."""
-    is_table = hasattr(arguments[1], "columns")
-    return fit(*arguments, **options | ({"steps": 100} if is_table else {"budget": 8}))
+    """A few steps in place of any budget, so that no result depends on the machine's speed."""
+    return fit(*arguments, **options | {"steps": 60, "epochs": None, "budget": None})
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The `budget` ran out")
 @pytest.mark.filterwarnings("ignore:The level of .* holds only on average")
 @pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated")
 @pytest.mark.parametrize(

@@ -50,8 +50,5 @@ def network(x: np.ndarray, y: np.ndarray, likelihood: Likelihood, layout: str | 
     outputs = targets.width(likelihood, likelihood.numbered(y), rank)
     if rank:
         return architectures.unet((*shape, 1)[: rank + 1], outputs)
-    if (layout := layout or layouts.candidates(x[:: len(x) // _SAMPLE + 1])[0]) == "table":
-        return architectures.mlp(shape or (1,), outputs)
-    if layout == "no_channels":
-        shape, layout = (*shape, 1), "channels_last"
-    return architectures.convnet(shape, outputs, data_format=layout)
+    layout = layout or layouts.candidates(x[:: len(x) // _SAMPLE + 1])[0]
+    return layouts.network(layout, shape, outputs)

@@ -138,8 +138,7 @@ class Portfolio:
         y, mask = self._give_held_out()
         if len(self._parts) == 1:
             ((name, result),) = self._parts.items()
-            method = {"method": result.diagnostics.get("method", name)}
-            known = result.diagnostics if "candidates" in result.diagnostics else {}
+            known, method = result.diagnostics, {"method": result.diagnostics.get("method", name)}
         else:
             result = mix(self._parts, y, mask=mask)
             has_draws = any("candidates" in part.diagnostics for part in self._parts.values())

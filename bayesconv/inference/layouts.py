@@ -5,7 +5,10 @@ import math
 import keras
 import numpy as np
 
-from bayesconv.network.architectures import may_be_channels_first
+from bayesconv.network import architectures
+from bayesconv.utils.types import Network
+
+NAMES = ("table", "no_channels", "channels_first", "channels_last")
 
 # An axis of positions has at least so many, unless another one has.
 _LEAST_POSITIONS = 8
@@ -25,7 +28,7 @@ def is_smooth(x: np.ndarray, axis: int) -> bool:
 def candidates(x: np.ndarray) -> list[str]:
     """The layouts that examples like these may have, the likeliest first."""
     shape, spatial = x.shape[1:], dict[str, tuple[int, ...]]()
-    if may_be_channels_first(shape) or (len(shape) > 1 and shape[0] == 1):
+    if architectures.may_be_channels_first(shape) or (len(shape) > 1 and shape[0] == 1):
         spatial["channels_first"] = shape[1:]
     if shape and min(shape) >= _LEAST_POSITIONS:
         spatial["no_channels"] = shape
@@ -58,3 +61,12 @@ def arranging(layout: str, shape: tuple[int, ...]) -> keras.Layer:
         return keras.layers.Permute([*range(2, len(shape) + 1), 1])
     shapes = {"table": (math.prod(shape),), "channels_last": shape, "no_channels": (*shape, 1)}
     return keras.layers.Reshape(shapes[layout])
+
+
+def network(layout: str, shape: tuple[int, ...], outputs: int) -> Network:
+    """The default network for examples of this layout and shape."""
+    if layout == "table":
+        return architectures.mlp(shape or (1,), outputs)
+    if layout == "no_channels":
+        shape, layout = (*shape, 1), "channels_last"
+    return architectures.convnet(shape, outputs, data_format=layout)

@@ -1,5 +1,7 @@
 """`fit` with no network, a pretrained one, or several."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
@@ -88,6 +90,24 @@ def test_a_short_budget_gives_the_head_alone():
     result = fit(None, x, y, budget=0.01)
     assert result.diagnostics["method"] == "head"
     assert result.evaluate(*blobs(seed=1))["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("make", [blobs, *slow(partial(waves, 40, 32))])
+def test_the_head_alone_is_distilled_as_any_result_is(make, tmp_path):
+    (x, y), (x_new, _) = make(), make(seed=1)
+    fit(None, x, y, budget=0.01).save(tmp_path / "head.h5")
+    head = bc.Draws.load(tmp_path / "head.h5")
+    student = bc.inference.distill(head, x, steps=200, seed=0)
+    taught, learned = (one.predict_distribution(x_new).labels for one in (head, student))
+    assert isinstance(head, bc.inference.GaussianProcess)
+    assert np.mean(taught == learned) > 0.9
+
+
+def test_a_pretrained_networks_head_needs_a_student():
+    x, y = blobs()
+    head = bc.inference.gaussian_process(mlp(), x, y, unseen=True, seed=0)
+    with pytest.raises(ValueError, match="`student` must be given"):
+        bc.inference.distill(head, x)
 
 
 @pytest.mark.parametrize(

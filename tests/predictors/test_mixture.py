@@ -105,8 +105,6 @@ def test_a_head_and_draws_are_exported_distilled_and_mixed_again(tmp_path):
             teacher, x, student=bc.models.mlp(x.shape[1:], 3), steps=300, seed=0
         )
         assert np.mean(student.predict_distribution(x).labels == p.labels) > 0.9
-    with pytest.raises(ValueError, match="`student` must be given"):
-        bc.inference.distill(head, x)
     assert bc.saliency(both, x).any()
 
 

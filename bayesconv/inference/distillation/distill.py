@@ -11,7 +11,7 @@ from bayesconv.conversion import convert, scaling, starts
 from bayesconv.conversion.to_keras import to_keras
 from bayesconv.engine.tracing import specs_of
 from bayesconv.engine.work import multiply_adds
-from bayesconv.inference import agreement, subjects
+from bayesconv.inference import agreement, layouts, subjects
 from bayesconv.inference.distillation import soft_targets, training, transfer
 from bayesconv.inference.distillation.heads import with_heads
 from bayesconv.interop.copying import Copier
@@ -55,6 +55,16 @@ def _member(draws: Draws, x: Arrays) -> Network:
     index = int(np.argmax(distances <= _OUTLYING * np.median(distances)))
     weights = draws._runner.state.centre or data.take(draws._runner.source.take(index, 1), 0)
     return to_keras(draws.network, weights) if weights else Copier()(draws.network)
+
+
+def _new_student(head: GaussianProcess) -> Network:
+    """The network that `fit` would have trained beside a head on random features."""
+    if (layout := head.diagnostics.get("features")) not in layouts.NAMES:
+        rule = "be given, since a new network could not learn a pretrained one's features from `x`"
+        raise checks.refuse("student", rule, None)
+    net = head._runner.program.net
+    # The head's network gives a mean and a deviation for each output.
+    return layouts.network(layout, net.input_shape[1:], net.output_shape[-1] // 2)
 
 
 def _given_student(
@@ -146,7 +156,8 @@ def distill(
             are better still.
         student: An ordinary Keras model with the teacher's inputs and outputs, such as a smaller
             one. It is left untouched. By default the teacher's network, under a typical draw;
-            of a mixture, its `network`. A Gaussian process has none.
+            of a mixture, its `network`; and of a Gaussian process on random kernels, the network
+            that `bayesconv.fit` would choose. One on a pretrained network needs a `student`.
         steps: The most steps of training; by default 6,000, or fewer for a large network.
         seed: Fixes the result.
         verbose: Show a progress bar on long runs.
@@ -176,7 +187,7 @@ def distill(
         rule = "be `Draws` of two draws or more, a `GaussianProcess` or a `Mixture`"
         raise checks.refuse("draws", rule, draws)
     if isinstance(draws, GaussianProcess) and student is None:
-        raise checks.refuse("student", "be given, since the teacher has no trained network", None)
+        student = _new_student(draws)
     steps = checks.optional_integer(steps, "steps", training.ROUNDS)
     random = np.random.default_rng(int(as_seed(seed)))
     stateful.refuse(draws._runner.program.net, "a student")
