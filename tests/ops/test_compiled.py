@@ -124,7 +124,6 @@ def test_the_rounding_error_of_winograds_transform(size, offset):
     x, kernel = normal(4, 24, 24, 64) + offset, normal(size, size, 64, 32, seed=1)
     exact = tf.nn.conv2d(np.float64(x), np.float64(kernel), 1, "SAME").numpy()
     error = ops.convolution_batch(x, kernel, 2, 1, "SAME", strategy="compiled").numpy() - exact
-    print("ERR", error.std() / exact.std())
     assert error.std() < 1.5e-6 * exact.std()
 
 
