@@ -11,7 +11,7 @@ from scipy import sparse
 from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
-from sklearn.utils.multiclass import check_classification_targets, is_multilabel
+from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bayesconv import likelihoods
@@ -145,7 +145,8 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
     """A classifier over `bayesconv.fit`, for tables, signals, images and volumes.
 
     Attributes:
-        classes_: The labels, in the order of the probabilities. For several labels, their indices.
+        classes_: The labels, in the order of the probabilities. For several labels, a list of
+            each one's no and yes.
         draws_: The result of `bayesconv.fit`, with its `diagnostics` and `held_out`.
 
     Examples:
@@ -168,12 +169,15 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
 
     def _fit_labels(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> Self:
         x, flags = self._checked(X, y.toarray() if sparse.issparse(y) else y, multi_output=True)
-        if not np.isin(flags, (0, 1)).all():
-            raise checks.refuse("y", "hold only 0 and 1 for several labels", np.unique(flags))
+        if not (is_flag := np.isin(flags, (0, 1))).all():
+            raise checks.refuse("y", "hold only 0 and 1 for several labels", flags[~is_flag][:1])
+        flags = flags.astype(int) if flags.dtype == object else flags
         options = {"sample_weight": _weights(sample_weight, len(x)), "groups": groups}
         network = self._network(x.shape[1:], flags.shape[1])
         self._fit(network, _as_given(x, X), _as_given(flags, y), "bernoulli", **options)
-        self.classes_, self._flag_type = np.arange(flags.shape[1]), flags.dtype
+        # As in `ClassifierChain`. Scorers would read the indices of two labels as a yes and a no.
+        self.classes_: Any = [np.array([0, 1], flags.dtype)] * flags.shape[1]
+        self._flag_type = flags.dtype
         return self
 
     def fit(
@@ -198,7 +202,7 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
         Raises:
             ValueError: For values that are not finite, one class, or fewer than 10 examples.
         """
-        if is_multilabel(y):
+        if sparse.issparse(y) or math.prod(np.asarray(y).shape[1:]) > 1:
             return self._fit_labels(X, y, sample_weight, groups)
         x, labels = self._checked(X, y)
         check_classification_targets(labels)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import sklearn
+from sklearn.metrics import average_precision_score, get_scorer, roc_auc_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -194,8 +195,20 @@ def test_several_labels_at_once():
     y = pd.DataFrame({"first": x[:, 0] > 0, "rare": x[:, 1] > 1}, dtype="int8")
     model = BayesianClassifier(methods=[], members=3, random_state=0).fit(x[:150], y[:150])
     flags, probs = model.predict(x[150:]), model.predict_proba(x[150:])
-    assert (flags.dtype, probs.shape, model.classes_.tolist()) == ("int8", (50, 2), [0, 1])
+    assert (flags.dtype, probs.shape, np.shape(model.classes_)) == ("int8", (50, 2), (2, 2))
+    for name, score in {
+        "roc_auc": roc_auc_score,
+        "average_precision": average_precision_score,
+    }.items():
+        assert get_scorer(name)(model, x[150:], y[150:]) == score(y[150:], probs)
     assert np.array_equal(flags, probs > 0.5)
     assert model.score(x[150:], y[150:]) > 0.85
     report = bc.metrics.report(model.draws_.held_out, y[:150], per_class=True)
     assert list(report["per_class"]) == ["first", "rare"]
+
+
+@pytest.mark.parametrize("odd", [2, "yes"])
+def test_several_labels_must_be_0_or_1(odd):
+    y = pd.DataFrame({"first": [0, 1] * 10, "second": [0] * 19 + [odd]})
+    with pytest.raises(ValueError, match=f"only 0 and 1 for several labels.*{odd}"):
+        BayesianClassifier().fit(normal(20, 3), y)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,11 @@ _SHORTFALL, _CHANCE = 0.1, 0.05
 # Thresholds give way by this share. Scores that tie with one then pass however they are rounded,
 # as they are in an exported model.
 ROUNDING = 4e-6
+
+
+def loosened(limit: Any) -> Any:
+    """A limit on minus a log-probability, which gives way as its probability and its size round."""
+    return limit * (1 + ROUNDING) + ROUNDING
 
 
 def least_count(level: float) -> int:

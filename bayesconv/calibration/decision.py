@@ -14,6 +14,9 @@ from bayesconv.storage import container
 from bayesconv.utils import checks
 from bayesconv.utils.types import FilePath
 
+# What every decision keeps of the held-out prediction, to refuse a new one of another meaning.
+_FACTS = "classes", "columns", "_channels", "_are_elements"
+
 
 class Summary(NamedTuple):
     """What a decision reads of a prediction, as tensors, here or inside an export.
@@ -45,20 +48,29 @@ class Summary(NamedTuple):
         return tf.reshape(values, [examples, channels, product(positions), classes])
 
 
+def _named(names: Any) -> list[str]:
+    """The names as text; none if they are only positions."""
+    texts = [] if names is None else list(map(str, names))
+    return [] if texts == list(map(str, range(len(texts)))) else texts
+
+
 class Decision:
     """Fitted on a held-out prediction, and then applied to new ones from the same predictor.
 
     Attributes:
-        classes: The names of the classes, if the held-out prediction had any.
+        classes: The name of each class, or else its number; None for real values.
+        columns: The names of the targets' columns, if a table was fitted.
     """
 
-    # The attributes that a file holds, beside `classes` and `_channels`.
+    # The attributes that a file holds, beside `_FACTS`.
     _saved: tuple[str, ...]
     _has_classes = True
 
     def __init__(self, p: Prediction) -> None:
-        self.classes: Any = p.likelihood.class_names and np.array(p.likelihood.class_names)
+        self.classes: Any = np.array(channels.classes(p)) if self._has_classes else None
+        self.columns: Any = p.likelihood.columns and np.array(p.likelihood.columns)
         self._channels: int | None = channels.count(p)
+        self._are_elements = channels.are_elements(p)
 
     def __repr__(self) -> str:
         shown = (f"{name}={getattr(self, name)}" for name in self._saved if name[0] != "_")
@@ -66,12 +78,21 @@ class Decision:
 
     def _require_like(self, p: Prediction) -> None:
         require(p, self._has_classes)
-        if self._channels not in (None, channels.count(p)):
+        if self._are_elements != channels.are_elements(p):
+            kind = "a yes or no for each label" if self._are_elements else "one class of several"
+            raise checks.refuse("p", f"give {kind}, as the held-out prediction did", p)
+        if self._channels is None:
+            return
+        if self._channels != channels.count(p):
             raise checks.refuse("p", f"have the held-out prediction's {self._channels} channels", p)
-        names = p.likelihood.class_names
-        unnamed = None, list(range(len(names or ())))
-        if names and np.asarray(self.classes).tolist() not in (names, *unnamed):
-            raise checks.refuse("p", f"have the held-out classes, {self.classes.tolist()}", names)
+        classes = channels.classes(p) if self._has_classes else None
+        pairs = {
+            "classes": (self.classes, classes),
+            "columns": (self.columns, p.likelihood.columns),
+        }
+        for what, both in pairs.items():
+            if (own := _named(both[0])) and (given := _named(both[1])) and own != given:
+                raise checks.refuse("p", f"have the held-out {what}, {own}", given)
 
     def _decided(self, summary: Summary) -> dict[str, tf.Tensor]:
         """The outputs of an export, by name, in ops that every format has."""
@@ -87,7 +108,7 @@ class Decision:
         Args:
             path: Where to write, such as `"sets.h5"`.
         """
-        names = "classes", "_channels", *self._saved
+        names = *_FACTS, *self._saved
         settings = {name.lstrip("_"): np.asarray(getattr(self, name)).tolist() for name in names}
         with container.writing(path, type(self).__name__) as file:
             file.json("settings", settings)
@@ -108,7 +129,7 @@ class Decision:
         file, new = container.Reader(path, cls.__name__), cls.__new__(cls)
         with file.reading():
             settings = file.json("settings")
-            for name in ("classes", "_channels", *cls._saved):
+            for name in (*_FACTS, *cls._saved):
                 value = settings[name.lstrip("_")]
                 setattr(new, name, np.array(value) if isinstance(value, list) else value)
         return new
@@ -119,6 +140,19 @@ class ByClass(Decision):
 
     # Minus the logarithm of each threshold, which keeps the digits of a probability near 0 or 1.
     _limit: np.ndarray
+    # Whether it is for a label at each position, and the tool for the other kind of prediction.
+    _has_positions: bool
+    _other: str
+
+    def __init__(self, p: Prediction) -> None:
+        super().__init__(p)
+        self._require_like(p)
+
+    def _require_like(self, p: Prediction) -> None:
+        super()._require_like(p)
+        if (p.mean.ndim > 2) != self._has_positions:
+            rule = f"have {'a' if self._has_positions else 'no'} label at each position"
+            raise checks.refuse("p", f"{rule}; else use `{self._other}`", p)
 
     @property
     def threshold(self) -> np.ndarray:
@@ -145,8 +179,9 @@ class ByClass(Decision):
         return {"set": tf.reshape(is_in, shape_of(summary.mean))}
 
     def _flags(self, p: Prediction) -> np.ndarray:
-        """Padding gets no yes."""
-        flags, inside = self._answers(p)["set"], present(p)
-        return flags & (
-            inside if channels.are_elements(p) else np.expand_dims(inside, p.likelihood.axis)
-        )
+        """Padding gets no yes, and has no say in those of other positions."""
+        self._require_like(p)
+        summary, inside = Summary.of(p), present(p)
+        logs = tf.where(inside.reshape(-1, 1), summary.logs, -np.inf)
+        flags = self._decided(summary._replace(logs=logs))["set"].numpy()
+        return flags & (inside if self._are_elements else np.expand_dims(inside, p.likelihood.axis))

@@ -120,11 +120,17 @@ class ConformalIntervals(Decision):
             if summary.likelihood.axis == 1
             else places % count
         )
-        own = tf.gather(tf.constant(np.ravel(self.threshold), dtype), channel)
-        if (steps := self.step_thresholds) is None or len(sizes) != 2:
-            return own
-        of_steps = tf.gather(tf.constant(steps.ravel(), dtype), places % steps.size)
-        return tf.where(tf.equal(size, steps.size), of_steps, own)
+        table, steps = np.ravel(self.threshold), self.step_thresholds
+        if steps is not None and len(sizes) == 2:
+            # ONNX chooses between floats by multiplying them, which spoils an infinite one.
+            channel = tf.where(tf.equal(size, steps.size), count + places % steps.size, channel)
+            table = np.concatenate([table, steps.ravel()])
+        return tf.gather(tf.constant(table, dtype), channel)
+
+    def _require_like(self, p: Prediction) -> None:
+        super()._require_like(p)
+        if self._is_whole and not has_whole_values(p):
+            raise checks.refuse("p", "be of whole numbers, as the held-out prediction was", p)
 
     def _decided(self, summary: Summary) -> dict[str, tf.Tensor]:
         thresholds, shape = self._thresholds(summary), shape_of(summary.mean)

@@ -30,7 +30,6 @@ class ConformalMasks(ByClass):
         level: The least share of an object that a mask holds, on average.
         mask: A weight for each example or each element. Zero leaves a target out.
 
-
     Raises:
         ValueError: If too few images hold an object: 9 for a level of 0.9.
 
@@ -48,13 +47,12 @@ class ConformalMasks(ByClass):
     """
 
     _saved = "level", "_limit", "_presence_limit"
+    _has_positions, _other = True, "ConformalSets"
 
     def __init__(
         self, p: Prediction, y: ArrayLike, level: float = 0.9, *, mask: ArrayLike | None = None
     ) -> None:
         rows, weights = scored(p, y, mask, classes=True)
-        if p.mean.ndim < 3:
-            raise checks.refuse("p", "have a label at each position; else use `ConformalSets`", p)
         super().__init__(p)
         self.level = checks.fraction(level, "level")
         is_counted = np.broadcast_to((weights > 0)[..., None], rows.shape)
@@ -66,12 +64,14 @@ class ConformalMasks(ByClass):
         # An object's pixels share the weight of one image. Risk control lets `n` images lose
         # `(1 - level) (n + 1) - 1` of that weight, so they keep `(n + 1) level`: the usual rank.
         counts /= np.maximum(inside.sum(1)[:, None], 1e-30)
-        peaks, is_empty = scores.min(1), np.asarray(is_scored.any(1) & ~inside.any(1))
+        peaks = np.where(is_scored, scores, np.inf).min(1)
+        is_empty = np.asarray(is_scored.any(1) & ~inside.any(1))
         each = map(self._presence_of, peaks.T, counts.sum(1).T, is_empty.T)
-        self._presence_limit = np.array(list(each)) + ROUNDING
+        self._presence_limit = conformal.loosened(np.array(list(each)))
         scores = np.where((peaks <= self._presence_limit)[:, None], scores, np.inf)
         groups = conformal.by_channel(scores, counts, "channel")
-        self._limit = conformal.of_each(groups, level, False, "images with an object") + ROUNDING
+        limits = conformal.of_each(groups, level, False, "images with an object")
+        self._limit = conformal.loosened(limits)
 
     def _presence_of(self, peaks: np.ndarray, counts: np.ndarray, is_empty: np.ndarray) -> float:
         """The limit on the score of an image's most probable pixel, for one channel."""
@@ -79,7 +79,7 @@ class ConformalMasks(ByClass):
             return np.inf
         allowed = Scores(peaks, counts).threshold((1 + self.level) / 2, False)
         # To be stricter than the empty images ask would only lose objects.
-        return max(allowed, peaks[is_empty].min() - 2 * ROUNDING)
+        return max(allowed, peaks[is_empty].min() * (1 - 2 * ROUNDING) - 2 * ROUNDING)
 
     @property
     def presence(self) -> np.ndarray:

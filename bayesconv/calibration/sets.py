@@ -7,7 +7,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from bayesconv.calibration import conformal
-from bayesconv.calibration.conformal import ROUNDING, Scores
+from bayesconv.calibration.conformal import Scores
 from bayesconv.calibration.decision import Decision, Summary
 from bayesconv.metrics.scores import scored
 from bayesconv.ops.axes import shape_of
@@ -21,6 +21,8 @@ from bayesconv.weights.noise import as_seed
 _TURNS_PER_NAT = np.array([-1, 16])
 # New examples take so many uniform numbers in turn, which an export holds.
 _UNIFORMS = 4096
+# Higher scores tie at this one, since an export's float32 holds no probability under e^-87.
+_HIGHEST = 80.0
 
 
 def _adaptive_scores(logs: tf.Tensor, uniforms: np.ndarray) -> tf.Tensor:
@@ -36,7 +38,7 @@ def _adaptive_scores(logs: tf.Tensor, uniforms: np.ndarray) -> tf.Tensor:
     share += tf.reduce_sum(negated[:, -2:] * _TURNS_PER_NAT, 1, keepdims=True)
     rising = tf.exp(-negated)
     behind = tf.cumsum(rising, 1, exclusive=True) + rising * (1 - (share - tf.floor(share)))
-    scores = -tf.math.log(tf.maximum(behind, np.finfo(logs.dtype.name).tiny))
+    scores = tf.minimum(-tf.math.log(tf.maximum(behind, np.finfo("float32").tiny)), _HIGHEST)
     # Sorting the order gives each class's place in it.
     places = tf.math.top_k(-tf.cast(order, tf.float32), classes).indices
     return tf.gather(tf.reshape(scores, [-1]), rows * classes + places)
@@ -105,7 +107,6 @@ class ConformalSets(Decision):
         scores = self._scores(Summary.of(p).logs, is_new=False).numpy().reshape(rows.shape)
         counts = rows * conformal.example_counts(p, weights)[..., None]
         classes = rows.shape[-1]
-        self.classes = np.array(p.likelihood.class_names or range(classes))
         names = [f"class {label}" for label in range(classes)]
         if (count := channels.count(p) if channels.are_elements(p) else 1) > 1:
             axis = p.likelihood.axis % p.mean.ndim
@@ -119,7 +120,7 @@ class ConformalSets(Decision):
             limit = limit.reshape(count, classes) if count > 1 else limit
         else:
             limit = conformal.pooled(groups, level, is_reused, "per_class")
-        self._limit = limit + ROUNDING * (score != "aps")
+        self._limit = limit if score == "aps" else conformal.loosened(limit)
 
     @property
     def threshold(self) -> Any:

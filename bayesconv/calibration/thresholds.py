@@ -1,15 +1,31 @@
 """A threshold for each label, at a chosen sensitivity."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bayesconv.calibration import conformal
-from bayesconv.calibration.conformal import ROUNDING, Scores
+from bayesconv.calibration.conformal import Scores
 from bayesconv.calibration.decision import ByClass
 from bayesconv.metrics.scores import scored
 from bayesconv.prediction import channels
 from bayesconv.prediction.prediction import Prediction, copies_if_reused
 from bayesconv.utils import checks
+
+
+def _by_label(sensitivity: Any, names: list[Any]) -> np.ndarray:
+    """One for each label. A dict or a pandas `Series` is read by its keys."""
+    if hasattr(sensitivity, "keys"):
+        by_name = {str(name): level for name, level in sensitivity.items()}
+        if set(by_name) != set(map(str, names)):
+            raise checks.refuse("sensitivity", f"name each of the labels, {names}", list(by_name))
+        sensitivity = [by_name[str(name)] for name in names]
+    if np.shape(sensitivity) not in ((), (len(names),)):
+        raise checks.refuse("sensitivity", f"be one number, or {len(names)} of them", sensitivity)
+    levels = np.broadcast_to(np.array(sensitivity, object), len(names))
+    return np.array([checks.fraction(level, "sensitivity") for level in levels])
 
 
 class Thresholds(ByClass):
@@ -21,14 +37,17 @@ class Thresholds(ByClass):
     Args:
         p: The held-out prediction, with one label or one row of labels for each example.
         y: Its labels.
-        sensitivity: The least share of positives to flag: one for all labels, or one for each.
+        sensitivity: The least share of positives to flag: one for all labels; or one for each, in
+            their order or by their names.
         mask: A weight for each example or each element. Zero leaves a target out.
 
     Attributes:
         sensitivity: That of each label.
-        threshold: For each label, the least probability that is flagged.
+        threshold: For each label, the least probability that is flagged. It gives way by 4e-6 for
+            rounding, so probabilities above 0.999996 are not told apart.
         specificity: For each label, the share of its held-out negatives that were not flagged.
-        classes: The names of the classes, if `p` had any.
+        classes: The name of each class, or else its number.
+        columns: The name of each label, if a table of them was fitted.
 
     Raises:
         ValueError: If a label has too few positives: 19 for 0.95. The message says how many.
@@ -44,26 +63,20 @@ class Thresholds(ByClass):
     """
 
     _saved = "sensitivity", "specificity", "_limit"
+    _has_positions, _other = False, "ConformalMasks"
 
     def __init__(
         self,
         p: Prediction,
         y: ArrayLike,
-        sensitivity: ArrayLike = 0.95,
+        sensitivity: ArrayLike | Mapping[Any, float] = 0.95,
         *,
         mask: ArrayLike | None = None,
     ) -> None:
         rows, weights = scored(p, y, mask, classes=True)
-        if p.mean.ndim > 2:
-            raise checks.refuse("p", "have no label at each position; use `ConformalMasks`", p)
         super().__init__(p)
         names = channels.names(p)
-        if np.shape(sensitivity) not in ((), (len(names),)):
-            raise checks.refuse(
-                "sensitivity", f"be one number, or {len(names)} of them", sensitivity
-            )
-        levels = np.broadcast_to(np.array(sensitivity, object), len(names))
-        self.sensitivity = np.array([checks.fraction(level, "sensitivity") for level in levels])
+        self.sensitivity = _by_label(sensitivity, names)
         counts = conformal.example_counts(p, weights)[..., None]
         parts = -p.class_log_probs, rows * counts, (1 - rows) * counts
         scores, positives, negatives = (
@@ -79,7 +92,8 @@ class Thresholds(ByClass):
                 )
         is_reused = bool(copies_if_reused(p))
         each = zip(groups, self.sensitivity, strict=True)
-        self._limit = np.array([one.threshold(level, is_reused) for one, level in each]) + ROUNDING
+        limits = np.array([one.threshold(level, is_reused) for one, level in each])
+        self._limit = conformal.loosened(limits)
         with np.errstate(invalid="ignore"):
             self.specificity = np.sum(negatives * (scores > self._limit), 0) / negatives.sum(0)
 

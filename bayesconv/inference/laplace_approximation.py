@@ -110,7 +110,7 @@ def laplace(
     if prior_precision is not None:
         prior_precision = checks.positive(prior_precision, "prior_precision")
     schema = subjects.schema_of(model, x, y)
-    training = TrainingData(*schema.arranged(x, y), sample_weight)
+    training = TrainingData(*schema.weighted(x, y, sample_weight))
     held_out = []
     if validation_data is not None:
         held_out = list(subjects.validation_batches(validation_data, schema))

@@ -67,7 +67,7 @@ class _Reader:
         """A stream that can be left where it is; else all the examples."""
         (x, y, weights), how = given, self._how
         if not data.is_stream(x):
-            batch = _of_arrays(*schema.arranged(x, y), weights, name, how)
+            batch = _of_arrays(*schema.weighted(x, y, weights), name, how)
             is_held = name != "x" or not self._has_validation
             return Shuffled(batch, name, is_held) if self._stays_on_disk(batch) else batch
         data.refuse_beside_stream(y, weights)

@@ -103,7 +103,11 @@ class Outputs:
     def name_columns(self, targets: Any) -> None:
         """Tells each likelihood the columns of its targets, from the `targets` of a `Schema`."""
         for likelihood, field in zip(self.likelihoods, self.flat(targets, "`y`"), strict=True):
-            likelihood.columns = field and field.columns
+            likelihood.columns, names = field and field.columns, likelihood.class_names or []
+            columns = list(likelihood.columns or ())
+            if columns != names and set(columns) == set(names):
+                rule = f"have its columns in the order of the likelihood's classes, {names}"
+                raise checks.refuse("y", rule, columns)
 
     def pack(self, values: list[Any]) -> Any:
         """One value per likelihood, in the structure that the user gave."""
@@ -212,7 +216,10 @@ def checked(
     likelihood: Likelihood, y: Any, params: tf.Tensor, mask: Any = None, offset: int = 0
 ) -> Observed:
     """`likelihood.observe` on values that are at hand, with an error for an impossible target."""
-    y = likelihood.numbered(arrays.to_numpy(arrays.in_columns(y, likelihood.columns, "y")))
+    names = likelihood.class_names or ()
+    is_one_hot = set(names) == set(arrays.column_names(y) or ())
+    y = arrays.in_columns(y, names if names and is_one_hot else likelihood.columns, "y")
+    y = likelihood.numbered(arrays.to_numpy(y))
     if mask is not None:
         check_sample_weight(mask)
     observed = likelihood.observe(y, params, mask)

@@ -18,12 +18,22 @@ def count(p: Summaries) -> int:
     return p.mean.shape[p.likelihood.axis] if p.mean.ndim > 1 else 1
 
 
+def classes(p: Summaries) -> list[Any]:
+    """What the user calls each class: its name, its column of one-hot rows, or else its index."""
+    total, known = p.class_log_probs.shape[-1], p.likelihood.class_names or []
+    if not known and p.aleatoric.ndim == 1 and len(p.likelihood.columns or ()) == total:
+        known = p.likelihood.columns
+    # A network may have outputs to spare.
+    return [*known, *range(len(known), total)]
+
+
 def names(p: Summaries) -> list[Any]:
-    """What the user calls each channel of `p.mean`: its class, its column, or else its index."""
-    known = p.likelihood.columns if are_elements(p) else p.likelihood.class_names
-    if not known and are_elements(p) and count(p) == 1:
-        known = (p.likelihood.class_names or [])[1:]
-    return list(known or range(count(p)))
+    """What the user calls each channel of a classification's `p.mean`."""
+    if not are_elements(p):
+        return classes(p)
+    if len(p.likelihood.columns or ()) == count(p):
+        return list(p.likelihood.columns)
+    return classes(p)[1:] if count(p) == 1 and p.likelihood.class_names else list(range(count(p)))
 
 
 def last(p: Summaries, values: np.ndarray) -> np.ndarray:

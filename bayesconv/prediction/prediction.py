@@ -18,7 +18,7 @@ from bayesconv.prediction import cores
 from bayesconv.prediction.accumulator import Accumulator
 from bayesconv.prediction.columns import columns
 from bayesconv.storage import container
-from bayesconv.utils import checks, data, lazy, unequal
+from bayesconv.utils import arrays, checks, data, lazy, unequal
 from bayesconv.utils.progress import progress
 from bayesconv.utils.types import Distribution, FilePath
 from bayesconv.weights.spec import Moments
@@ -331,8 +331,9 @@ class Prediction:
         like = tf.zeros(elements + (self._sums["mean"].shape[len(elements) :] or (0,)), tf.float64)
         if self._params is not None:
             like = self.likelihood.precise(self._params[0])
-        if "mask" in self._sums:
+        if has_padding(self):
             y, mask = (unequal.padded_like(each, present(self)) for each in (y, mask))
+        mask = arrays.weights_in_columns(mask, y, self.likelihood.columns)
         mask = masks.applied(mask, self._sums.get("mask"))
         observed = checked(self.likelihood, y, like, mask)
         return Observed(*map(np.asarray, observed))
@@ -453,6 +454,11 @@ def reused(p: Prediction, copies: float) -> Prediction:
 def copies_if_reused(p: Prediction) -> float:
     """The `copies` that `reused` has recorded in `p`; else 0."""
     return float(np.mean(p._sums.get("copies", 0)))
+
+
+def has_padding(p: Prediction) -> bool:
+    """Whether a mask comes with it, which may mark some elements as padding."""
+    return "mask" in p._sums
 
 
 def present(p: Prediction) -> np.ndarray:

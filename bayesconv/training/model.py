@@ -274,7 +274,7 @@ class BayesianModel(ElboSteps, SafeSaving):
         """
         options = _by_name(keras.Model.fit, (x, y, *args), kwargs)
         schema = self.schema.or_of(x, y)
-        x, y = schema.arranged(x, y)
+        x, y, options["sample_weight"] = schema.weighted(x, y, options.get("sample_weight"))
         wanted, self._corrects_information = self._adaptation.sample_size, True
         batch_size, validation = options.get("batch_size") or 32, None
         if data.is_stream(x):
@@ -387,7 +387,7 @@ class BayesianModel(ElboSteps, SafeSaving):
             Nguyen et al. (2018). Variational continual learning.
         """
         new, old = continual.read(
-            *self.schema.arranged(x, y), sample_weight, self.schema.arranged_set(replay)
+            *self.schema.weighted(x, y, sample_weight), self.schema.arranged_set(replay)
         )
         program = self._program(new[0].x)
         for batch in new + old:
@@ -431,10 +431,12 @@ class BayesianModel(ElboSteps, SafeSaving):
         Returns:
             The loss and the metrics, under the mixture of `validation_draws` draws.
         """
+        options = _by_name(keras.Model.evaluate, (x, y, *args), kwargs)
         if not data.is_stream(x):
-            x, y = _for_keras(*self.schema.arranged(x, y))
+            given = self.schema.weighted(x, y, options.get("sample_weight"))
+            options["x"], options["y"], options["sample_weight"] = _for_keras(*given)
         self._drop_stale_test_step()
-        return super().evaluate(x, y, *args, **kwargs)
+        return super().evaluate(**options)
 
     def _check_arrays(self, x: Arrays, y: Arrays, sample_weight: Arrays | None) -> None:
         data.count([arrays.each_input(arrays.lazily, x), y], "x` and `y")
@@ -470,10 +472,12 @@ class BayesianModel(ElboSteps, SafeSaving):
     ) -> float | list[float] | dict[str, float]:
         update.rule_of(getattr(self, "optimizer", None)).check_outside_fit()
         with self._weighting(class_weight):
-            return super().train_on_batch(*self.schema.arranged(x, y), sample_weight, **kwargs)
+            return super().train_on_batch(*self.schema.weighted(x, y, sample_weight), **kwargs)
 
-    def test_on_batch(self, x: Arrays, y: Arrays | None = None, *args: Any, **kwargs: Any) -> Any:
-        return super().test_on_batch(*self.schema.arranged(x, y), *args, **kwargs)
+    def test_on_batch(
+        self, x: Arrays, y: Arrays | None = None, sample_weight: Arrays | None = None, **kwargs: Any
+    ) -> Any:
+        return super().test_on_batch(*self.schema.weighted(x, y, sample_weight), **kwargs)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(self.schema.arranged(inputs)[0], *args, **kwargs)

@@ -114,6 +114,21 @@ def in_columns(a: Any, wanted: Sequence[str] | None, name: str) -> Any:
     return a[[labels[column] for column in wanted]]
 
 
+def weights_in_columns(weights: Any, y: Any, wanted: Sequence[str] | None) -> Any:
+    """The weights of the cells of `y`, in the order that `in_columns` gives its `wanted` columns.
+
+    A table that has those names is read by them. Any other weights go with `y` as it was given.
+    """
+    given = column_names(y) or ()
+    if not (wanted := wanted or given):
+        return weights
+    if set(wanted) <= set(column_names(weights) or ()):
+        return in_columns(weights, wanted, "sample_weight")
+    if given != tuple(wanted) and set(wanted) <= set(given) and np.shape(weights) == y.shape:
+        return np.asarray(weights)[:, list(map(given.index, wanted))]
+    return weights
+
+
 def _no_numbers(a: Any, fault: object) -> ValueError:
     """The error for an array that is neither numbers nor text. It names a table's columns."""
     if is_table(a):

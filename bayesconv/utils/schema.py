@@ -83,6 +83,17 @@ class Schema:
             return map(self._batch, data.raw_batches(x)), y
         return _arranged(x, self.inputs, "x"), _arranged(y, self.targets, "y")
 
+    def weighted(self, x: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
+        """`arranged`, with weights, of which any for each cell of a table move with its columns."""
+        x, arranged = self.arranged(x, y)
+
+        def moved(own: Any, given: Any, table: Any) -> Any:
+            return arrays.weights_in_columns(own, given, arrays.column_names(table))
+
+        if isinstance(weights, Mapping) and isinstance(y, Mapping):
+            weights = {key: moved(w, y.get(key), arranged.get(key)) for key, w in weights.items()}
+        return x, arranged, moved(weights, y, arranged)
+
     def as_stream(self, inputs: int | None, x: Any, y: Any = None, weights: Any = None) -> Any:
         """A list of examples as batches, for a network of so many inputs; None for other data."""
         frame, inputs = self.frame, 1 if self.frame else inputs
@@ -99,7 +110,7 @@ class Schema:
         """`data.labelled`, of tables as they are `arranged`, and of lists of examples too."""
         if stream := self.as_stream(inputs, x, y, weights):
             return data.labelled(stream)
-        return data.labelled(*self.arranged(x, y), weights)
+        return data.labelled(*self.weighted(x, y, weights))
 
     def framed(self, inputs: int | None, x: Any, y: Any = None) -> Iterator[data.Batch]:
         """`labelled`, with the inputs in any frame, as the network itself takes them."""
@@ -108,7 +119,8 @@ class Schema:
 
     def _batch(self, batch: Any) -> tuple[Any, ...]:
         parts = batch if isinstance(batch, tuple) else (batch,)
-        return (*self.arranged(*parts[:2])[: len(parts)], *parts[2:])
+        x, y, weights, *_ = *parts, None, None
+        return (*self.weighted(x, y, weights)[: len(parts)], *parts[3:])
 
     def get_config(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

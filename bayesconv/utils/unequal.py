@@ -60,7 +60,7 @@ def edged(mask: np.ndarray, size: Sequence[int]) -> np.ndarray:
 
 def padded_like(values: Any, inside: np.ndarray) -> Any:
     """A list of masks, padded as `inside` is, which marks their positions. Other values stay."""
-    if not (each := isinstance(values, list) and len(values) == len(inside) and listed(values)):
+    if not (each := listed(values)) or len(each) != len(inside):
         return values
     size = inside.shape[1 : 1 + each[0].ndim]
     for index, (mask, own) in enumerate(zip(each, inside, strict=True)):

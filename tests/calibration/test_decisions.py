@@ -1,9 +1,10 @@
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.special import logit
 
 import bayesconv as bc
-from bayesconv.calibration import ConformalMasks, ConformalSets, Thresholds
+from bayesconv.calibration import ConformalIntervals, ConformalMasks, ConformalSets, Thresholds
 from tests.fixtures import make_decisions
 
 
@@ -84,3 +85,82 @@ def test_sets_of_unnamed_classes_number_them_and_serve_named_ones():
     named = bc.Prediction.from_outputs(logits, bc.likelihoods.Categorical(classes=list("abc")))
     assert sets.classes[sets(named)[0]].tolist() == [0, 1]
     assert repr(sets) == "<ConformalSets: level=0.9, score=probability>"
+
+
+def named(p, columns):
+    """The same prediction, with its labels under these names."""
+    return bc.Prediction.from_outputs(
+        logit(p.mean)[None], bc.likelihoods.Bernoulli(columns=columns)
+    )
+
+
+def test_labels_in_another_order_are_refused_also_by_a_saved_file(tmp_path):
+    p, y = findings(0, 2000)
+    Thresholds(named(p, ["rare", "common"]), y).save(tmp_path / "flags.h5")
+    flags = Thresholds.load(tmp_path / "flags.h5")
+    assert flags.columns.tolist() == ["rare", "common"]
+    np.testing.assert_array_equal(flags(named(p, ["rare", "common"])), flags(p))
+    with pytest.raises(ValueError, match=r"the held-out columns, \['rare', 'common'\]"):
+        flags(named(p, ["common", "rare"]))
+
+
+@pytest.mark.parametrize("kind", [dict, pd.Series])
+def test_sensitivities_are_read_by_name(kind):
+    p, y = findings(0, 2000)
+    p = named(p, ["rare", "common"])
+    assert Thresholds(p, y, kind({"common": 0.5, "rare": 0.9})).sensitivity.tolist() == [0.9, 0.5]
+    with pytest.raises(ValueError, match="`sensitivity` must name each of the labels"):
+        Thresholds(p, y, kind({"rare": 0.9}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "fitted", "given", "shape", "words"),
+    [
+        (ConformalSets, "categorical", "bernoulli", (40, 2), "one class of several"),
+        (Thresholds, "bernoulli", "categorical", (40, 2), "a yes or no for each label"),
+        (Thresholds, "bernoulli", "bernoulli", (40, 5, 2), "no label at each position"),
+        (ConformalIntervals, "poisson", bc.likelihoods.Gaussian(1.0), (40, 2), "whole numbers"),
+    ],
+)
+def test_a_prediction_of_another_kind_is_refused(kind, fitted, given, shape, words):
+    outputs = np.random.default_rng(0).normal(size=(1, *shape))
+    y = np.eye(2)[np.arange(40) % 2]
+    decision = kind(bc.Prediction.from_outputs(3 * y[None], fitted), y)
+    with pytest.raises(ValueError, match=words):
+        decision(bc.Prediction.from_outputs(outputs, given))
+
+
+def test_pixels_that_are_left_out_do_not_show_an_objects_presence():
+    p, y = slices(0, 300)
+    logits = np.pad(logit(p.mean), [(0, 0), (0, 5), (0, 0)], constant_values=1.0)
+    padded = bc.Prediction.from_outputs(logits[None], "bernoulli")
+    inside = np.pad(np.ones_like(y), [(0, 0), (0, 5)])
+    masks = ConformalMasks(padded, np.pad(y, [(0, 0), (0, 5)]), 0.8, mask=inside)
+    assert masks.presence == pytest.approx(ConformalMasks(p, y, 0.8).presence, 1e-4)
+
+
+@pytest.mark.parametrize("as_given", [pd.DataFrame, np.asarray, lambda a: a[["rare", "common"]]])
+def test_a_mask_moves_with_the_columns_of_its_targets(as_given):
+    p, y = findings(0, 200)
+    known = pd.DataFrame({"common": np.arange(200) < 50, "rare": True})
+    table = pd.DataFrame({"common": y[:, 1], "rare": y[:, 0]})
+    report = bc.metrics.report(
+        named(p, ["rare", "common"]), table, mask=as_given(known), per_class=True
+    )
+    assert [each["count"] for each in report["per_class"].values()] == [
+        y[:, 0].sum(),
+        y[:50, 1].sum(),
+    ]
+
+
+def test_classes_are_named_by_one_hot_columns_and_spare_outputs_by_number():
+    logits, y = 3 * np.eye(3)[None, np.arange(60) % 2], np.array(["cat", "dog"] * 30)
+    spare = bc.Prediction.from_outputs(logits, bc.likelihoods.Categorical(classes=["cat", "dog"]))
+    assert list(bc.metrics.report(spare, y, per_class=True)["per_class"]) == ["cat", "dog", 2]
+    assert ConformalSets(spare, y).classes.tolist() == ["cat", "dog", "2"]
+    rows = pd.get_dummies(y)
+    for known in ("columns", "classes"):
+        likelihood = bc.likelihoods.Categorical(**{known: ["cat", "dog"]})
+        p = bc.Prediction.from_outputs(logits[..., :2], likelihood)
+        assert ConformalSets(p, rows).classes.tolist() == ["cat", "dog"]
+        assert bc.metrics.accuracy(p, rows[["dog", "cat"]]) == 1

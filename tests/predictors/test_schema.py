@@ -82,3 +82,32 @@ def test_several_labels_and_a_list_of_scans_are_told_what_to_do():
         model.predict_distribution(list(x))
     draws = model.draw(2)
     np.testing.assert_array_equal(draws(list(x)), draws(x))
+
+
+def test_the_weights_of_cells_move_with_their_columns():
+    x, y = normal(40, 3), pd.DataFrame(normal(40, 2, seed=1), columns=["a", "b"])
+    known = pd.DataFrame({"a": np.arange(40) < 10, "b": True}, dtype=float)
+    model = bc.BayesianModel(keras.Sequential([keras.Input((3,)), bc.layers.Dense(2)]), "gaussian")
+    model.compile("adam")
+    model.fit(x, y, verbose=0)
+    draws, turned = model.draw(3, 0), ["b", "a"]
+    expected = draws.evaluate(x, y.to_numpy(), mask=known.to_numpy())
+    for targets, mask in [(y[turned], known[turned].to_numpy()), (y, known[turned])]:
+        assert draws.evaluate(x, targets, mask=mask) == expected
+
+
+def test_one_hot_columns_in_another_order_than_the_classes_are_refused():
+    y = pd.get_dummies(["cat", "dog"] * 10)
+    with pytest.raises(ValueError, match="in the order of the likelihood's classes"):
+        fit(
+            mlp(3, 2), normal(20, 3), y, bc.likelihoods.Categorical(classes=["dog", "cat"]), steps=1
+        )
+
+
+@pytest.mark.parametrize("kind", [list, tuple, pd.Series])
+def test_masks_of_unequal_sizes_come_in_any_sequence(kind):
+    net = keras.Sequential([keras.Input((None, 1)), bc.layers.Conv1D(2, 1)])
+    x = [normal(3 + size, 1, seed=size) for size in range(4)]
+    p = bc.BayesianModel(net).draw(2).predict_distribution(x)
+    y = [p.labels[index, : len(each)] for index, each in enumerate(x)]
+    assert bc.metrics.accuracy(p, kind(y)) == 1

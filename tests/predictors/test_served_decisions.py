@@ -128,6 +128,43 @@ def test_thresholds_and_intervals_of_two_outputs(format, tmp_path):
         draws.export(path, sets={"size": flags})
 
 
+@pytest.mark.filterwarnings("ignore:A level of")
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("likelihood", [bc.likelihoods.Gaussian(0.5), bc.likelihoods.Poisson()])
+def test_an_output_with_too_few_targets_gets_endless_intervals(likelihood, format, tmp_path):
+    draws, x = by_position((None, 2), likelihood), normal(60, 4, 2)
+    p, known = draws.predict_distribution(x), np.ones((60, 4, 3))
+    known[1:, :, 0] = 0
+    intervals = calibration.ConformalIntervals(p, known, mask=known, per_output=True)
+    draws.export(path := tmp_path / f"model.{format}", intervals=intervals)
+    high = run(path, x)[0]["high"]
+    assert np.all(high[..., 0] > 1e30)
+    np.testing.assert_allclose(high[..., 1:], intervals(p)[1][..., 1:], 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_tied_scores_of_a_very_sure_network(format, tmp_path):
+    draws = by_position((1, 2), bc.likelihoods.Bernoulli())
+    rng = np.random.default_rng(0)
+    x, y = np.float32(500 * rng.integers(-1, 2, (300, 1, 2))), rng.random((300, 1, 3)) < 0.4
+    p = draws.predict_distribution(x)
+    for decision in (
+        calibration.ConformalMasks(p, y),
+        calibration.ConformalSets(p, y, score="aps"),
+    ):
+        draws.export(path := tmp_path / f"model.{format}", sets=decision)
+        np.testing.assert_array_equal(run(path, x)[0]["set"], decision(p))
+
+
+def test_masks_of_padded_sequences_are_refused(tmp_path):
+    layers = [keras.layers.Embedding(9, 4, mask_zero=True), bc.layers.Dense(1)]
+    net = keras.Sequential([keras.Input((8,), dtype="int32"), *layers])
+    draws, x = bc.BayesianModel(net, "bernoulli").draw(2), np.tile(np.arange(8)[::-1], (20, 1))
+    masks = calibration.ConformalMasks(draws.predict_distribution(x), x > 3)
+    with pytest.raises(ValueError, match="a network that masks its padding"):
+        draws.export(tmp_path / "model", sets=masks)
+
+
 def test_sets_of_other_classes_are_refused(fitted, tmp_path):
     other = bc.likelihoods.Categorical(classes=["low", "mid", "high"])
     sets = calibration.ConformalSets(

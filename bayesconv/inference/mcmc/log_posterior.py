@@ -75,7 +75,7 @@ class LogPosterior:
         sample_weight: Arrays | None = None,
     ) -> None:
         self.schema = subjects.schema_of(model, x, y)
-        x, y = self.schema.arranged(x, y)
+        x, y, sample_weight = self.schema.weighted(x, y, sample_weight)
         self.batch = batch = data.Batch(data.as_arrays(x), data.to_numpy(y), sample_weight)
         self.examples = data.count([batch.x, batch.y], "x` and `y")
         subject = subjects.prepare(model, likelihood, subjects.unfrozen, batch.x)

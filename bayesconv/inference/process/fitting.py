@@ -292,7 +292,7 @@ def gaussian_process(
     has_classes = getattr(likelihood, "has_classes", False)
     how = Reading(Needs.of(network, False), has_classes, groups, ordered, verbose=verbose)
     read = reader.read(
-        *subjects.schema_of(model).arranged(x, y), sample_weight, validation_data, how
+        *subjects.schema_of(model).weighted(x, y, sample_weight), validation_data, how
     )
     head, held = fitted(
         network, read, likelihood, Request(ordered, unseen, int(as_seed(seed)), verbose)

@@ -24,6 +24,8 @@ _MOST_EXAMPLES, _MOST_NUMBERS = 64, 2**20
 _EXACT, _COARSE = 2e-3, 0.05
 _SUMMARIES = ("mean", "total", "aleatoric", "epistemic")
 _ENDS = ("low", "high")
+# TFLite holds its results to finite numbers, so there an endless interval ends beyond this one.
+_ENDLESS = 1e30
 # The share of a file's sets or whole-numbered ends that may differ, as `_EXACT` is for the rest.
 _TIPPED = 0.01
 
@@ -89,6 +91,8 @@ def _errors(p: Prediction, name: str, expected: np.ndarray, actual: np.ndarray) 
     unit = 1.0
     if actual.shape != expected.shape:
         return np.array([np.inf])
+    if name in _ENDS:
+        expected, actual = (np.clip(ends, -_ENDLESS, _ENDLESS) for ends in (expected, actual))
     if name == "set" or (name in _ENDS and has_whole_values(p)):
         # Rounding can tip an answer that lies at its threshold, so one may always differ.
         return np.array([max(np.sum(actual != expected) - 1, 0) / actual.size * _EXACT / _TIPPED])
@@ -96,7 +100,7 @@ def _errors(p: Prediction, name: str, expected: np.ndarray, actual: np.ndarray) 
         # With this term, an error of 100 roundings of a large mean stays within `_EXACT`.
         rounding = 100 * np.finfo(actual.dtype).eps * np.abs(p.mean) / _EXACT
         unit = np.sqrt(p.total, dtype=float) + p.mean.std(0, float) + rounding
-    errors = np.abs(np.where(actual == expected, 0, np.subtract(actual, expected, dtype=float)))
+    errors = np.abs(np.subtract(actual, expected, dtype=float))
     errors /= unit ** (1 if name in ("mean", *_ENDS) else 2)
     is_by_class = name == "mean" and p.is_classification and p.likelihood.joins_channels
     return np.nan_to_num(errors.max(p.likelihood.axis) if is_by_class else errors, nan=np.inf)
@@ -118,8 +122,7 @@ def disagreement(
         # In 8 bits an entropy errs as much as the probabilities do, which then tell enough.
         names = ("mean",) if is_coarse and p.is_classification else _SUMMARIES
         for name, values in ({name: getattr(p, name) for name in names} | decided).items():
-            with np.errstate(invalid="ignore"):  # An interval may be endless.
-                errors = _errors(p, name, values, outputs[prefix + name])
+            errors = _errors(p, name, values, outputs[prefix + name])
             size, limit = (errors.mean(), _COARSE) if is_coarse else (errors.max(), _EXACT)
             if size > limit:
                 return f"its `{prefix}{name}` is off by {size:.2g}, where {limit} is allowed"

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from bayesconv.calibration.decision import Decision, Summary
+from bayesconv.calibration.decision import ByClass, Decision, Summary
 from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.outputs import Outputs
 from bayesconv.prediction import in_graph
+from bayesconv.prediction.prediction import Prediction, has_padding
 from bayesconv.utils import checks
 
 _KINDS = {
@@ -41,6 +43,14 @@ def checked(outputs: Outputs, **given: Any) -> list[Decision | None]:
                 raise checks.refuse(name, f"be {_KINDS[name]}", type(one).__name__)
             decisions[index] = one
     return decisions
+
+
+def verdicts(decision: Decision | None, p: Prediction) -> dict[str, np.ndarray]:
+    """What the file must make of this prediction."""
+    if isinstance(decision, ByClass) and has_padding(p):
+        rule = "be a `ConformalSets` for a network that masks its padding, which a file would mark"
+        raise checks.refuse("sets", rule, type(decision).__name__)
+    return {} if decision is None else decision._answers(p)
 
 
 def served(

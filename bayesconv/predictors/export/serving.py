@@ -145,8 +145,7 @@ def export(
     )
     runner = runner.in_float32() if kind.needs_float32 else runner
     x, expected = check.answers(predict, net, signature, kind.typical if real is None else real)
-    pairs = zip(decided, expected.values(), strict=True)
-    verdicts = [one._answers(p) if one else {} for one, p in pairs]
+    verdicts = list(map(decisions.verdicts, decided, expected.values()))
     endpoint = _endpoint(
         kind.style, runner, adjustments, sampling, signature, novelty, decided, schema.frame
     )
