@@ -72,4 +72,6 @@ class Substitution(Scope):
         kept = {"all": True, "floats": value.dtype.is_floating, "none": False}[self._keeps]
         if kept or id(variable) in self._targets or id(variable) in self._values:
             self.written[id(variable)] = variable, value
+        if id(variable) in self._targets and self._pass is not None:
+            self._pass.writes[self._targets[id(variable)]] += 1
         return id(variable) in self.written

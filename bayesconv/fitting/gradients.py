@@ -29,7 +29,8 @@ class Gradients:
 
     Attributes:
         statistics: The first value of each variable that a pass in training assigns to, by key.
-        momenta: For those that are a normalisation's moving statistics, its momentum.
+        momenta: For those that are a normalisation's moving statistics, the share of the old
+            value that a pass keeps: its momentum, to the power of the layer's calls.
         shared: The likelihoods' trainable variables, other than their noise scales.
     """
 
@@ -39,9 +40,10 @@ class Gradients:
         self.shared = [
             v for k in outputs.likelihoods if not k.has_one_scale for v in k.trainable_weights
         ]
-        self.statistics = self._statistics()
+        writes, means = self._writes(), table.means(program.whole)
+        self.statistics = {key: means[key] for key in writes}
         self.momenta = {
-            key: layer.momentum
+            key: layer.momentum ** writes[key]
             for layer, place in structure.walk(program.net).items()
             if hasattr(layer, "moving_mean_initializer") and not getattr(layer, "renorm", False)
             for key in self.statistics
@@ -58,22 +60,23 @@ class Gradients:
             lambda xla: execution.current().traced(self._of_all, kernel=True, xla=xla)
         )
 
-    def _statistics(self) -> Params:
+    def _writes(self) -> dict[str, int]:
+        """How often a pass in training assigns to each variable that it assigns to."""
         program, free = self._data.program, self._data.free
         means = table.means(program.whole)
 
-        def assigned(x: Tensors) -> list[str]:
+        def assigned(x: Tensors) -> dict[str, int]:
             current = Pass(passes.by_weight(program.whole, means))
             passes.one_draw(program.net, x, current, seed=tf.zeros(2, tf.int64), training=True)
-            return [key for key, weight in program.whole.items() if weight in current.written]
+            return {key: n for key, w in program.whole.items() if (n := current.writes[w])}
 
-        keys = program.inspect(assigned, self._data.x, 2)
-        if trained := [key for key in keys if key in free]:
+        writes = program.inspect(assigned, self._data.x, 2)
+        if trained := [key for key in writes if key in free]:
             raise ValueError(
                 "`network` must not assign to a trainable variable, as `SpectralNormalization` "
                 f"does. Received: an assignment to '{trained[0]}'"
             )
-        return {key: means[key] for key in keys}
+        return writes
 
     def shared_values(self, vector: tf.Tensor) -> list[tuple[keras.Variable, tf.Tensor]]:
         """Each of the `shared` variables, with its part of a vector."""

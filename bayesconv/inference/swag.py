@@ -200,12 +200,12 @@ def _with_statistics(
         current = Pass(passes.by_weight(entries, weights), 1, needs_gradients=False)
         passes.one_draw(program.net, batch, current, seed=seed, training=True)
         stored = {key: weights[key][0] for key in momenta}
-        return {
-            key: stored[key] + (current.written[entries[key]] - stored[key]) / (1 - momentum)
-            for key, momentum in momenta.items()
-            # A layer that the model pins to inference keeps its statistics.
-            if entries[key] in current.written
+        # A shared layer makes an update at each call, and one that is pinned to inference none.
+        kept = {
+            key: m**calls for key, m in momenta.items() if (calls := current.writes[entries[key]])
         }
+        moves = {key: current.written[entries[key]] - stored[key] for key in kept}
+        return {key: stored[key] + moves[key] / (1 - share) for key, share in kept.items()}
 
     sizes, measured = [data.count(piece.x) for piece in pieces], collections.defaultdict(list)
     for index in range(source.size):

@@ -183,9 +183,10 @@ class BatchNormalization(RandomLayer):
                 batch = tf.where(has_examples, tf.reshape(batch, [-1, *stored.shape]), stored)
                 weight.store(self.momentum * stored + (1 - self.momentum) * batch)
             else:
-                before = current.weights[weight]
+                before = current.written.get(weight, current.weights[weight])
                 batch = tf.where(has_examples, tf.reshape(batch, shape_of(before)), before)
                 current.written[weight] = self.momentum * before + (1 - self.momentum) * batch
+                current.writes[weight] += 1
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> Sequence[int | None]:
         return input_shape

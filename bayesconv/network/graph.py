@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from bayesconv.utils import versions
 from bayesconv.utils.types import Network
 
 
@@ -43,6 +44,18 @@ class Step(NamedTuple):
     @property
     def inputs(self) -> list[keras.KerasTensor]:
         return symbolic(self.arguments)
+
+    @property
+    def takes_flags(self) -> bool:
+        """All but the ops of `keras.ops` do."""
+        operation = self.operation
+        return isinstance(operation, keras.Layer) or not isinstance(operation, keras.Operation)
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """Any mode of its own, which outranks the model's, as in `base(x, training=False)`."""
+        own = {} if versions.OVERRIDES_PINNED_FLAGS else self.arguments[1]
+        return {"training": own["training"]} if "training" in own else {}
 
     @property
     def pinned(self) -> bool:
@@ -114,7 +127,7 @@ def replay(
 ) -> Any:
     """The values of `outputs` where `inputs` have the values `given`.
 
-    Each step is run by `call(operation, ...)`. All but the ops of `keras.ops` get the flags.
+    Each step is run by `call(operation, ...)`. It gets the `flags`, unless it has its own.
     """
     values = dict(zip(map(id, inputs), keras.tree.flatten(given), strict=True))
 
@@ -123,10 +136,8 @@ def replay(
 
     for step in steps:
         args, kwargs = keras.tree.map_structure(value, step.arguments)
-        if isinstance(step.operation, keras.Layer) or not isinstance(
-            step.operation, keras.Operation
-        ):
-            kwargs |= flags
+        if step.takes_flags:
+            kwargs |= flags | step.flags
         results = keras.tree.flatten(call(step.operation, *args, **kwargs))
         values.update(zip(map(id, step.outputs), results, strict=True))
     return keras.tree.map_structure(value, outputs)

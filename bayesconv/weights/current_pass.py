@@ -1,5 +1,6 @@
 """The weights of the pass in progress, which reach each layer without going through Keras."""
 
+from collections import Counter
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,6 +39,7 @@ class Pass:
         needs_gradients: False where the result will not be differentiated.
         untiled: For an input that only repeats one batch for every draw, that batch, by `ref()`.
         written: Filled with the new values of statistics that were not moved at once.
+        writes: Filled with how often each of those was moved: a shared layer moves at each call.
         used: Filled with the weights that were read.
         calls: If a list, filled with the layers' calls, in the order in which they begin.
         outputs: If a list, the network's result is added to it, before any draws are unfolded.
@@ -55,6 +57,7 @@ class Pass:
     needs_gradients: bool = True
     untiled: dict[Any, tf.Tensor] = field(default_factory=dict)
     written: dict[RandomWeight, tf.Tensor] = field(default_factory=dict)
+    writes: Counter[RandomWeight] = field(default_factory=Counter)
     used: set[RandomWeight] = field(default_factory=set)
     calls: list[Call] | None = None
     outputs: list[Any] | None = None

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import bayesconv as bc
 from bayesconv.ops import blocks
+from bayesconv.utils import versions
 from tests.helpers import assert_same, normal
 
 pytestmark = pytest.mark.skipif(not bc.ops.kernel_status().in_use, reason="needs the kernel")
@@ -49,6 +50,15 @@ def frozen_and_nested(x):
     return stock.ReLU()(norm(conv(block(block(conv(x)))), trainable=False))
 
 
+def pinned(x):
+    """A base, a normalisation and a dropout that stay at inference, among steps that do not."""
+    inner = keras.Input((*x.shape[1:-1], 12))
+    base = keras.Model(inner, ranked("MaxPooling", stock.ReLU()(norm(conv(inner)) + inner), 2))
+    x = base(stock.ReLU()(norm(conv(x))), training=False)
+    x = stock.ReLU()(stock.BatchNormalization()(conv(x), training=False))
+    return x if versions.OVERRIDES_PINNED_FLAGS else stock.Dropout(0.5)(x, training=False)
+
+
 def network(build, rank):
     keras.utils.set_random_seed(0)
     inputs = keras.Input((*SIZES[rank], 3))
@@ -72,6 +82,8 @@ def fused(monkeypatch):
         (residual, 2, None),
         (unnormalized, 2, None),
         (frozen_and_nested, 1, None),
+        (pinned, 1, None),
+        (pinned, 2, 1),
     ],
 )
 def test_two_steps_move_weights_and_statistics_as_in_keras(build, rank, last, fused):

@@ -66,6 +66,44 @@ def test_one_member_follows_keras_step_for_step(name):
         np.testing.assert_allclose(ours, theirs, atol=2e-5)
 
 
+def shared_and_pinned():
+    inputs, shared = keras.Input((8, 2)), L.BatchNormalization(momentum=0.8)
+    x = L.Conv1D(4, 3)(L.Rescaling(2, 1)(inputs))
+    x = shared(L.Conv1D(4, 3)(L.ReLU()(shared(x))))
+    base = keras.Sequential([keras.Input((4, 4)), L.Conv1D(4, 3), L.BatchNormalization(), L.ReLU()])
+    return keras.Model(inputs, L.Dense(3, "softmax")(L.Flatten()(base(x, training=False))))
+
+
+def test_shared_and_pinned_normalisations_follow_keras():
+    net, batches = shared_and_pinned(), tf.data.Dataset.from_tensor_slices(signals(24, 0)).batch(8)
+    options = {"optimizer": O.SGD(0.1), "epochs": 2, "validation_data": signals(12, 1)}
+    draws = fit(net, batches, **options, **AS_KERAS)
+    net.compile(O.SGD(0.1), "categorical_crossentropy")
+    net.fit(batches, epochs=2, shuffle=False, verbose=0)
+    for ours, theirs in zip(draws.network.get_weights(), net.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5)
+
+
+class Twice(keras.Model):
+    """A siamese network that is no graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.head = L.BatchNormalization(), L.Dense(3)
+
+    def call(self, x):
+        return self.head(self.norm(x) + self.norm(x + 2))
+
+
+@pytest.mark.parametrize("is_graph", [False, True])
+def test_a_shared_normalisation_is_measured_on_all_its_calls(is_graph):
+    net, x = Twice(), 5 + normal(60, 3)
+    net = keras.Model(given := keras.Input((3,)), net.call(given)) if is_graph else net
+    draws = fit(net, x, np.arange(60) % 3, steps=20, members=2, standardize=False)
+    (means,) = (value for key, value in draws.weights.items() if key.endswith("moving_mean"))
+    np.testing.assert_allclose(means, 6, atol=4 / 30**0.5)
+
+
 def test_a_loss_of_masks_weighs_as_in_keras():
     net = keras.Sequential(
         [keras.Input((6, 1)), L.Conv1D(1, 3, padding="same", activation="sigmoid")]

@@ -76,3 +76,14 @@ def test_each_swag_draw_has_its_own_batch_statistics():
     assert bc.metrics.accuracy(draws.predict_distribution(x), y) > 0.6
     with pytest.raises(ValueError, match="x=None"):
         swag.draw(likelihood="categorical")
+
+
+def test_swag_measures_a_shared_normalisation_on_all_its_calls():
+    inputs, norm = keras.Input((3,)), keras.layers.BatchNormalization()
+    model = keras.Model(inputs, keras.layers.Dense(2)(norm(inputs) + norm(inputs + 2)))
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    x, swag = 5 + np.random.default_rng(0).normal(size=(20, 3)), bc.inference.SWAG(every=1)
+    model.fit(x, np.arange(20) % 2, batch_size=5, callbacks=[swag], verbose=0)
+    weights = swag.draw(2, 0, x=x, likelihood="categorical", batch_size=20).weights
+    (means,) = (value for key, value in weights.items() if key.endswith("moving_mean"))
+    np.testing.assert_allclose(means, np.tile(x.mean(0) + 1, (2, 1)), atol=0.01)

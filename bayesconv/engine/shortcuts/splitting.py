@@ -33,6 +33,12 @@ def _handed_on(*values: Any, **_: Any) -> Any:
     return values
 
 
+def _under(flags: dict[str, Any], step: Step) -> Step:
+    """The step of a model that is called with these flags."""
+    args, kwargs = step.arguments
+    return step._replace(arguments=(args, flags | kwargs)) if step.takes_flags else step
+
+
 def _flattened(steps: list[Step]) -> Iterator[Step]:
     """The steps, with those of any model among them in its place."""
     for step in steps:
@@ -41,12 +47,12 @@ def _flattened(steps: list[Step]) -> Iterator[Step]:
             continue
         inner = graph.read(step.operation)
         yield Step(entrance(inner.model), step.arguments, inner.model.inputs)
-        yield from _flattened(inner.steps)
+        yield from _flattened([_under(step.flags, each) for each in inner.steps])
         yield Step(_handed_on, (tuple(inner.model.outputs), {}), step.outputs)
 
 
 def _chained(steps: list[Step], outputs: list[Any]) -> list[Step]:
-    """The steps, with each convolution and what can join it as one."""
+    """The steps, with each convolution and what can join it, in the same mode, as one."""
     readers = collections.Counter(map(id, outputs + [t for step in steps for t in step.inputs]))
     merged: dict[int, Step] = {}
     for step in steps:
@@ -54,17 +60,19 @@ def _chained(steps: list[Step], outputs: list[Any]) -> list[Step]:
         # A chain does not call its layers, and so would lose their penalties.
         is_free = not getattr(step.operation, "activity_regularizer", None)
         is_uniform = len({(t.shape, t.dtype) for t in inputs}) == 1
+        flags = step.flags
         for source in (t for t in inputs if is_free and is_uniform and readers[id(t)] == 1):
             before = merged.get(id(source))
-            if chain := before and absorption.joined(
-                before.operation, step.operation, len(inputs), rank
-            ):
+            if before is None or (step.takes_flags and step.flags != before.flags):
+                continue
+            if chain := absorption.joined(before.operation, step.operation, len(inputs), rank):
+                flags = before.flags
                 inputs = [*merged.pop(id(source)).inputs, *(t for t in inputs if t is not source)]
                 break
         if chain is None and is_free and len(inputs) == 1:
             chain = absorption.begun(step.operation, rank)
         if chain:
-            step = Step(chain, (tuple(inputs), {}), step.outputs)
+            step = Step(chain, (tuple(inputs), flags), step.outputs)
         merged[id(step.outputs[0])] = step
     return list(merged.values())
 
