@@ -138,8 +138,8 @@ def fit(
             `bayesconv.fitting.rules.Rule`.
         members: By default 10, or 5 for large data or a large network; at most one for each
             group. A single one needs `validation_data`.
-        thin: Keep only the fewest draws, usually ten, that predict the held-out examples within 1%
-            of the NLL of all. Each draw costs a pass in every prediction.
+        thin: Keep only ten draws or fewer, if they predict the held-out examples within 1% of the
+            NLL of all. Each draw costs a pass in every prediction.
         batch_size: Each member's. By default about the root of the number of examples.
         pretrained: Whether to start from the network's weights. By default any that were trained
             or assigned are tried beside fresh ones. Weights that predict `y` already may have

@@ -204,7 +204,7 @@ class Selection:
         winner = self._ranked()[0]
         kept = winner.sample
         if self._thins and self._time_left(len(kept.states)) > 0:
-            kept = thinning.fewest(task, self._scorer, kept, winner.score)
+            kept = thinning.kept(task, self._scorer, kept, winner.score)
         draws = self._scorer.draws(kept, winner.score)
         draws.held_out = winner.result.held_out
         rows = [_row(entry, winner.result) for entry in self._entries]

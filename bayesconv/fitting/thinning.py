@@ -8,12 +8,12 @@ from bayesconv.fitting.method import MemberDraws
 from bayesconv.fitting.scoring import Score, Scorer
 from bayesconv.fitting.task import Task
 
-# So many draws are always kept, if there are as many.
+# So many draws are kept, or the most below that which the members share equally.
 _FEW = 10
 # What fewer draws may cost: this share of the NLL of classes. That of real values depends on their
 # units, so there it is this share of the likelihood.
 _TOLERANCE = 0.01
-# The cost of a number of draws is the mean over so many choices of them, if there are as many.
+# Their cost is the mean over so many choices of them, if there are as many.
 _CHOICES = 3
 
 
@@ -31,11 +31,15 @@ def thinned(sample: MemberDraws, count: int, offset: int = 0) -> MemberDraws:
     return MemberDraws(states, statistics, sample.shared[-count:])
 
 
-def fewest(task: Task, scorer: Scorer, sample: MemberDraws, score: Score) -> MemberDraws:
-    """The fewest draws that do not clearly cost more than the tolerance on held-out examples.
+def kept(task: Task, scorer: Scorer, sample: MemberDraws, score: Score) -> MemberDraws:
+    """A few draws, if their cost on held-out examples is within the tolerance; else all.
 
     Those examples show the cost under their `v` validators. It comes from the variance of a mean
     over draws, and so is `v / m` of that under all `m` members.
+
+    Classes get the benefit of the doubt, and real values do not. Where their draws lie further
+    apart than the noise, a few leave gaps, whose cost has no bound. That happens at the edge of the
+    data, which few held-out examples reach, and so they cannot tell how many more would be enough.
     """
     draws, count = len(sample.states), max(_FEW // task.members, 1)
     if count >= draws or (whole := scorer.score(sample) if score.views[1:] else score) is None:
@@ -43,11 +47,8 @@ def fewest(task: Task, scorer: Scorer, sample: MemberDraws, score: Score) -> Mem
     has_classes = all(one.has_classes for one in task.target.outputs.likelihoods)
     allowed = _TOLERANCE * (whole.nll if has_classes else 1)
     share = len(task.folds.validators_of(task.folds.scored)) / task.members
-    while count < draws:
-        offsets = range(min(draws // count, _CHOICES))
-        scores = [scorer.score(thinned(sample, count, offset)) for offset in offsets]
-        losses = np.mean([each.losses for each in scores if each], 0)
-        if not is_clearly_under(whole.losses + allowed / share, losses):
-            return thinned(sample, count)
-        count *= 2
-    return sample
+    offsets = range(min(draws // count, _CHOICES))
+    scores = [scorer.score(thinned(sample, count, offset)) for offset in offsets]
+    losses, bar = np.mean([one.losses for one in scores if one], 0), whole.losses + allowed / share
+    suffice = not is_clearly_under(bar, losses) if has_classes else is_clearly_under(losses, bar)
+    return thinned(sample, count) if suffice else sample
