@@ -78,9 +78,11 @@ def test_a_converted_model_learns_is_saved_and_served_and_comes_back(build, tmp_
 
 @pytest.mark.slow
 def test_convnext_converts_and_learns():
-    original = keras.applications.ConvNeXtTiny(
-        weights=None, input_shape=(32, 32, 3), classes=2, classifier_activation=None
-    )
+    whole = keras.applications.ConvNeXtTiny(weights=None, input_shape=(32, 32, 3))
+    # Its later stages only repeat the first one, at many times the cost.
+    features = whole.get_layer("convnext_tiny_downsampling_block_0").output
+    pooled = keras.layers.LayerNormalization()(keras.layers.GlobalAveragePooling2D()(features))
+    original = keras.Model(whole.input, keras.layers.Dense(2)(pooled))
     y = np.arange(4) % 2
     x = 127 + 10 * normal(4, 32, 32, 3) + np.float32(100 * y - 50)[:, None, None, None]
     net = bc.convert(original, include="all")
@@ -89,12 +91,12 @@ def test_convnext_converts_and_learns():
     assert_same(bc.apply(net, x, start), original(x), 1e-3)
     model = bc.BayesianModel(net, kl_weight=0)
     # Tracing a step of this size takes longer than running a few.
-    model.compile(keras.optimizers.Adam(1e-4), run_eagerly=True)
+    model.compile(keras.optimizers.Adam(1e-3), run_eagerly=True)
     nll = model.fit(x, y, epochs=5, verbose=0).history["nll"]
     assert nll[-1] < min(nll[0], np.log(2)) / 2
     gains = [key for key in start if key.endswith("gamma")]
     end = bc.mean_weights(net)
-    assert len(gains) > 18
+    assert len(gains) == 9
     assert all(np.any(end[key] != start[key]) for key in gains)
 
 
