@@ -1,8 +1,8 @@
 """Makes a private copy of a network safe to run under one draw after another.
 
-Three habits of Keras and TensorFlow would otherwise give wrong results. A `training=True` given to
+Three habits of Keras and TensorFlow would otherwise give wrong results. A `training` flag given to
 one layer leaks to all later ones. A `tf.function` keeps the weights of its first trace. And a
-`RematScope` runs a layer again once its draw is gone. Keras before 3.16 overrules the `True`.
+`RematScope` runs a layer again once its draw is gone. Keras before 3.16 overrules the flag.
 """
 
 import inspect
@@ -130,9 +130,9 @@ class Overrides:
                     outputs = fusion.guarded(lambda: call(*args, **kwargs))
                 else:
                     outputs = call(*args, **kwargs)
-            if outer is not None and outer.training is False and training is not False:
+            if outer is not None and outer.training is not None and training is not outer.training:
                 self.needed = self.needed or training is not None
-                self._flag(None, training=False)
+                self._flag(None, training=outer.training)
             record.outputs, record.ops = outputs, range(before, here.graph.version)
             return outputs
 

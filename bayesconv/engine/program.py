@@ -66,6 +66,8 @@ class Program(Shared):
                 self._safe = None if dropout else safety.read(self.net)
                 dropping = [x for x, place in structure.walk(self.net).items() if place in dropout]
                 self._overrides = Overrides(self.net, dropping)
+                # A trace at inference cannot show that a `training=False` would leak.
+                self._overrides.needed |= bool(self._safe and self._safe.has_flags)
             self._fingerprint = Fingerprint(original) if self._safe and not is_brief else None
         self.owners = [(place, owner) for place, owner in table.owners(self.net) if owner.built]
         self.own = table.entries(self.owners)

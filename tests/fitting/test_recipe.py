@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import bayesconv as bc
+from bayesconv.utils import versions
 from tests.fitting.cases import blobs, fit, mlp, table
 from tests.helpers import normal
 
@@ -82,6 +83,23 @@ def test_shared_and_pinned_normalisations_follow_keras():
     net.fit(batches, epochs=2, shuffle=False, verbose=0)
     for ours, theirs in zip(draws.network.get_weights(), net.get_weights(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5)
+
+
+@pytest.mark.skipif(versions.OVERRIDES_PINNED_FLAGS, reason="this Keras overrules the flag")
+@pytest.mark.parametrize("kernel", ["auto", "off"])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_base_at_inference_leaves_the_head_in_training(is_frozen, kernel, monkeypatch):
+    monkeypatch.setenv("BAYESCONV_KERNEL", kernel)
+    base = keras.Sequential([keras.Input((8, 2)), L.Conv1D(4, 3), L.BatchNormalization()])
+    base.trainable, inputs, (x, y) = not is_frozen, keras.Input((8, 2)), signals(24, 0)
+    features = L.BatchNormalization()(L.Flatten()(base(inputs, training=False)))
+    net = keras.Model(inputs, L.Dense(3)(features))
+    draws = fit(net, x, y, optimizer=O.SGD(), steps=2, validation_data=signals(12, 1), **AS_KERAS)
+    (model := bc.BayesianModel(bc.convert(net, last=1))).compile("sgd", run_eagerly=kernel == "off")
+    model.fit(x, y, verbose=0)
+    for trained in (draws.network, bc.to_keras(model.network)):
+        moved = [np.any(v) for v in trained.weights if v.name.startswith("moving_mean")]
+        assert moved == [False, True]
 
 
 class Twice(keras.Model):

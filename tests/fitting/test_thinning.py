@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import bayesconv as bc
 from tests.fitting.cases import blobs, fit, mlp, table
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_runs")]
