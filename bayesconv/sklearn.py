@@ -145,7 +145,7 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
     """A classifier over `bayesconv.fit`, for tables, signals, images and volumes.
 
     Attributes:
-        classes_: The labels, in the order of the probabilities. For several labels, a list of
+        classes_: The labels, in the order of the probabilities. For several labels, a row of
             each one's no and yes.
         draws_: The result of `bayesconv.fit`, with its `diagnostics` and `held_out`.
 
@@ -175,8 +175,8 @@ class BayesianClassifier(ClassifierMixin, _Estimator):
         options = {"sample_weight": _weights(sample_weight, len(x)), "groups": groups}
         network = self._network(x.shape[1:], flags.shape[1])
         self._fit(network, _as_given(x, X), _as_given(flags, y), "bernoulli", **options)
-        # As in `ClassifierChain`. Scorers would read the indices of two labels as a yes and a no.
-        self.classes_: Any = [np.array([0, 1], flags.dtype)] * flags.shape[1]
+        # Scorers would read the indices of two labels as a yes and a no.
+        self.classes_ = np.array([[0, 1]] * flags.shape[1], flags.dtype)
         self._flag_type = flags.dtype
         return self
 

@@ -212,3 +212,10 @@ def test_several_labels_must_be_0_or_1(odd):
     y = pd.DataFrame({"first": [0, 1] * 10, "second": [0] * 19 + [odd]})
     with pytest.raises(ValueError, match=f"only 0 and 1 for several labels.*{odd}"):
         BayesianClassifier().fit(normal(20, 3), y)
+
+
+def test_several_labels_are_cross_validated():
+    x = normal(60, 3)
+    model = BayesianClassifier(random_state=0, budget=1e-3)
+    probs = cross_val_predict(model, x, x > 0, cv=2, method="predict_proba")
+    assert np.mean((probs > 0.5) == (x > 0)) > 0.8

@@ -35,7 +35,7 @@ def run(
     """
     example = keras.tree.map_structure(lambda a: a[0], x) if per_draw else x
     program.require_gradients(example, table)
-    net, is_step = program.live(example, table), seeds is not None
+    net, is_step = program.live(example, table, training), seeds is not None
     options: dict[str, Any] = {"seeds": seeds or {}, "outputs": noted}
     options["needs_gradients"] = needs_gradients
     # In training the joined steps have no second derivative, which a step does not need.

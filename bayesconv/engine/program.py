@@ -15,7 +15,7 @@ from bayesconv.engine.recorder import Recorder
 from bayesconv.engine.shortcuts import safety, splitting
 from bayesconv.interop.copying import Copier, Shared
 from bayesconv.interop.fingerprint import Fingerprint
-from bayesconv.network import stateful, structure, table
+from bayesconv.network import graph, stateful, structure, table
 from bayesconv.ops import execution
 from bayesconv.utils import data
 from bayesconv.utils.cache import TRACING, TraceCache
@@ -66,8 +66,6 @@ class Program(Shared):
                 self._safe = None if dropout else safety.read(self.net)
                 dropping = [x for x, place in structure.walk(self.net).items() if place in dropout]
                 self._overrides = Overrides(self.net, dropping)
-                # A trace at inference cannot show that a `training=False` would leak.
-                self._overrides.needed |= bool(self._safe and self._safe.has_flags)
             self._fingerprint = Fingerprint(original) if self._safe and not is_brief else None
         self.owners = [(place, owner) for place, owner in table.owners(self.net) if owner.built]
         self.own = table.entries(self.owners)
@@ -203,9 +201,18 @@ class Program(Shared):
         current = Pass(means, needs_gradients=needs_gradients, calls=calls)
         return passes.one_draw(self.net, x, current, seed=tf.zeros(2, tf.int64)), calls
 
-    def live(self, x: Arrays, weights: Table) -> Network:
+    @cached_property
+    def _has_flags(self) -> bool:
+        """Whether some call has a mode of its own. A trace at inference hides a `False`."""
+        if self._safe:
+            return any(step.flags for step in self._safe.steps)
+        models = filter(structure.is_graph, structure.walk(self.net))
+        return any(step.flags for model in models for step in graph.read(model).steps)
+
+    def live(self, x: Arrays, weights: Table, training: bool) -> Network:
         """The original network, for its `losses`; or the copy, where `Overrides` are needed."""
         if self.net is self._original:
             return self.net
         self.trace(x, weights)
-        return self.net if self._overrides.needed else self._original
+        is_needed = self._overrides.needed or (training and self._has_flags)
+        return self.net if is_needed else self._original

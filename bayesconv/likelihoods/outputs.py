@@ -109,6 +109,14 @@ class Outputs:
                 rule = f"have its columns in the order of the likelihood's classes, {names}"
                 raise checks.refuse("y", rule, columns)
 
+    def one_hot_by_name(self, y: Any) -> Any:
+        """The targets, with the columns of any one-hot table in the order of its classes."""
+        leaves = keras.tree.flatten(y)
+        if len(leaves) != len(self.likelihoods) or not any(map(arrays.is_table, leaves)):
+            return y
+        each = map(_one_hot_by_name, self.like_leaves(self.likelihoods, y), leaves)
+        return keras.tree.pack_sequence_as(y, list(each))
+
     def pack(self, values: list[Any]) -> Any:
         """One value per likelihood, in the structure that the user gave."""
         if self._names:
@@ -206,6 +214,13 @@ def _labels(values: Any) -> list[Label]:
     return [path for path, _ in keras.tree.flatten_with_path(values)]
 
 
+def _one_hot_by_name(likelihood: Likelihood, y: Any) -> Any:
+    names = likelihood.class_names or []
+    return (
+        arrays.in_columns(y, names, "y") if set(names) == set(arrays.column_names(y) or ()) else y
+    )
+
+
 def check_sample_weight(weights: Any) -> None:
     weights = np.asarray(weights, "float64")
     if not np.all(valid := np.isfinite(weights) & (weights >= 0)):
@@ -216,9 +231,7 @@ def checked(
     likelihood: Likelihood, y: Any, params: tf.Tensor, mask: Any = None, offset: int = 0
 ) -> Observed:
     """`likelihood.observe` on values that are at hand, with an error for an impossible target."""
-    names = likelihood.class_names or ()
-    is_one_hot = set(names) == set(arrays.column_names(y) or ())
-    y = arrays.in_columns(y, names if names and is_one_hot else likelihood.columns, "y")
+    y = arrays.in_columns(_one_hot_by_name(likelihood, y), likelihood.columns, "y")
     y = likelihood.numbered(arrays.to_numpy(y))
     if mask is not None:
         check_sample_weight(mask)

@@ -93,8 +93,8 @@ def mlp(input_shape: Shape | int, outputs: int, *, width: int = 50, depth: int =
 
 def may_be_channels_first(shape: Sequence[int | None]) -> bool:
     """Whether the first axis is shorter than all the others, as one of channels usually is."""
-    first, *others = (size or math.inf for size in shape)
-    return bool(others) and first < min(others)
+    sizes = [size or math.inf for size in shape]
+    return len(sizes) > 1 and sizes[0] < min(sizes[1:])
 
 
 def _dilated(x: Any, sizes: list[int], width: int, depth: int | None) -> Any:

@@ -381,6 +381,7 @@ class Prediction:
             Probabilities, shaped as `mean`.
         """
         self._require_order()
+        y = arrays.in_columns(y, self.likelihood.columns, "y")
         return in_pieces(self, lambda mixture, y: mixture.cdf(y), y)
 
     def quantile(self, q: float, *, verbose: bool = True) -> np.ndarray:

@@ -229,6 +229,9 @@ class Predictor:
         parts = map(joined, zip(*done, strict=True))
         return self._outputs.pack(list(parts))
 
+    def _labelled(self, x: Data, y: Arrays | None, weights: Arrays | None) -> Iterator[data.Batch]:
+        return self._schema.labelled(self._inputs, x, self._outputs.one_hot_by_name(y), weights)
+
     def _numbers(self) -> Any:
         """Values by which the workers of a strategy can tell that they hold the same predictor."""
         return self._runner.numbers()
@@ -265,7 +268,7 @@ class Predictor:
         tallies = [Tally() for _ in outputs.likelihoods]
         predict: Any = partial(self.predict_distribution, verbose=False, **options)
         with progress(None, "Evaluating", verbose) as bar:
-            for block in runner.blocks(self._schema.labelled(self._inputs, x, y, mask)):
+            for block in runner.blocks(self._labelled(x, y, mask)):
                 if block.y is None:
                     raise checks.refuse("y", "hold the targets, unless a dataset yields them", None)
                 size = max(_NUMBERS // data.numbers(block.x), 1)
@@ -301,7 +304,7 @@ class Predictor:
         Returns:
             A new predictor. The fitted values are in its `diagnostics`, and replace earlier ones.
         """
-        runner, batches = self._runner, self._schema.labelled(self._inputs, x, y, sample_weight)
+        runner, batches = self._runner, self._labelled(x, y, sample_weight)
         both = [self._padded(each) for each in (runner, runner.plain) if each]
         collected = fitting.collect(both, self._outputs, batches, verbose)
         return adjusted(

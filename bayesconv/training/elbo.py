@@ -242,7 +242,7 @@ class ElboSteps(KerasScores):
         each = map(KerasView, outputs.likelihoods, *given), outputs.flat(masks), observed
         views = [completed(*parts, class_weights) for parts in zip(*each, strict=True)]
         replicas = self.distribute_strategy.num_replicas_in_sync
-        with setting(_called, program.live(x, program.own)):
+        with setting(_called, program.live(x, program.own, training)):
             added = tf.cast(self._keras_loss(x, views, training), nll.dtype)
         loss = (nll + tf.cast(kl_weight * kl, nll.dtype)) / replicas + self._weighed(added, params)
         passed = {

@@ -468,16 +468,21 @@ class BayesianModel(ElboSteps, SafeSaving):
         y: Arrays | None = None,
         sample_weight: Arrays | None = None,
         class_weight: dict[int, float] | None = None,
-        **kwargs: Any,
+        return_dict: bool = False,
     ) -> float | list[float] | dict[str, float]:
         update.rule_of(getattr(self, "optimizer", None)).check_outside_fit()
         with self._weighting(class_weight):
-            return super().train_on_batch(*self.schema.weighted(x, y, sample_weight), **kwargs)
+            given = self.schema.weighted(x, y, sample_weight)
+            return super().train_on_batch(*given, return_dict=return_dict)
 
     def test_on_batch(
-        self, x: Arrays, y: Arrays | None = None, sample_weight: Arrays | None = None, **kwargs: Any
+        self,
+        x: Arrays,
+        y: Arrays | None = None,
+        sample_weight: Arrays | None = None,
+        return_dict: bool = False,
     ) -> Any:
-        return super().test_on_batch(*self.schema.weighted(x, y, sample_weight), **kwargs)
+        return super().test_on_batch(*self.schema.weighted(x, y, sample_weight), return_dict)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(self.schema.arranged(inputs)[0], *args, **kwargs)
@@ -690,4 +695,5 @@ def _joined(ours: list[keras.callbacks.Callback], given: Any) -> Any:
 def _by_name(method: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     """The arguments of a call of one of Keras's methods, all as keywords."""
     given = inspect.signature(method).bind(None, *args, **kwargs).arguments
-    return {name: value for name, value in given.items() if name != "self"}
+    others = given.pop("kwargs", {})
+    return {name: value for name, value in given.items() if name != "self"} | others

@@ -86,13 +86,19 @@ def test_shared_and_pinned_normalisations_follow_keras():
 
 
 @pytest.mark.skipif(versions.OVERRIDES_PINNED_FLAGS, reason="this Keras overrules the flag")
-@pytest.mark.parametrize("kernel", ["auto", "off"])
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_a_base_at_inference_leaves_the_head_in_training(is_frozen, kernel, monkeypatch):
+@pytest.mark.parametrize(
+    ("is_frozen", "kernel", "first"),
+    [
+        (True, "auto", L.Identity),
+        (False, "off", L.Identity),
+        (False, "auto", lambda: L.GaussianNoise(0.1)),
+    ],
+)
+def test_a_base_at_inference_leaves_the_head_in_training(is_frozen, kernel, first, monkeypatch):
     monkeypatch.setenv("BAYESCONV_KERNEL", kernel)
     base = keras.Sequential([keras.Input((8, 2)), L.Conv1D(4, 3), L.BatchNormalization()])
     base.trainable, inputs, (x, y) = not is_frozen, keras.Input((8, 2)), signals(24, 0)
-    features = L.BatchNormalization()(L.Flatten()(base(inputs, training=False)))
+    features = L.BatchNormalization()(L.Flatten()(base(first()(inputs), training=False)))
     net = keras.Model(inputs, L.Dense(3)(features))
     draws = fit(net, x, y, optimizer=O.SGD(), steps=2, validation_data=signals(12, 1), **AS_KERAS)
     (model := bc.BayesianModel(bc.convert(net, last=1))).compile("sgd", run_eagerly=kernel == "off")

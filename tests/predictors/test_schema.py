@@ -94,6 +94,22 @@ def test_the_weights_of_cells_move_with_their_columns():
     expected = draws.evaluate(x, y.to_numpy(), mask=known.to_numpy())
     for targets, mask in [(y[turned], known[turned].to_numpy()), (y, known[turned])]:
         assert draws.evaluate(x, targets, mask=mask) == expected
+        assert draws.evaluate(x, [targets], mask=[mask]) == expected
+    p = draws.predict_distribution(x)
+    assert_same(p.cdf(y[turned]), p.cdf(y.to_numpy()))
+
+
+def test_a_one_hot_table_is_scored_by_the_names_of_its_classes():
+    x, y = normal(30, 3), np.array(["ant", "bee", "cat"] * 10)
+    head, rows = bc.inference.gaussian_process(None, x, y, seed=0), pd.get_dummies(y).iloc[:, ::-1]
+    assert head.evaluate(x, rows) == head.evaluate(x, y)
+    assert_same(head.calibrate(x, rows)(x), head.calibrate(x, y)(x))
+
+
+def test_a_single_column_needs_no_axis_of_its_own():
+    x = normal(60)
+    result = fit(None, pd.Series(x), 3 * x + 1, "gaussian", steps=20, members=2)
+    assert_same(result.predict_distribution(np.array([0.5])).mean, [[2.5]], 0.1)
 
 
 def test_one_hot_columns_in_another_order_than_the_classes_are_refused():
