@@ -281,9 +281,9 @@ class BayesianModel(ElboSteps, SafeSaving):
             self._require_size(self._given_size)
             seen, x = sample.of_stream(x, wanted) if wanted else (None, x)
         else:
-            x, y = _for_keras(x, y)
+            x, y, options["sample_weight"] = _for_keras(x, y, options["sample_weight"])
             split = 0 if options.get("validation_data") else options.get("validation_split")
-            given = data.Batch(x, y, options.get("sample_weight"))
+            given = data.Batch(x, y, options["sample_weight"])
             seen, validation = self._samples(given, split or 0, batch_size)
         self.schema = schema
         if (held := options.get("validation_data")) is not None:

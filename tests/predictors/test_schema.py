@@ -109,7 +109,7 @@ def test_a_one_hot_table_is_scored_by_the_names_of_its_classes():
 def test_a_single_column_needs_no_axis_of_its_own():
     x = normal(60)
     result = fit(None, pd.Series(x), 3 * x + 1, "gaussian", steps=20, members=2)
-    assert_same(result.predict_distribution(np.array([0.5])).mean, [[2.5]], 0.1)
+    assert result.predict_distribution([0.5]).mean.item() == pytest.approx(2.5, abs=0.1)
 
 
 def test_one_hot_columns_in_another_order_than_the_classes_are_refused():
