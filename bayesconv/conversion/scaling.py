@@ -94,10 +94,10 @@ class Input(NamedTuple):
 
     def layer(self) -> FromRawUnits | None:
         """A new layer that standardises the array, and lets indices through."""
-        if self.standardization is None:
+        if self.standardization is None or not self.is_quantity.any():
             return None
         (mean, deviation, axis), *ends, _ = self.standardization
-        is_scaled = self.is_quantity | ~self.is_quantity.any()
+        is_scaled = self.is_quantity
         ends = [np.ma.array(end, mask=~is_scaled | np.isinf(end)).tolist() for end in ends]
         return FromRawUnits(
             np.where(is_scaled, mean, 0).tolist(),

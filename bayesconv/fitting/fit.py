@@ -147,7 +147,7 @@ def fit(
         unseen: Your word that no layer of the network was ever trained on these examples.
         standardize: By default the targets are standardised, and so are the inputs. Where the
             network is pretrained or prepares its inputs, both ways are tried. True forces all
-            inputs; False, nothing.
+            inputs but those that it casts to integers; False, nothing.
         seed: Fixes the result, unless the budget cuts the run short.
         verbose: Show the progress, and print the `diagnostics` at the end.
 

@@ -212,3 +212,14 @@ def test_an_initialiser_may_be_a_name_or_a_function():
     first = L.Dense(8, kernel_initializer=lambda shape, dtype=None: keras.random.normal(shape))
     draws = fit(keras.Sequential([keras.Input((3,)), first, Linear()]), *blobs())
     assert bc.metrics.accuracy(draws.held_out, blobs()[1]) > 0.9
+
+
+def test_inputs_that_the_network_casts_to_integers_are_never_standardised():
+    layers = [keras.Input((3,), dtype="uint8"), keras.layers.Rescaling(0.1), keras.layers.Dense(3)]
+    inputs, inner = keras.Input((3,), dtype="uint8"), keras.Sequential(layers)
+    x, y = blobs()
+    x = np.uint8(10 * x + 100)
+    draws = fit(keras.Model(inputs, inner(inputs)), x, y, standardize=True, steps=1, members=2)
+    kernel, bias = (np.asarray(weight)[0] for weight in draws.weights.values())
+    found, expected = draws(x)[0].numpy(), 0.1 * x @ kernel + bias
+    assert np.corrcoef(found.ravel(), expected.ravel())[0, 1] > 0.999

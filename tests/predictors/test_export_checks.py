@@ -85,6 +85,7 @@ ONNX = {
     "gelu": ((5, 2), lambda: bc.layers.Conv1D(4, 3, activation="gelu")),
     "gru": ((5, 2), lambda: L.GRU(4)),
     "conv_lstm": ((3, 5, 2), lambda: L.ConvLSTM1D(4, 3)),
+    "ordinary groups": ((5, 5, 4), lambda: L.Conv2D(6, 3, groups=2)),
     "celu": ((5, 2), lambda: bc.layers.Conv1D(4, 3, activation="celu")),
     "bidirectional": ((5, 2), lambda: L.Bidirectional(L.SimpleRNN(4, return_sequences=True))),
 }
@@ -96,6 +97,15 @@ def test_onnx_takes_recurrent_layers_and_smooth_activations(name, tmp_path):
     (draws := drawn(shape, layer())).export(path := tmp_path / "model.onnx")
     for x in (normal(1, *shape), normal(7, *shape)):
         assert_same(mean_of(path, x), draws.predict_distribution(x).mean, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["model", *slow("model.tflite")])
+def test_a_swish_behind_an_augmentation_is_exported(name, tmp_path):
+    draws = drawn((6, 6, 3), L.RandomFlip(), L.Conv2D(4, 3), L.Activation("swish"))
+    draws.export(path := tmp_path / name)
+    x = normal(3, 6, 6, 3)
+    mean = mean_of(path, x) if path.suffix else served(path, x)["mean"]
+    assert_same(mean, draws.predict_distribution(x).mean, 1e-4)
 
 
 @pytest.mark.slow

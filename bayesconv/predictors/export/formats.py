@@ -77,5 +77,7 @@ def save_module(endpoint: Endpoint, path: str) -> list[str]:
     module.serve = execution.current().traced(serve, input_signature=[endpoint.signature])
     traced = module.serve.get_concrete_function()
     module.read, module.tables = list(traced.variables), endpoint.lookup_tables
-    tf.saved_model.save(module, path, signatures=module.serve)
+    # A gradient in Python, as of swish, can hold tensors of a trace that is no longer at hand.
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(module, path, signatures=module.serve, options=options)
     return [a.op.name for a in traced.inputs[: len(keras.tree.flatten(endpoint.signature))]]

@@ -1,5 +1,6 @@
 """The ONNX format. Its packages are an extra, and are imported on use."""
 
+import itertools
 import logging
 from collections.abc import Iterator
 from functools import partial
@@ -36,6 +37,16 @@ def _less_one(context: Any, node: Any, name: str, arguments: list[Any]) -> None:
     context.replace_inputs(node, terms[::sign])
 
 
+def _unmark_compiled(graph: Any) -> bool:
+    """Lets functions under XLA be inlined, such as Keras's grouped convolution. Says if any are."""
+    functions = graph.library.function
+    holders = [*graph.node, *functions, *(node for each in functions for node in each.node_def)]
+    marked = [holder for holder in holders if "_XlaMustCompile" in holder.attr]
+    for holder, key in itertools.product(marked, ["_XlaMustCompile", "_noinline"]):
+        holder.attr.pop(key, None)
+    return bool(marked)
+
+
 def _converted(endpoint: Endpoint) -> Any:
     """The ONNX model. Large weights pass the converter as inputs, and then become constants."""
     import onnx
@@ -60,6 +71,8 @@ def _converted(endpoint: Endpoint) -> Any:
     with tf.device("CPU"):
         frozen = tf_loader.from_function(traced, inputs, outputs)
     with tf.Graph().as_default() as graph:
+        if _unmark_compiled(frozen):
+            frozen = tf_loader.tf_optimize(inputs, outputs, frozen)
         tf.import_graph_def(frozen, name="")
         converted = tfonnx.process_tf_graph(
             graph,
