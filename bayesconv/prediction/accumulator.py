@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from bayesconv.likelihoods import Likelihood
-from bayesconv.prediction import cores, summaries
+from bayesconv.prediction import summaries
 from bayesconv.prediction.sampling import GroupMeans, Sampling
+from bayesconv.utils import data
 from bayesconv.utils.types import Array
 from bayesconv.weights.spec import Moments
 
@@ -44,8 +45,7 @@ class Accumulator:
 
     def _running(self, name: str, part: slice, like: np.ndarray, start: float = 0.0) -> np.ndarray:
         if name not in self._sums:
-            # Of two threads that get here together, the first one's array stands.
-            self._sums.setdefault(name, np.full((len(like), math.prod(self._elements)), start))
+            self._sums[name] = np.full((len(like), math.prod(self._elements)), start)
         return self._sums[name][:, part]
 
     def add_outputs(self, first: int, rows: slice, outputs: Array) -> None:
@@ -83,12 +83,10 @@ class Accumulator:
             add = self._add_moments
             array = np.stack([likelihood.mean(wide), likelihood.variance(wide)], -1)
         array = np.moveaxis(array.reshape(len(array), -1, array.shape[-1]), -1, 0)
-
-        def add_part(part: slice) -> None:
-            add(draws, slice(offset + part.start, offset + part.stop), array[..., part])
-
         step = max(_BLOCK // math.prod(array.shape[:2]), _LEAST_ELEMENTS)
-        cores.each_part(add_part, array.shape[-1], step)
+        for start, count in data.spans(array.shape[-1], step):
+            block = array[..., start : start + count]
+            add(draws, slice(offset + start, offset + start + count), block)
 
     def _add_moments(self, draws: slice, part: slice, moments: np.ndarray) -> None:
         """Merges means and variances, `[2, draws, elements]`."""

@@ -1,6 +1,7 @@
 """What a set of draws predicts, and how sure it is."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import keras
@@ -14,7 +15,7 @@ from bayesconv.likelihoods import Likelihood
 from bayesconv.likelihoods.base import Observed
 from bayesconv.likelihoods.mixture import log_mean_exp
 from bayesconv.likelihoods.outputs import checked
-from bayesconv.prediction import cores
+from bayesconv.ops import execution
 from bayesconv.prediction.accumulator import Accumulator
 from bayesconv.prediction.columns import columns
 from bayesconv.storage import container
@@ -37,6 +38,8 @@ _FREE = (
 )
 # The draws times the elements of one piece of a summary, whose arrays then stay in the cache.
 _PIECE = 2**17
+# NumPy lets threads run together only within its calls, so more of them would gain little.
+_MOST_THREADS = 4
 
 
 class Prediction:
@@ -481,12 +484,17 @@ def in_pieces(
         np.broadcast_to(a, p.mean.shape).ravel() for a in (p.mean, p.variance, *arrays)
     )
 
-    def fill(part: slice) -> None:
+    def fill(span: tuple[int, int]) -> int:
+        part = slice(span[0], sum(span))
         mixture = p.likelihood.mixture(params[:, part], Moments(mean[part], variance[part]))
         results[part] = function(mixture, *(a[part].astype(float) for a in flat))
+        return span[1]
 
-    with progress(len(results), bar or "", bool(bar)) as shown:
-        cores.each_part(fill, len(results), max(_PIECE // p.num_draws, 1), shown)
+    spans = data.spans(len(results), max(_PIECE // p.num_draws, 1))
+    threads = min(execution.threads(), _MOST_THREADS)
+    with progress(len(results), bar or "", bool(bar)) as shown, ThreadPoolExecutor(threads) as pool:
+        for count in (pool.map if len(spans) > threads else map)(fill, spans):
+            shown.update(count)
     return results.reshape(p.mean.shape)
 
 
