@@ -92,8 +92,10 @@ class Schema:
 
         if isinstance(weights, Mapping) and isinstance(y, Mapping):
             weights = {key: moved(w, y.get(key), arranged.get(key)) for key, w in weights.items()}
-        elif all(isinstance(a, list | tuple) for a in (weights, y)) and len(weights) == len(y):
-            weights = list(map(moved, weights, y, arranged))
+        elif all(isinstance(a, list | tuple) for a in (weights, y)) and any(
+            map(arrays.is_table, y)
+        ):
+            weights = type(weights)([*map(moved, weights, y, arranged), *weights[len(y) :]])
         return x, arranged, moved(weights, y, arranged)
 
     def as_stream(self, inputs: int | None, x: Any, y: Any = None, weights: Any = None) -> Any:

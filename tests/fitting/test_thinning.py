@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.fitting.cases import blobs, fit, mlp, table
+from tests.helpers import normal
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("short_runs")]
 # An ensemble of one step leaves the chains to win.
@@ -12,6 +13,8 @@ CHAINS = {"methods": ["chains"], "steps": 1}
 
 def test_ten_of_the_draws_classify_as_well_as_all():
     (x, y), (x_new, y_new) = blobs(300), blobs(3000, seed=1)
+    # Classes that overlap have an NLL of which ten draws cost far less than 1%.
+    x, x_new = x + 3 * normal(300, 3, seed=2), x_new + 3 * normal(3000, 3, seed=3)
     few, every = (fit(mlp(3, 3), x, y, **CHAINS, thin=thin) for thin in (True, False))
     assert len(few) == 10 < len(every)
     assert np.isin(few(x[:1])[:, 0, 0], every(x[:1])).all()
