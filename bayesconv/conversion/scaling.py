@@ -97,11 +97,10 @@ class Input(NamedTuple):
         if self.standardization is None or not self.is_quantity.any():
             return None
         (mean, deviation, axis), *ends, _ = self.standardization
-        is_scaled = self.is_quantity
-        ends = [np.ma.array(end, mask=~is_scaled | np.isinf(end)).tolist() for end in ends]
+        ends = [np.ma.array(end, mask=~self.is_quantity | np.isinf(end)).tolist() for end in ends]
         return FromRawUnits(
-            np.where(is_scaled, mean, 0).tolist(),
-            np.where(is_scaled, deviation, 1).tolist(),
+            np.where(self.is_quantity, mean, 0).tolist(),
+            np.where(self.is_quantity, deviation, 1).tolist(),
             axis,
             limits=ends if any(end is not None for end in ends[0] + ends[1]) else None,
             dtype=self.standardization.moments.dtype,

@@ -205,7 +205,7 @@ class Program(Shared):
     def _has_flags(self) -> bool:
         """Whether some call has a mode of its own. A trace at inference hides a `False`."""
         if self._safe:
-            return any(step.flags for step in self._safe.steps)
+            return self._safe.has_flags
         models = filter(structure.is_graph, structure.walk(self.net))
         return any(step.flags for model in models for step in graph.read(model).steps)
 

@@ -40,7 +40,8 @@ class Gradients:
         self.shared = [
             v for k in outputs.likelihoods if not k.has_one_scale for v in k.trainable_weights
         ]
-        writes, means = self._writes(), table.means(program.whole)
+        means = table.means(program.whole)
+        writes = self._writes(means)
         self.statistics = {key: means[key] for key in writes}
         self.momenta = {
             key: layer.momentum ** writes[key]
@@ -60,10 +61,9 @@ class Gradients:
             lambda xla: execution.current().traced(self._of_all, kernel=True, xla=xla)
         )
 
-    def _writes(self) -> dict[str, int]:
+    def _writes(self, means: Params) -> dict[str, int]:
         """How often a pass in training assigns to each variable that it assigns to."""
         program, free = self._data.program, self._data.free
-        means = table.means(program.whole)
 
         def assigned(x: Tensors) -> dict[str, int]:
             current = Pass(passes.by_weight(program.whole, means))

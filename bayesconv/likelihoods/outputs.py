@@ -1,6 +1,6 @@
 """Pairs a network's outputs with their likelihoods."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -103,11 +103,10 @@ class Outputs:
     def name_columns(self, targets: Any) -> None:
         """Tells each likelihood the columns of its targets, from the `targets` of a `Schema`."""
         for likelihood, field in zip(self.likelihoods, self.flat(targets, "`y`"), strict=True):
-            likelihood.columns, names = field and field.columns, likelihood.class_names or []
-            columns = list(likelihood.columns or ())
-            if columns != names and set(columns) == set(names):
+            likelihood.columns = field and field.columns
+            if names := _classes_if_permuted(likelihood, likelihood.columns):
                 rule = f"have its columns in the order of the likelihood's classes, {names}"
-                raise checks.refuse("y", rule, columns)
+                raise checks.refuse("y", rule, list(field.columns))
 
     def one_hot_by_name(self, y: Any) -> Any:
         """The targets, with the columns of any one-hot table in the order of its classes."""
@@ -214,11 +213,14 @@ def _labels(values: Any) -> list[Label]:
     return [path for path, _ in keras.tree.flatten_with_path(values)]
 
 
+def _classes_if_permuted(likelihood: Likelihood, columns: Sequence[str] | None) -> list[Any] | None:
+    """The names of the classes, if the columns are those in another order."""
+    names, given = likelihood.class_names or [], list(columns or ())
+    return names if given != names and set(given) == set(names) else None
+
+
 def _one_hot_by_name(likelihood: Likelihood, y: Any) -> Any:
-    names = likelihood.class_names or []
-    return (
-        arrays.in_columns(y, names, "y") if set(names) == set(arrays.column_names(y) or ()) else y
-    )
+    return arrays.in_columns(y, _classes_if_permuted(likelihood, arrays.column_names(y)), "y")
 
 
 def check_sample_weight(weights: Any) -> None:

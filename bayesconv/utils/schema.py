@@ -90,11 +90,10 @@ class Schema:
         def moved(own: Any, given: Any, table: Any) -> Any:
             return arrays.weights_in_columns(own, given, arrays.column_names(table))
 
+        are_lists = isinstance(weights, list | tuple) and isinstance(y, list | tuple)
         if isinstance(weights, Mapping) and isinstance(y, Mapping):
             weights = {key: moved(w, y.get(key), arranged.get(key)) for key, w in weights.items()}
-        elif all(isinstance(a, list | tuple) for a in (weights, y)) and any(
-            map(arrays.is_table, y)
-        ):
+        elif are_lists and any(map(arrays.is_table, y)):
             weights = type(weights)([*map(moved, weights, y, arranged), *weights[len(y) :]])
         return x, arranged, moved(weights, y, arranged)
 

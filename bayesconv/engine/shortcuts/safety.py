@@ -122,12 +122,16 @@ class Safe(NamedTuple):
     steps: list[Step]
 
     @property
+    def has_flags(self) -> bool:
+        """Whether some step has a mode of its own, which Keras would hand on to the next."""
+        return any(step.flags for step in self.steps)
+
+    @property
     def needs_no_trace(self) -> bool:
         """Whether the network needs no `Overrides`, and has no output that could feed another."""
         layers = [self.net, *(step.operation for step in self.steps)]
         is_overridden = any(is_rematerialized(x) or type(x) in pooling.LAYERS for x in layers)
-        is_overridden |= any(step.flags for step in self.steps)
-        return len(self.graph.model.outputs) == 1 and not is_overridden
+        return len(self.graph.model.outputs) == 1 and not (is_overridden or self.has_flags)
 
 
 def read(net: Network) -> Safe | None:
